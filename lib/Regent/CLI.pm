@@ -1,0 +1,28 @@
+package Regent::CLI;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# `regent VERB`: finds the verb's module, and turns errors into messages and exit codes.
+
+use Regent;
+use Regent::Command;
+
+my @VERBS = qw(check status monitor failover switch rejoin pause resume history);
+
+sub run ($class, @arguments) {
+    my $verb = shift @arguments // '';
+    ($verb, @arguments) = @arguments ? ($arguments[0], '--help') : '--help' if $verb eq 'help';
+    if ($verb eq '--version') { say "regent $Regent::VERSION"; return 0 }
+    return Regent::Command::show_help($0) if $verb =~ /\A(?:--help|-h)\z/;
+    if (!grep { $_ eq $verb } @VERBS) {
+        say {*STDERR} 'regent: ', $verb =~ /\A[^-]/ ? "unknown command '$verb'" : 'name a command first', '. Commands: ', join(', ', @VERBS), q{. See 'regent --help'.};
+        return 2;
+    }
+    my $module = 'Regent/Command/' . ucfirst($verb) . '.pm';
+    require $module;
+    return ('Regent::Command::' . ucfirst $verb)->new(verb => $verb, source => $INC{$module})->main(@arguments);
+}
+
+1;

@@ -1,0 +1,83 @@
+package Regent::Cluster;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# Everything that belongs to one cluster: its config, servers, helpers, lock, routes, log and stored state.
+
+use List::Util qw(first max);
+use Path::Tiny 'path';
+use Regent::Async qw(background settle_all);
+use Regent::Lock;
+use Regent::Log;
+use Regent::Memory;
+use Regent::Node;
+use Regent::Route;
+use Regent::Server;
+use Regent::Snapshot;
+use Regent::Store;
+
+use Class::Tiny qw(config learned_password), {
+    policy      => sub { {} },
+    log         => sub ($self) { Regent::Log->new(silent => 1) },
+    store       => sub ($self) { Regent::Store->new(directory => $self->config->state_directory) },
+    memory      => sub ($self) { Regent::Memory->new(store => $self->store) },
+    lock        => sub ($self) { Regent::Lock->new(servers => $self->server_list) },
+    routes      => sub ($self) { Regent::Route->for_cluster($self) },
+    server_list => sub ($self) {
+        my $token = 'regent_' . random_token();
+        [map { Regent::Server->new(config => $_, token => $token) } $self->config->servers->@*];
+    },
+    nodes => sub ($self) {
+        +{ map { $_->{id} => Regent::Node->new(config => $_) } $self->config->servers->@* };
+    },
+    binlog_nodes => sub ($self) { [map { Regent::Node->new(config => $_) } $self->config->binlog_servers->@*] },
+};
+
+sub random_token () {
+    read path('/dev/urandom')->openr_raw, my $bytes, 10 or die "cannot read /dev/urandom: $!\n";
+    return unpack 'H*', $bytes;
+}
+
+sub name     ($self)           { return $self->config->name }
+sub servers  ($self)           { return $self->server_list->@* }
+sub node     ($self, $id)      { return $self->nodes->{$id} }
+sub snapshot ($self, %options) { return Regent::Snapshot->take($self, %options) }
+
+sub server ($self, $id) {
+    return first { $_->id eq $id } $self->servers;
+}
+
+sub all_nodes ($self) { return (values $self->nodes->%*, $self->binlog_nodes->@*) }
+
+sub start_nodes ($self) {
+    return settle_all(map { $_->start } $self->all_nodes);
+}
+
+async sub history ($self) {
+    my @names = await $self->store->names('history-');
+    return await Future->needs_all(map { $self->store->get($_) } @names);
+}
+
+# The highest promotion number that this manager or any helper knows of.
+sub number ($self) {
+    return max $self->memory->data->{number}, map { $_->highest_number } values $self->nodes->%*;
+}
+
+# Says something that a person should know, once, until there is something else to say about the topic.
+sub alert ($self, $topic, $text, $level = 'warning') {
+    return if !$self->log->is_news($topic, $text) || !defined $text;
+    $self->log->$level($text);
+    background($self->routes->alert($topic, $level, $text)) if !$self->policy->{observe};
+    return;
+}
+
+sub shut_down ($self) {
+    $self->lock->release;
+    $_->stop for $self->all_nodes;
+    return;
+}
+
+1;

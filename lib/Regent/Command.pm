@@ -1,0 +1,138 @@
+package Regent::Command;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# What the verbs share: options, the config, output, and getting a request to whoever manages the cluster.
+
+use Getopt::Long ();
+use Regent::Async qw(loop);
+use Regent::Cluster;
+use Regent::Config;
+use Regent::Error qw(error_kind error_text fail);
+use Regent::Json 'public_json';
+use Regent::Log;
+use Regent::Manager;
+use Regent::Report qw(plan_lines report_subject summary_lines);
+use Regent::Service::Control;
+
+use Class::Tiny qw(verb source), {
+    options => sub { {} },
+    config  => sub ($self) { $self->load_config($self->single_conf) },
+};
+
+my %EXIT = (usage => 2, failed => 20, bug => 20);
+
+sub flags          ($self) {return}
+sub most_arguments ($self) { return 0 }
+sub option         ($self, $name) { return $self->options->{$name} }
+
+sub main ($self, @arguments) {
+    STDOUT->autoflush(1);
+    umask oct 77;
+    my $exit = eval {
+        $self->_parse(\@arguments);
+        $self->option('help') ? show_help($self->source) : $self->run(@arguments);
+    };
+    my $error = $@;
+    $self->{manager}->cluster->shut_down if $self->{manager};
+    return $exit                         if defined $exit;
+
+    $exit = $EXIT{ error_kind($error) } // 1;
+    print public_json({ error => error_text($error), exit => $exit }) if $self->option('json');
+    say {*STDERR} 'regent ', $self->verb, ': ', error_text($error);
+    return $exit;
+}
+
+sub show_help ($source) {
+    require Pod::Usage;
+    Pod::Usage::pod2usage(-input => $source, -verbose => 99, -sections => 'NAME|SYNOPSIS|DESCRIPTION|COMMANDS|OPTIONS|EXIT CODES',
+        -exitval => 'NOEXIT', -output => \*STDOUT);
+    return 0;
+}
+
+sub single_conf ($self) {
+    my @files = ($self->option('conf') // [])->@*;
+    fail(usage => 'name one config file with --conf FILE') if @files != 1;
+    return $files[0];
+}
+
+sub load_config ($self, $file) { return Regent::Config->load($file, global => $self->option('global-conf')) }
+
+sub server_id ($self, $name) { return defined $name ? $self->config->find_server($name)->{id} : undef }
+
+sub print_result ($self, $data, @lines) {
+    print $self->option('json') ? public_json($data) : map { tr/\x00-\x09\x0b-\x1f\x7f/ /r . "\n" } @lines;
+    return;
+}
+
+sub manager ($self) {
+    return $self->{manager} //= do {
+        my $file    = $self->option('dry-run') ? undef : $self->config->get('manager_log');
+        my $log     = $file && $self->changes_cluster ? Regent::Log->new(file => $file, level => $self->config->get('log_level')) : Regent::Log->new(silent => 1);
+        my $cluster = Regent::Cluster->new(config => $self->config, log => $log);
+        $cluster->memory->load->get;
+        Regent::Manager->new(cluster => $cluster);
+    };
+}
+
+sub changes_cluster ($self) { return 0 }
+
+# Hands the request to the monitor if one is running, and otherwise carries it out here.
+sub request ($self, %request) {
+    my $show    = sub ($level, $text) { say { $self->option('json') ? *STDERR : *STDOUT } $text if $level ne 'error' };
+    my $monitor = Regent::Service::Control->reach($self->config->state_directory);
+    my $target  = $monitor // $self->_local_manager(%request);
+    my %signals = map { $_ => loop->attach_signal($_ => sub { $target->cancel('interrupted by a signal') }) } $request{dry_run} ? () : qw(INT TERM HUP);
+    $target->cluster->log->add_listener($show) if !$monitor && !$request{dry_run};
+
+    my $result = ($monitor ? $monitor->ask(\%request, $request{dry_run} ? undef : $show) : $target->handle(\%request))->get;
+    $target->when_reported->get if !$monitor;
+    loop->detach_signal($_, $signals{$_}) for keys %signals;
+    return $result;
+}
+
+# Shows the plan; unless --dry-run, asks, and then runs exactly that plan. Returns the exit code.
+sub operate ($self, $question, %request) {
+    if ($self->option('dry-run') || !$self->option('yes')) {
+        my $plan = $self->request(%request, dry_run => 1)->{plan};
+        if ($self->option('dry-run') || $plan->{refusals}->@*) {
+            $self->print_result($plan, plan_lines($plan));
+            return $plan->{refusals}->@* ? 1 : 0;
+        }
+        $self->confirm($question->($plan), plan_lines($plan));
+        %request = (%request, primary => $plan->{primary}, to => $plan->{winner});
+    }
+    my $record = $self->request(%request);
+    $self->print_result($record, '', report_subject($self->config->name, $record), summary_lines($record));
+    return $record->{exit};
+}
+
+sub confirm ($self, $question, @lines) {
+    print { $self->option('json') ? *STDERR : *STDOUT } map({"$_\n"} @lines), "$question (yes/NO): ";
+    my $answer = readline(*STDIN) // fail(refused => 'no answer, so nothing was changed. Use --yes to run without a question');
+    fail(refused => 'nothing was changed') if $answer !~ /\A\s*y(?:es)?\s*\z/i;
+    return;
+}
+
+sub _local_manager ($self, %request) {
+    my $cluster = $self->manager->cluster;
+    return $self->manager if $request{dry_run};
+    $cluster->store->claim or fail(refused => 'another Regent command is working on this cluster; try again when it has finished');
+    $cluster->memory->load->get;
+    $cluster->lock->acquire->get if $self->changes_cluster;
+    return $self->manager;
+}
+
+sub _parse ($self, $arguments) {
+    my @problems;
+    local $SIG{__WARN__} = sub ($problem) { push @problems, lcfirst $problem =~ s/\s+\z//r };
+    my $parser = Getopt::Long::Parser->new(config => [qw(no_ignore_case no_auto_abbrev no_getopt_compat)]);
+    $parser->getoptionsfromarray($arguments, $self->options, 'conf=s@', 'global-conf|global_conf=s', 'help|h', $self->flags);
+    push @problems, "unexpected argument '$arguments->[-1]'" if @$arguments > $self->most_arguments;
+    fail(usage => "$problems[0]. See 'regent ${\ $self->verb} --help'.") if @problems;
+    return;
+}
+
+1;

@@ -1,0 +1,99 @@
+package Regent::Command::Check;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+use parent 'Regent::Command';
+
+use Regent::Decide::Findings 'findings';
+use Regent::Decide::Outlook 'outlook';
+use Regent::Decide::Status 'rehearse';
+use Regent::Decide::Topology qw(find_primary is_up);
+use Regent::Json 'boolean';
+use Regent::Survey 'survey';
+
+sub flags ($self) { return 'json' }
+
+sub run ($self) {
+    my $result = examine($self->manager->cluster);
+    $self->print_result($result, _lines($result));
+    return $result->{ok} ? 0 : 1;
+}
+
+sub examine ($cluster) {
+    my $survey = survey($cluster)->get;
+    my ($primary, $why) = find_primary($survey);
+    my %result = (cluster => $cluster->name, findings => [$primary ? () : _without_primary($survey, $why)]);
+    if ($primary) {
+        my %plans = rehearse($survey, $primary);
+        my %fence = map { $_ => 1 } map { $_->{fences}->@* } values %plans;
+        $fence{lease_expired} = 1 if $survey->{settings}{self_fence};
+        %result = (
+            %result, $plans{crash}->%{qw(primary winner reason passed_over)},
+            findings => [findings($survey, $primary, \%plans)],
+            fences   => [sort keys %fence],
+            outlook  => is_up($primary) ? outlook($survey, $primary, \%plans) : undef,
+        );
+    }
+    push $result{findings}->@*, _about_config($cluster->config);
+    return { %result, ok => boolean(!grep { $_->{severity} eq 'error' } $result{findings}->@*) };
+}
+
+sub _without_primary ($survey, $why) {
+    return { severity => 'error', code => 'no_primary', server => undef, text => "cannot tell which server is the primary: $why",
+        remedy => 'List the primary and its replicas in the config, and leave only the primary writable.' },
+        map { { severity => 'error', code => 'unreachable', server => $_->{id}, text => "it cannot be reached: $_->{error}",
+            remedy => 'Check hostname, port, user and password.' } } grep { !is_up($_) } $survey->{servers}->@*;
+}
+
+sub _about_config ($config) {
+    my $unused = $config->unused;
+    return map({ { severity => 'warning', code => 'config', server => undef, text => $_, remedy => '' } } $config->warnings->@*),
+        map { { severity => 'note', code => 'unused_parameter', server => undef, text => "$_ is not needed: $unused->{$_}", remedy => 'It may be removed.' } }
+        sort keys %$unused;
+}
+
+sub _lines ($result) {
+    my @lines = map {
+        (sprintf('%-7s  %s%s', $_->{severity}, $_->{server} ? "$_->{server}: " : '', $_->{text}), $_->{remedy} ? "         $_->{remedy}" : ())
+    } $result->{findings}->@*;
+    return @lines if !$result->{primary};
+    my ($outlook, $why) = @$result{qw(outlook passed_over)};
+    my @summary = (
+        Primary => $result->{primary},
+        Promote => $result->{winner} ? "$result->{winner}: $result->{reason}" : 'nobody',
+        map({ (Not => "$_: $why->{$_}") } sort keys %$why),
+        Fences => join(', ', map {tr/_/ /r} $result->{fences}->@*) || 'none',
+        map { (ucfirst tr/_/ /r => $outlook->{$_}) } $outlook ? qw(detection crash power_cut partition) : (),
+    );
+    push @lines, '' if @lines;
+    push @lines, sprintf '%-10s %s', shift(@summary) . ':', shift @summary while @summary;
+    return @lines;
+}
+
+1;
+
+__END__
+
+=head1 NAME
+
+regent check - find what would block a failover, or lose data in one
+
+=head1 SYNOPSIS
+
+  regent check --conf FILE [--global-conf FILE] [--json]
+
+=head1 DESCRIPTION
+
+Reads every server, and tries over SSH what a failover may need on each host. It changes nothing and runs no hook.
+
+Each finding has a severity (error, warning or note), a server and a remedy. The report ends with the replica that
+would be promoted now, the fences at hand, how soon a failure is seen, and what a crash, a power cut and a partition
+would lose.
+
+=head1 EXIT CODES
+
+0 no error was found, 1 an error was found, 2 bad usage or config.
+
+=cut

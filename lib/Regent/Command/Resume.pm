@@ -1,0 +1,37 @@
+package Regent::Command::Resume;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+use parent 'Regent::Command';
+
+sub flags ($self) { return qw(yes|y dry-run json) }
+
+sub run ($self) {
+    my $result = $self->request(action => 'resume', dry_run => $self->option('dry-run'));
+    $self->print_result($result, $self->option('dry-run') ? 'Would end any pause and cooldown.' : 'Resumed: no pause or cooldown is in force.');
+    return 0;
+}
+
+1;
+
+__END__
+
+=head1 NAME
+
+regent resume - end a pause or a cooldown
+
+=head1 SYNOPSIS
+
+  regent resume --conf FILE [--dry-run] [--json]
+
+=head1 DESCRIPTION
+
+Lets the monitor act again. If the primary is dead at that moment, a failover follows.
+
+=head1 EXIT CODES
+
+0 done, 1 refused, 2 bad usage or config.
+
+=cut

@@ -1,0 +1,108 @@
+package Regent::Decide::Diagnosis;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# What is wrong with a primary that missed a ping. The names are the same in the log, the JSON and the docs.
+
+use Exporter 'import';
+use List::Util qw(all any first);
+use Regent::Decide::Topology qw(followers has_restarted is_up);
+use Regent::Position 'gtids';
+use Regent::Position::File qw(position_text);
+
+our @EXPORT_OK = qw(diagnose diagnose_restart diagnose_stall);
+
+# $evidence:
+#   probe       the manager's own: { answer => alive, refused, silent or untested, detail }
+#   process     gone, present or unknown, from the helper on the primary's host
+#   witnesses   [{ id, answer, beside_manager }]
+#   receiving   ids of replicas that got events or heartbeats since the last look
+#   quiet_for   seconds since the primary last answered
+#   local       the primary is on the manager's host
+sub diagnose ($snapshot, $primary, $evidence) {
+    my $verdict = _without_grace($snapshot, $primary, $evidence);
+    my $grace   = $snapshot->{settings}{failover_grace};
+    return $verdict if !$verdict->{fail_over} || $evidence->{quiet_for} >= $grace;
+    return _wait($verdict->{name}, "$verdict->{reason}; failover_grace gives it $grace s to come back");
+}
+
+sub _without_grace ($snapshot, $primary, $evidence) {
+    my ($answer, $process) = ($evidence->{probe}{answer}, $evidence->{process});
+    my @witnesses = $evidence->{witnesses}->@*;
+    my $hearing   = first { $_->{answer} eq 'alive' } @witnesses;
+    return _wait(alive => 'it answers the manager')             if $answer eq 'alive';
+    return _wait(alive => "it answers on the host of $hearing->{id}") if $hearing;
+    return _act(crashed => 'it refuses connections and its process is gone') if $answer eq 'refused' && $process eq 'gone';
+    return _wait(alive => "$evidence->{receiving}[0] still receives from it") if $evidence->{receiving}->@*;
+
+    my @observers = _observers($evidence);
+    if ($answer eq 'refused') {
+        if ($process eq 'present') {
+            my $deadline = $snapshot->{settings}{shutdown_timeout};
+            return _wait(stopping => 'it refuses connections, but its process is there: it is stopping or starting')
+                if $evidence->{quiet_for} < $deadline;
+            return _wait(stopping => "its process has neither ended nor answered for $deadline s. It may be flushing, so Regent"
+                    . ' does not kill it: end it, and the failover follows');
+        }
+        my @replicas = followers($snapshot, $primary->{id});
+        my @lost     = grep { $_->{channel}{receiver} eq 'connecting' } @replicas;
+        return _wait(stopping => 'it refuses connections, but a replica is still attached')
+            if any { $_->{channel}{receiver} eq 'running' } @replicas and $evidence->{quiet_for} < $snapshot->{settings}{shutdown_timeout};
+        return _act(crashed => 'it refuses connections and every replica has lost it') if @lost || @observers;
+    }
+
+    return _wait(unknown => 'only the manager has lost it, as far as can be told: no second observer could test it')
+        if !@observers || $answer eq 'untested';
+    my $timeout = $snapshot->{settings}{failure_timeout};
+    return _wait(suspect => 'it does not answer') if $evidence->{quiet_for} < $timeout;
+    return _act(silent => "no answer for $timeout s, to the manager or to " . join ', ', map { $_->{id} } @observers);
+}
+
+# A witness on the manager's host shares the manager's network trouble, unless the primary is on that host too.
+sub _observers ($evidence) {
+    my @tested = grep { $_->{answer} ne 'untested' } $evidence->{witnesses}->@*;
+    return $evidence->{local} || (any { !$_->{beside_manager} } @tested) ? @tested : ();
+}
+
+# A primary that came back with less than a replica has would reuse positions and GTIDs for other transactions.
+sub diagnose_restart ($snapshot, $primary, $binlog_sizes) {
+    my $written = gtids($primary, $primary->{gtids})->written_by($primary);
+    for my $replica (followers($snapshot, $primary->{id})) {
+        for my $received (grep {defined} map { $_ && $_->{received} } $replica->{channel}, _earlier_channel($replica)) {
+            my $size = $binlog_sizes->{ $received->{file} } // next;
+            return _act(rewound => "it restarted with a binlog that ends before ${\ position_text($received)}, which $replica->{id} has")
+                if $received->{pos} > $size;
+        }
+        my $lost = gtids($primary, $replica->{gtids}, $replica->{channel}{gtid_received})->written_by($primary)->minus($written);
+        return _act(rewound => "it restarted without ${\ $lost->text}, which $replica->{id} has") if !$lost->is_empty && $primary->{read_only};
+    }
+    return _wait(restarted => 'it restarted in place');
+}
+
+sub _earlier_channel ($replica) {
+    my $earlier = ($replica->{remembered} // {})->{channel};
+    return $earlier && $earlier->{source} eq $replica->{channel}{source} ? $earlier : ();
+}
+
+# $evidence: sessions (the primary's process list), stuck_for (seconds that its position could not be read or did
+# not move), write_failing_for (seconds, under ping_type=INSERT). Returns nothing if commits go through.
+sub diagnose_stall ($settings, $evidence) {
+    my $timeout = $settings->{failure_timeout};
+    my @waiting = grep { $_->{time} >= $timeout } $evidence->{sessions}->@*;
+    my $for_ack = any { ($_->{state} // '') =~ /semi-sync ACK/i } $evidence->{sessions}->@*;
+    my $writing = $evidence->{write_failing_for} >= $timeout;
+    return _wait(stalled => 'commits wait for a semi-sync acknowledgement that no replica gives') if $for_ack && (@waiting || $writing);
+
+    my $stuck = $evidence->{stuck_for} >= $timeout
+        && ($evidence->{unreadable} || any { ($_->{state} // '') =~ /commit|query end|free space|binlog|to disk/i } @waiting);
+    return if !$stuck && !$writing;
+    my $reason = 'it answers but cannot commit; its disk may be full or stalled';
+    return $writing ? _act(stalled => $reason) : _wait(stalled => $reason);
+}
+
+sub _wait ($name, $reason) { return { name => $name, reason => $reason, fail_over => 0 } }
+sub _act  ($name, $reason) { return { name => $name, reason => $reason, fail_over => 1 } }
+
+1;

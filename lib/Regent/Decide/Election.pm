@@ -1,0 +1,113 @@
+package Regent::Decide::Election;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# Which replica is promoted, and why each of the others is not.
+
+use Exporter 'import';
+use List::Util qw(any first min);
+use Regent::Decide::Topology qw(errant_transactions followers is_deposed is_up known source_of);
+use Regent::Position::File qw(compare_positions furthest reaches);
+
+our @EXPORT_OK = qw(elect progress_of);
+
+use constant LARGE_BACKLOG => 100_000_000;
+
+# What a replica has received counts as much as what it has applied: both end up applied.
+sub progress_of ($row) { return furthest($row->{channel}->@{qw(received executed)}) }
+
+# %request: to (an id), excluded ({ id => reason }), live (the primary still serves events),
+# tail (its binlog can be read), lossy (a replica that cannot catch up may still win).
+sub elect ($snapshot, $primary, %request) {
+    my @replicas = followers($snapshot, $primary->{id});
+    my %context  = (%request, snapshot => $snapshot, primary => $primary, replicas => \@replicas,
+        latest => furthest(map { progress_of($_) } @replicas));
+    my (%passed_over, @eligible);
+    for my $row (grep { $_ != $primary } $snapshot->{servers}->@*) {
+        my $bar = _bar($row, \%context);
+        $bar ? $passed_over{ $row->{id} } = $bar : push @eligible, { row => $row, merits => [_merits($row, \%context)] };
+    }
+
+    my $best = shift @eligible // return { passed_over => \%passed_over };
+    my @losers;
+    for my $rival (@eligible) {
+        my $deciding = _deciding($best, $rival);
+        ($best, $rival) = ($rival, $best) if defined $deciding && $rival->{merits}[$deciding][0] > $best->{merits}[$deciding][0];
+        push @losers, $rival;
+    }
+    for my $loser (@losers) {
+        my $deciding = _deciding($best, $loser);
+        $passed_over{ $loser->{row}{id} } = defined $deciding ? $loser->{merits}[$deciding][1] : 'it comes later in the config';
+    }
+    return { winner => $best->{row}{id}, reason => _reason($best->{row}, \%context, scalar @losers), passed_over => \%passed_over };
+}
+
+sub _bar ($row, $context) {
+    my ($snapshot, $primary, $to) = @$context{qw(snapshot primary to)};
+    my $channel = $row->{channel};
+    return $context->{excluded}{ $row->{id} }        if $context->{excluded}{ $row->{id} };
+    return "$to was asked for"                       if $to && $to ne $row->{id};
+    return "it cannot be reached: $row->{error}"     if !is_up($row);
+    return 'it is a deposed primary'                 if is_deposed($snapshot, $row->{id});
+    return "it does not replicate from $primary->{id}" if source_of($row) ne $primary->{id};
+    return 'it has no_master=1'                      if $row->{no_master};
+    return 'its binary log is off'                   if !$row->{log_bin};
+    return "it is delayed by $channel->{delay} s"    if $channel->{delay};
+    return "its applier stopped with error $channel->{applier_error}{code}" if $channel->{applier_error} && $channel->{applier} ne 'running';
+    return 'this manager does not hold its lock'     if !$row->{locked};
+    return 'it is behind, and without SSH or GTIDs it cannot catch up' if !_can_catch_up($row, $context);
+    return if $to;
+
+    my $oldest = min map { _series($_) } $context->{replicas}->@*;
+    return "it runs $row->{version}, which older replicas cannot follow" if _series($row) > $oldest;
+    return 'it is in another site, and cross_site is off'
+        if !$snapshot->{settings}{cross_site} && defined $primary->{site} && ($row->{site} // '') ne $primary->{site};
+    return;
+}
+
+sub _series ($row) { return int $row->{release} / 100 }
+
+sub _can_catch_up ($row, $context) {
+    return 1 if $context->{live} || $context->{lossy} || $row->{helper} || $row->{channel}{by_gtid};
+    return reaches(progress_of($row), $context->{latest});
+}
+
+# In order of weight. A higher number is better; the text is for the replica that loses on this point.
+sub _merits ($row, $context) {
+    my ($snapshot, $primary) = @$context{qw(snapshot primary)};
+    my $errant   = errant_transactions($snapshot, $row, $primary);
+    my $semisync = known($primary)->{semisync} // {};
+    my $behind   = grep { compare_positions(progress_of($_), progress_of($row)) > 0 } $context->{replicas}->@*;
+    return (
+        [$errant->is_empty ? 1 : 0,                                    'it has errant transactions: ' . $errant->text],
+        [$row->{channel}{received} ? 1 : 0,                            'it has not connected to the primary since it started'],
+        [!$context->{tail} || $row->{helper} ? 1 : 0,                  q{without SSH it cannot be given the end of the primary's binlog}],
+        [!$semisync->{enabled} || $row->{semisync}{available} ? 1 : 0, 'it lacks the semi-sync source plugin'],
+        [($row->{site} // '') eq ($primary->{site} // '') ? 1 : 0,     'it is in another site'],
+        [_has_large_backlog($row, $context) ? 0 : 1,                   'it has more than 100 MB to apply'],
+        [$row->{candidate_master},                                     'another server has candidate_master=1'],
+        [$snapshot->{settings}{latest_priority} && !$context->{live} ? -$behind : 0, 'another server has received more'],
+    );
+}
+
+sub _has_large_backlog ($row, $context) {
+    my ($executed, $latest) = ($row->{channel}{executed}, $context->{latest});
+    return 0 if !$context->{snapshot}{settings}{check_repl_delay} || !$executed;
+    return $latest->{pos} - ($executed->{file} eq $latest->{file} ? $executed->{pos} : 0) > LARGE_BACKLOG;
+}
+
+sub _deciding ($one, $other) {
+    return first { $one->{merits}[$_][0] != $other->{merits}[$_][0] } 0 .. $one->{merits}->$#*;
+}
+
+sub _reason ($row, $context, $rivals) {
+    return 'it was asked for'             if $context->{to};
+    return 'it has candidate_master=1'    if $row->{candidate_master};
+    return 'it is the only eligible replica' if !$rivals;
+    return 'no replica has received more' if !$context->{live} && reaches(progress_of($row), $context->{latest});
+    return 'it is the first of the best eligible replicas';
+}
+
+1;

@@ -1,0 +1,133 @@
+package Regent::Decide::Failover;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# Whether a failover may go ahead, and to whom. `check`, `status`, --dry-run and the failover itself all ask here.
+
+use Exporter 'import';
+use List::Util qw(first);
+use Regent::Decide::Election qw(elect progress_of);
+use Regent::Decide::SemiSync 'acknowledgements';
+use Regent::Decide::Topology qw(followers is_deposed is_up is_writer known row_of voters);
+use Regent::Position 'gtids';
+use Regent::Position::File qw(furthest position_text reaches);
+
+our @EXPORT_OK = qw(plan_failover votes_needed holders_of_more);
+
+# %request: manual, accept_loss, to, excluded, lossy, and host, which says of the primary's host:
+#   process (gone, present or unknown), can_kill, binlog (it can be read), binlog_whole (no reboot can have cut it),
+#   answers (the server itself does)
+sub plan_failover ($snapshot, $primary, %request) {
+    my $host = $request{host};
+    my $plan = {
+        elect($snapshot, $primary, %request, tail => $host->{binlog})->%*,
+        primary  => $primary->{id},
+        replicas => [map { $_->{id} } grep { $_->{locked} } followers($snapshot, $primary->{id})],
+        voters   => [map { $_->{id} } voters($snapshot, $primary->{id})],
+        semisync => acknowledgements($snapshot, $primary),
+    };
+    $plan->{votes}  = $request{manual} ? 0 : votes_needed(scalar $plan->{voters}->@*, $host->{process} eq 'gone');
+    $plan->{fences} = [_fences_at_hand($snapshot, $plan, $host)];
+
+    my @rules = (\&_no_candidate, \&_other_writer, \&_clustered, \&_no_fence);
+    push @rules, \&_paused, \&_cooldown, \&_no_quorum if !$request{manual};
+    push @rules, \&_lone_acker, \&_too_much_loss      if !$request{accept_loss} && !($host->{binlog} && $host->{binlog_whole});
+    $plan->{refusals} = [map { $_->($snapshot, $primary, $plan, \%request) } @rules];
+    return $plan;
+}
+
+# Two managers cannot both hold more than half. Half will do for a primary whose process was seen gone.
+sub votes_needed ($voters, $process_gone) {
+    return !$voters ? 0 : $process_gone ? int(($voters + 1) / 2) : int($voters / 2) + 1;
+}
+
+# The frozen replicas that hold whole transactions which the winner lacks. $whole maps an id to the end of its
+# last whole transaction, where the helper could tell.
+sub holders_of_more ($replicas, $winner, $end, $whole) {
+    return grep {
+        my $channel = $_->{channel};
+        my $origin  = { server_id => $channel->{source_id}, uuid => $channel->{source_uuid} };
+        my $held    = gtids($_, $_->{gtids}, $channel->{gtid_received})->written_by($origin);
+        $_->{flavor} eq $winner->{flavor} && !gtids($winner, $winner->{gtids})->contains($held)
+            || !($channel->{by_gtid} && $channel->{source_id}) && !reaches($end, $whole->{ $_->{id} } // progress_of($_));
+    } grep { $_->{id} ne $winner->{id} } @$replicas;
+}
+
+sub _fences_at_hand ($snapshot, $plan, $host) {
+    return (
+        $host->{process} eq 'gone' || $host->{can_kill} ? 'process_gone'  : (),
+        $host->{answers}                                ? 'demoted'       : (),
+        $plan->{semisync}{fences}                       ? 'ackers_frozen' : (),
+        $snapshot->{settings}{power_off}                ? 'powered_off'   : (),
+        $snapshot->{memory}{guard}                      ? 'lease_expired' : (),
+    );
+}
+
+sub _refusal ($code, $text) { return { code => $code, text => $text } }
+
+sub _no_candidate ($snapshot, $primary, $plan, $request) {
+    return if $plan->{winner};
+    my $why = $plan->{passed_over};
+    return _refusal(no_candidate => "$request->{to} cannot be promoted: " . ($why->{ $request->{to} } // 'it is the failed primary'))
+        if $request->{to};
+    return _refusal(no_candidate => 'no replica can be promoted: ' . join '; ', map {"$_: $why->{$_}"} sort keys %$why);
+}
+
+sub _other_writer ($snapshot, $primary, @) {
+    my $other = first { $_ != $primary && !$_->{channel} && is_writer($snapshot, $_) && !is_deposed($snapshot, $_->{id}) }
+        $snapshot->{servers}->@*;
+    return if !$other;
+    return _refusal(other_writer => "$other->{id} is writable and no replica, so it may already be a primary. Make it read-only, or attach it");
+}
+
+sub _clustered ($snapshot, @) {
+    my $member = first { $_->{clustered} } $snapshot->{servers}->@*;
+    return if !$member;
+    return _refusal(clustered => "$member->{id} belongs to $member->{clustered}, which elects its own writers. Regent manages plain replication only");
+}
+
+sub _no_fence ($snapshot, $primary, $plan, $) {
+    return if !$snapshot->{settings}{require_fence} || grep { $_ ne 'lease_expired' } $plan->{fences}->@*;
+    return _refusal(no_fence => "require_fence is set, and nothing can prove that $primary->{id} takes no writes. Stop it, or set shutdown_script");
+}
+
+sub _paused ($snapshot, @) {
+    my $paused = $snapshot->{memory}{paused};
+    return if !$paused || $paused->{until} && $paused->{until} <= $snapshot->{time};
+    return _refusal(paused => 'Regent is paused' . ($paused->{reason} ? " ($paused->{reason})" : '') . q{. 'regent resume' ends that});
+}
+
+sub _cooldown ($snapshot, @) {
+    my ($previous, $cooldown) = ($snapshot->{memory}{last_failover}, $snapshot->{settings}{failover_cooldown});
+    return if !$previous || !$cooldown || $snapshot->{time} >= $previous + $cooldown;
+    return _refusal(cooldown => "the last failover was less than $cooldown s ago (failover_cooldown), and the same cause may"
+            . q{ crash each new primary. 'regent resume' ends the cooldown});
+}
+
+sub _no_quorum ($snapshot, $primary, $plan, $) {
+    my $held = grep { row_of($snapshot, $_)->{locked} } $plan->{voters}->@*;
+    return if $held >= $plan->{votes};
+    return _refusal(no_quorum => "$held of ${\ scalar $plan->{voters}->@*} voters can be reached, and $plan->{votes} are needed. Bring them"
+            . q{ back, mark them ignore_fail=1, or run 'regent failover'});
+}
+
+sub _lone_acker ($snapshot, $primary, $plan, $) {
+    return if !$plan->{semisync}{may_hold_alone};
+    return _refusal(lone_acker => join(' and ', $plan->{semisync}{doubtful}->@*)
+            . " is missing or has restarted, and may have held the only copy of acknowledged writes. Bring it or $primary->{id}"
+            . q{ back, or run 'regent failover --accept-loss'});
+}
+
+sub _too_much_loss ($snapshot, $primary, $plan, $request) {
+    my ($memory, $limit) = ($snapshot->{memory}, $snapshot->{settings}{max_loss});
+    return if $limit eq 'off' || !$plan->{winner} || $plan->{semisync}{proves_nothing_lost} || ($memory->{primary} // '') ne $primary->{id};
+    my $old  = first { $_->[0] <= $memory->{last_contact} - $limit } reverse $memory->{samples}->@*;
+    my $best = furthest(map { progress_of($_) } followers($snapshot, $primary->{id}));
+    return if !$old || reaches($best, $old->[1]);
+    return _refusal(max_loss => "more than $limit s of writes would be lost (max_loss): no replica has received up to "
+            . position_text($old->[1]) . q{. Bring the primary's host back, or run 'regent failover --accept-loss'});
+}
+
+1;

@@ -1,0 +1,103 @@
+package Regent::Decide::Topology;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# Who is the primary, who follows whom, and who has a vote.
+
+use Exporter 'import';
+use List::Util qw(any first);
+use Regent::Position 'gtids';
+
+our @EXPORT_OK = qw(row_of is_up known source_of followers voters is_deposed is_writer find_primary has_restarted errant_transactions);
+
+sub row_of ($snapshot, $id) {
+    return first { $_->{id} eq $id } $snapshot->{servers}->@*;
+}
+
+sub is_up     ($row) { return $row->{state} eq 'up' }
+sub known     ($row) { return is_up($row) ? $row : $row->{remembered} // {} }
+sub source_of ($row) { return $row->{channel} ? $row->{channel}{source} : '' }
+
+sub followers ($snapshot, $id) {
+    return grep { source_of($_) eq $id && !_is_dormant($snapshot, $_) } $snapshot->{servers}->@*;
+}
+
+sub has_restarted ($row) {
+    return is_up($row) && $row->{remembered} && $row->{started_at} != $row->{remembered}{started_at};
+}
+
+# The mark is void once a replica that had been moved away follows the server again: someone has reinstated it.
+sub is_deposed ($snapshot, $id) {
+    my $memory = $snapshot->{memory};
+    return $memory->{deposed}{$id}
+        && !any { !$memory->{behind}{ $_->{id} } && !$memory->{deposed}{ $_->{id} } } followers($snapshot, $id);
+}
+
+sub voters ($snapshot, $primary_id) {
+    return grep { $_->{id} ne $primary_id && !$_->{ignore_fail} && !is_deposed($snapshot, $_->{id}) } $snapshot->{servers}->@*;
+}
+
+# Writable, and nobody's replica, except in a ring of two or over a channel that is merely left over.
+sub is_writer ($snapshot, $row) {
+    return 0 if !is_up($row) || $row->{read_only};
+    return !$row->{channel} || _is_dormant($snapshot, $row) || source_of(row_of($snapshot, source_of($row))) eq $row->{id};
+}
+
+# Returns the primary's row, or undef and the reason. What is remembered stands until the servers contradict it.
+sub find_primary ($snapshot) {
+    my @rows    = $snapshot->{servers}->@*;
+    my @writers = grep { is_writer($snapshot, $_) && !is_deposed($snapshot, $_->{id}) } @rows;
+    my @leaders = grep { followers($snapshot, $_->{id}) } @writers;
+
+    if (my $remembered = row_of($snapshot, $snapshot->{memory}{primary} // '')) {
+        return $remembered if any { $_ == $remembered } @writers;
+        my $following = followers($snapshot, $remembered->{id});
+        return $leaders[0] if @leaders == 1 && followers($snapshot, $leaders[0]{id}) > $following;
+        return $leaders[0] if @leaders == 1 && source_of($remembered) eq $leaders[0]{id};
+        return $remembered if $following || !$remembered->{channel} || _is_stopped($remembered);
+    }
+    return $leaders[0] if @leaders == 1;
+    return (undef, 'several servers are writable and have replicas: ' . _ids(@leaders)) if @leaders;
+
+    my @tops = grep { !$_->{channel} && followers($snapshot, $_->{id}) } @rows;
+    return $tops[0] if @tops == 1 && !@writers;
+    return (undef, 'the replicas follow ' . _ids(@tops) . (@writers ? ', but ' . _ids(@writers) . ' is writable' : '')) if @tops;
+    return (undef, 'no server can be reached') if !any { is_up($_) } @rows;
+    return (undef, 'no configured server is the source of another');
+}
+
+# What a replica has committed that the primary never had.
+sub errant_transactions ($snapshot, $row, $primary) {
+    my $source = known($primary);
+    my $own    = gtids($row, $row->{gtids});
+    my @alike  = grep { ($_->{flavor} // '') eq $row->{flavor} } $source;
+
+    # With no word from the primary, only what no other server has can be told from its transactions.
+    @alike = grep { $_ != $row && is_up($_) && $_->{flavor} eq $row->{flavor} } $snapshot->{servers}->@* if !@alike;
+    my $errant = $own->minus(gtids($row, map { $_->{gtids} } @alike));
+    return $errant->minus($errant->written_by($source))
+        if $row->{flavor} eq 'mysql' && is_up($primary) && !$row->{other_channels}->@*;
+
+    # A MariaDB primary that logs no replicated events forgets what its predecessors wrote.
+    $errant = $errant->written_by($row);
+    return $row->{flavor} eq 'mariadb' && !$source->{log_updates} && $row->{channel}
+        ? $errant->minus(gtids($row, $row->{gtid_applied}))->beyond(gtids($row, $snapshot->{memory}{inherited}))
+        : $errant;
+}
+
+sub _is_stopped ($row) { return $row->{channel}{receiver} eq 'stopped' && $row->{channel}{applier} eq 'stopped' }
+
+# skip_reset_slave leaves a promoted server with its old channel, stopped.
+sub _is_dormant ($snapshot, $row) {
+    return 0 if !$row->{channel} || $row->{read_only} || !_is_stopped($row);
+    return $row->{id} eq ($snapshot->{memory}{primary} // '')
+        || any { source_of($_) eq $row->{id} && $_->{id} ne source_of($row) } $snapshot->{servers}->@*;
+}
+
+sub _ids (@rows) {
+    return join ' and ', map { $_->{id} } @rows;
+}
+
+1;

@@ -1,0 +1,75 @@
+package Regent::Feed;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# The manager's side of the feed: refills a drained replica's relay log from extracts.
+
+use Exporter 'import';
+use Regent::Async qw(background failure_of poll);
+use Regent::Cluster;
+use Regent::Error 'fail';
+use Regent::Position::File qw(position_text reaches);
+use Regent::Snapshot 'FEED_USER';
+
+our @EXPORT_OK = qw(feed);
+
+# Resolves to the end of the last transaction that the replica has now received, or undef if it needed none.
+async sub feed ($replica, $channel, $extracts) {
+    my @extracts = @$extracts;
+    shift @extracts while @extracts && (!$extracts[0]{last} || reaches($channel->{executed}, $extracts[0]{last}));
+    return undef if !@extracts;    ## no critic (ProhibitExplicitReturnUndef)
+
+    my $node = $replica->node;
+    await $node->start;
+    my $sent_to = eval { await _send($replica, $channel, \@extracts) };
+    my $error   = $@;
+    $error ||= await failure_of(_await_receipt($replica, $sent_to));
+    my $now = await $replica->channel;
+    await $replica->server->stop_receiver($now);
+    background($node->call('feed_close')->else_done);
+    die $error if $error;
+    return $sent_to;
+}
+
+async sub _send ($replica, $channel, $extracts) {
+    my ($server, $node, $saved, $row) = ($replica->server, $replica->node, $replica->saved, $replica->row);
+
+    # If the feed starts after the replica's position, an extract without transactions has vouched for the stretch between.
+    my $from     = reaches($channel->{executed}, $extracts->[0]{from}) ? $channel->{executed} : $extracts->[0]{from};
+    my $progress = await $server->progress;
+    my $token    = FEED_USER . Regent::Cluster::random_token();
+    my $listener = await $node->call(
+        feed_listen   => $row->%{qw(flavor version gtid_mode)},
+        token         => $token,
+        server_id     => $saved->{source_id},
+        uuid          => $saved->{source_uuid},
+        gtid_position => $progress->{gtid_applied},
+        applied       => $saved->{by_gtid} ? $progress->{gtid_applied} : undef,
+    );
+    my %options = (SSL => 0, SSL_VERIFY_SERVER_CERT => 0, CONNECT_RETRY => 1, $saved->{options}{BIND} ? (BIND => '') : ());
+    await $server->point_at($channel, host => '127.0.0.1', port => $listener->{port}, user => $token, position => $from, options => \%options);
+
+    my $accepted = background($node->call('feed_accept'));
+    await $server->start_replication($channel);
+    await $accepted;
+    for my $extract (@$extracts) {
+        await $node->send_extract($extract->{path});
+    }
+    return (await $node->call(feed_finish => to => $extracts->[-1]{to}))->{sent_to};
+}
+
+async sub _await_receipt ($replica, $sent_to) {
+    my $has_all = async sub {
+        my $channel = await $replica->channel;
+        return 1 if reaches($channel->{received}, $sent_to);
+        my $error = $channel->{receiver_error} or return 0;
+        fail(feed => "its receiver rejected the feed with error $error->{code}: $error->{text}");
+    };
+    await poll(60, $has_all) or fail(timeout => 'it did not take in the feed up to ' . position_text($sent_to));
+    return;
+}
+
+1;

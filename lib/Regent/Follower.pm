@@ -1,0 +1,90 @@
+package Regent::Follower;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# Moves one replica from the old primary to the new one, given the record of the promotion.
+
+use Exporter 'import';
+use Regent::Async 'now';
+use Regent::Decide::Failover 'holders_of_more';
+use Regent::Error 'fail';
+use Regent::Feed 'feed';
+use Regent::Position::File qw(position_text reaches);
+
+our @EXPORT_OK = qw(follow);
+
+# Fails with `deferred` for a replica that only needs more time; it is tried again later.
+async sub follow ($replica, $rescue, %limit) {
+    my ($record, $server) = ($rescue->record, $replica->server);
+    my $winner  = $replica->cluster->server($record->{winner})->config;
+    my $by_gtid = $replica->saved->{by_gtid};
+    my $row     = await _look($replica);
+    my $channel = $row->{channel};
+    return await $replica->start if _follows($channel, $winner);
+
+    my $error = $channel->{applier} eq 'stopped' && $channel->{applier_error};
+    fail(applier => "its applier stopped with error $error->{code}: $error->{text}") if $error && !$limit{retry_applier};
+
+    if ($by_gtid && $record->{winner_logs_updates}) {
+        await $server->stop_replication($channel);
+        _refuse_if_ahead(await(_look($replica)), $record);
+    }
+    else { await _bring_level($replica, $rescue, $channel, %limit) }
+    return await $replica->attach($winner, by_gtid => $by_gtid, position => $record->{position});
+}
+
+async sub _bring_level ($replica, $rescue, $channel, %limit) {
+    my $record = $rescue->record;
+    _refuse_if_beyond($channel->{executed}, $record);
+    if (!$replica->has_goal || $channel->{receiver} ne 'stopped') {
+        await $replica->freeze($channel, source_hangs => 1);
+        $replica->hold(await _look($replica));
+    }
+    my $goal = await $replica->goal;
+    _refuse_if_beyond($goal->{whole}, $record) if $goal;
+
+    # Collected before the wait, while the donors' logs are still held.
+    my $extracts = $goal && await $rescue->extracts_from($goal->{whole});
+    my $delayed  = $channel->{delay};
+    my $started  = now;
+    my %wait     = (%limit, check => sub {
+        $limit{check}->();
+        fail(deferred => "it is delayed by $delayed s, and is attached when it has caught up") if $delayed && now - $started > 1;
+    });
+    $channel = await $replica->drain($goal, %wait);
+    _refuse_if_beyond($channel->{executed}, $record);
+    $extracts //= await $rescue->extracts_from($channel->{executed});
+
+    my $fed = await feed($replica, $channel, $extracts);
+    return $fed && await $replica->drain({ whole => $fed }, %wait);
+}
+
+async sub _look ($replica) {
+    my $row = await $replica->server->observe(quick => 1);
+    my ($channel) = grep { $_->{name} eq $replica->saved->{name} } $row->{channels}->@*;
+    return { %$row, id => $replica->id, channel => $channel // fail(refused => 'it is no longer a replica') };
+}
+
+sub _follows ($channel, $source) {
+    return $channel->{port} == ($source->{repl_port} // $source->{port})
+        && grep { $channel->{host} eq $_ } grep {defined} @$source{qw(repl_host hostname ip)};
+}
+
+sub _refuse_if_beyond ($position, $record) {
+    fail(refused => 'its position in the old primary\'s binlog is not known') if !$position;
+    return if reaches($record->{end}, $position);
+    return fail(diverged => 'it has reached ' . position_text($position) . ', past ' . position_text($record->{end}) . ' where the new primary took over');
+}
+
+# What it has only received is discarded with the relay log, so only what it has applied counts.
+sub _refuse_if_ahead ($row, $record) {
+    my $channel = { $row->{channel}->%*, gtid_received => '', received => $row->{channel}{executed} };
+    my $winner  = { id => $record->{winner}, flavor => $record->{flavor}, gtids => $record->{gtids} };
+    return if !holders_of_more([{ %$row, channel => $channel }], $winner, $record->{end}, {});
+    return fail(diverged => 'it has applied transactions of the old primary that the new one lacks');
+}
+
+1;

@@ -1,0 +1,68 @@
+package Regent::Node::Feed;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# The feed: for one login, on loopback, the helper plays the dead primary, so that the replica's own receiver
+# and applier take in the missing transactions.
+
+use IO::Select;
+use IO::Socket::IP;
+use Socket qw(IPPROTO_TCP SOL_SOCKET SO_SNDTIMEO TCP_NODELAY);
+use Time::HiRes qw(CLOCK_MONOTONIC clock_gettime);
+use Regent::Error qw(error_text fail);
+use Regent::Node::Feed::Session;
+use Regent::Node::Feed::Stream;
+
+use constant { LOGIN_SECONDS => 5, SEND_SECONDS => 50 };
+
+sub new ($class) { return bless {}, $class }
+
+sub feed_listen ($self, %source) {
+    my $listener = IO::Socket::IP->new(LocalHost => '127.0.0.1', LocalPort => 0, Listen => 8)
+        or fail(unreachable => "cannot listen on loopback: $@");
+    %$self = (source => \%source, listener => $listener);
+    return { port => $listener->sockport };
+}
+
+sub feed_accept ($self) {
+    my $listener = delete $self->{listener} // fail(refused => 'no feed is listening');
+    my $deadline = clock_gettime(CLOCK_MONOTONIC) + LOGIN_SECONDS;
+    my $problem  = 'it never connected';
+    while ((my $seconds = $deadline - clock_gettime(CLOCK_MONOTONIC)) > 0) {
+        IO::Select->new($listener)->can_read($seconds) or next;
+        my $socket = $listener->accept // next;
+        $socket->setsockopt(IPPROTO_TCP, TCP_NODELAY, 1);
+        $socket->setsockopt(SOL_SOCKET, SO_SNDTIMEO, pack 'l! l!', SEND_SECONDS, 0);
+        my $session = Regent::Node::Feed::Session->new($socket, $self->{source}->%*);
+        if (my $wanted = eval { $session->negotiate }) {
+            $self->{socket} = $socket;
+            $self->{stream} = Regent::Node::Feed::Stream->new($self->{source}->%{qw(server_id applied)},
+                wanted => $wanted, sequence => $session->sequence);
+            return { wanted => $wanted };
+        }
+        $problem = error_text($@);
+    }
+    return fail(timeout => "the replica did not log in to the feed on 127.0.0.1: $problem");
+}
+
+sub feed_write ($self, %args) {
+    my $packets = $self->_stream->packets_for($args{payload});
+    print { $self->{socket} } $packets or fail(unreachable => "the replica stopped reading from the feed: $!");
+    return {};
+}
+
+sub feed_finish ($self, %args) {
+    $self->_stream->finish($args{to});
+    return { sent_to => $self->_stream->sent_to };
+}
+
+sub feed_close ($self) {
+    %$self = ();
+    return {};
+}
+
+sub _stream ($self) { return $self->{stream} // fail(refused => 'no replica is logged in to the feed') }
+
+1;

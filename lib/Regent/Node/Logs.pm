@@ -1,0 +1,71 @@
+package Regent::Node::Logs;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# The helper's verbs for reading binlogs and relay logs.
+
+use Regent::Error 'fail';
+use Regent::Node::Binlog::Extract;
+use Regent::Node::Binlog::RelayFiles;
+use Regent::Node::Binlog::RelayLog;
+use Regent::Node::Binlog::SourceLog;
+use Regent::Node::Binlog::Transactions;
+use Regent::Position::File qw(furthest position_text reaches);
+
+sub new ($class) { return bless { extracts => {}, serial => 0 }, $class }
+
+sub hold_relay_logs ($self, %channel) {
+    $self->{relay} = Regent::Node::Binlog::RelayFiles->new(%channel);
+    return { files => scalar $self->{relay}->files->@* };
+}
+
+sub release ($self) {
+    delete $self->{relay};
+    $self->{extracts} = {};
+    return {};
+}
+
+# Where the last whole transaction in the held relay logs ends, and whether part of another follows.
+sub relay_end ($self) {
+    my $relay  = $self->_relay;
+    my $events = Regent::Node::Binlog::RelayLog->new($relay->files, $relay->applier_start);
+    my $reader = Regent::Node::Binlog::Transactions->new($events, $relay->{executed}, allow_gaps => 1);
+    my $whole  = $relay->{executed};
+    while (my $transaction = $reader->next_transaction) { $whole = $transaction->{end} }
+    return { whole => $whole, fragment => $reader->has_fragment ? 1 : 0 };
+}
+
+sub try_binlog ($self, %args) {
+    return { directory => Regent::Node::Binlog::SourceLog->new(%args)->directory };
+}
+
+sub try_relay_logs ($self, %channel) {
+    $_->first_event for Regent::Node::Binlog::RelayFiles->new(%channel)->files->[-1];
+    return {};
+}
+
+# From the binlog if directories are given, from the held relay logs otherwise.
+sub extract ($self, %args) {
+    my $relay = $args{directories} ? undef : $self->_relay;
+    my $events
+        = $relay
+        ? Regent::Node::Binlog::RelayLog->new($relay->files, $relay->locate($args{from}))
+        : Regent::Node::Binlog::SourceLog->new(%args);
+    my $reader = Regent::Node::Binlog::Transactions->new($events, $args{from});
+    my $id     = ++$self->{serial};
+    $self->{extracts}{$id} = Regent::Node::Binlog::Extract->new($reader, $args{until});
+    return $self->extract_more(id => $id);
+}
+
+sub extract_more ($self, %args) {
+    my $extract = $self->{extracts}{ $args{id} } // fail(unreadable => 'this extract was closed');
+    my ($bytes, $summary) = $extract->next_piece;
+    delete $self->{extracts}{ $args{id} } if $summary;
+    return { id => $args{id}, summary => $summary, payload => $bytes };
+}
+
+sub _relay ($self) { return $self->{relay} // fail(unreadable => 'the relay logs could not be opened') }
+
+1;

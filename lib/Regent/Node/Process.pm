@@ -1,0 +1,98 @@
+package Regent::Node::Process;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# Sees, and ends, the database server's process. A process is known by its pid, its start time and the
+# host's boot id, since a pid alone is reused.
+
+use List::Util 'any';
+use Time::HiRes qw(CLOCK_MONOTONIC clock_gettime sleep);
+use Regent::Error 'fail';
+use Regent::Node::System qw(output_of slurp);
+
+my $SERVER_NAME = qr/\A(?:mysqld|mariadbd)/;
+
+sub boot_id () { return (slurp('/proc/sys/kernel/random/boot_id') // '') =~ s/\s+//r }
+
+# In a container the pid file names a process of another namespace, so the process must also be a server.
+sub identify (%args) {
+    my ($pid) = (slurp($args{pid_file}) // fail(unreadable => "cannot read $args{pid_file}: $!")) =~ /(\d+)/;
+    my $stat = _stat($pid // 0);
+    fail(unreadable => "$args{pid_file} names no database server that is visible on this host")
+        if !$stat || $stat->{name} !~ $SERVER_NAME || ($args{datadir} && _runs_in($pid, $args{datadir}) eq 'no');
+    return { pid => 0 + $pid, started => $stat->{started}, boot_id => boot_id(), can_kill => kill(0, $pid) ? 1 : 0 };
+}
+
+sub is_running ($process) {
+    my $stat = _stat($process->{pid});
+    return $stat && $stat->{started} eq $process->{started} && $process->{boot_id} eq boot_id() && !$stat->{ended};
+}
+
+# Says gone, present or unknown, and waits up to `seconds` for gone.
+sub inspect (%args) {
+    my $process = $args{process};
+    if (!$process) {
+        my $state = _state_by_directory($args{directories});
+        return { state => $state, boot_id => boot_id() };
+    }
+    my $deadline = clock_gettime(CLOCK_MONOTONIC) + ($args{seconds} // 0);
+    sleep 0.001 while is_running($process) && clock_gettime(CLOCK_MONOTONIC) < $deadline;
+    return { state => _current(%args) ? 'present' : 'gone', boot_id => boot_id() };
+}
+
+sub terminate (%args) {
+    my $process = _current(%args) // return inspect(%args);
+    kill KILL => $process->{pid} or fail(refused => "cannot kill process $process->{pid}: $!");
+    return inspect(%args, process => $process);
+}
+
+# A supervisor may have started another server since the known one was seen.
+sub _current (%args) {
+    return $args{process} if is_running($args{process});
+    my $successor = eval { identify(%args) };
+    return $successor && is_running($successor) ? $successor : undef;
+}
+
+# Whether the server's option files and command line make it start read-only.
+sub boots_read_only (%args) {
+    my $pid = $args{process}{pid};
+    my (undef, @arguments) = split /\0/, slurp("/proc/$pid/cmdline") // '';
+    my $program  = readlink "/proc/$pid/exe" // fail(unreadable => "cannot see the server's program: $!");
+    my $defaults = output_of($program, (grep {/\A--(?:no-)?defaults/} @arguments), '--print-defaults');
+    my %value = map { /\A--(?:loose[-_])?((?:super[-_])?read[-_]only)(?:=(.*))?\z/ ? ($1 =~ tr/-/_/r => $2 // 1) : () }
+        split(' ', $defaults), @arguments;
+    return { read_only => (any { !/\A(?:0|off|false)\z/i } values %value) ? 1 : 0 };
+}
+
+# For a server that was never seen alive: it is gone if no server on this host has a file open among its logs.
+sub _state_by_directory ($directories) {
+    return 'unknown' if !-e '/proc/1/stat';    # other users' processes are hidden
+    my $state = 'gone';
+    for my $pid (map {m{(\d+)\z}} glob '/proc/[0-9]*') {
+        my $stat = _stat($pid);
+        next if !$stat || $stat->{ended} || $stat->{name} !~ $SERVER_NAME;
+        opendir my $descriptors, "/proc/$pid/fd" or do { $state = 'unknown'; next };
+        my %open_in = map { _inode(s{/[^/]*\z}{}r) => 1 } map {"/proc/$pid/root$_"}
+            grep {m{\A/}} map { readlink "/proc/$pid/fd/$_" // () } readdir $descriptors;
+        return 'present' if any { $open_in{ _inode($_) } } grep {-d} @$directories;
+    }
+    return $state;
+}
+
+sub _runs_in ($pid, $datadir) {
+    my $directory = _inode("/proc/$pid/cwd") or return 'unknown';
+    return $directory eq _inode($datadir) ? 'yes' : 'no';
+}
+
+sub _inode ($path) { return join ':', (stat $path)[0, 1] }
+
+# The first thread is a zombie while the others may still be writing, so they are counted too.
+sub _stat ($pid) {
+    my ($name, $rest) = (slurp("/proc/$pid/stat") // return) =~ /\((.*)\) (.*)/s or return;
+    my @fields = split ' ', $rest;
+    return { name => $name, started => $fields[19], ended => $fields[0] =~ /[ZX]/ && $fields[17] <= 1 };
+}
+
+1;

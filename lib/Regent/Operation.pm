@@ -1,0 +1,178 @@
+package Regent::Operation;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+use List::Util qw(first max);
+use POSIX 'strftime';
+use Regent::Async qw(background failure_of now wall_time within);
+use Regent::Error qw(error_kind error_text fail);
+
+use Class::Tiny qw(cluster record);
+
+my %EXIT = (done => 0, refused => 1, undone => 1, attention => 10, failed => 20, interrupted => 20);
+
+sub create ($class, $cluster, %record) {
+    my $started = wall_time;
+    my $id      = strftime('%Y%m%d-%H%M%S', gmtime $started) . sprintf '.%03d', 1000 * ($started - int $started);
+    my $record  = { %record, kind => $class->kind, id => $id, started => $started, timeline => [], notes => [] };
+    return $class->new(cluster => $cluster, record => $record);
+}
+
+sub log    ($self)      { return $self->cluster->log }
+sub memory ($self)      { return $self->cluster->memory }
+sub server ($self, $id) { return $self->cluster->server($id) }
+
+sub run ($self) { return $self->_carry_out(($self->steps)[0]) }
+
+# For a record found in the journal. The subclass says where to go on, or dies to have the operation undone.
+async sub resume ($self) {
+    $self->{journalled} = 1;
+    $self->{began}      = now - (wall_time - $self->record->{started});
+    $self->log->warning('found an unfinished ' . $self->kind . ' at step ' . $self->record->{step});
+    return await $self->_carry_out('take_over');
+}
+
+# Asks the operation to stop at the next point where it can still be undone.
+sub cancel ($self, $why) {
+    $self->abort->fail(Regent::Error->new(cancelled => $why)) if !$self->abort->is_ready;
+    return;
+}
+
+sub abort ($self) { return $self->{abort} //= Future->new }
+
+sub check_cancelled ($self) {
+    die $self->abort->failure if $self->abort->is_ready && $self->can_be_undone;
+    return;
+}
+
+# Waits for work until a deadline, or until the operation is cancelled.
+sub bounded ($self, $seconds, $work, $what) {
+    my $timed = within($seconds, $work, $what);
+    return $timed->is_ready || !$self->can_be_undone ? $timed : Future->wait_any($timed->without_cancel, $self->abort->without_cancel);
+}
+
+# Something that an operator should look at. It turns exit code 0 into 10.
+sub note ($self, $text) {
+    return if grep { $_ eq $text } $self->record->{notes}->@*;
+    push $self->record->{notes}->@*, $text;
+    return $self->log->warning($text);
+}
+
+sub save ($self) {
+    $self->{journalled} = 1;
+    return $self->cluster->store->put(journal => $self->record);
+}
+
+# The promotion number rises past any that a helper has seen, which makes them reject whoever acted before.
+async sub take_locks ($self, @ids) {
+    my $cluster = $self->cluster;
+    await $cluster->lock->begin_action(map { $self->server($_) } @ids);
+    my $number = $self->record->{number} = 1 + max $cluster->number, $self->record->{number} // 0;
+    $self->memory->set(number => $number);
+    background($_->call(claim => number => $number)->else_done) for grep { $_->is_ready } values $cluster->nodes->%*;
+    return;
+}
+
+sub refuse_if ($self, $refusals) {
+    return if !@$refusals;
+    $self->record->{refusals} = $refusals;
+    return fail(refused => join '; also, ', map { $_->{text} } @$refusals);
+}
+
+# A step returns a line for the timeline, and may name the step that comes next.
+async sub run_step ($self, $name) {
+    my $record = $self->record;
+    $record->{step} = $name if $name ne 'take_over';
+    $self->check_cancelled;
+    my ($started, $method) = (now, "step_$name");
+    my ($text,    $next)   = await $self->$method;
+    if (defined $text) {
+        my $entry = { step => $name, at => _rounded($started - $self->{began}), seconds => _rounded(now - $started), text => $text };
+        push $record->{timeline}->@*, $entry;
+        $self->log->info(sprintf '%-9s %7.1f ms  %s', $name, 1000 * $entry->{seconds}, $text);
+    }
+    my @steps = $self->steps;
+    return $next // $steps[1 + first { $steps[$_] eq $name } 0 .. $#steps];
+}
+
+sub elapsed ($self) { return _rounded(now - $self->{began}) }
+
+# Subclasses may name a step to go on from after a failure.
+sub recover ($self, $error) { return Future->fail($error) }
+
+async sub _carry_out ($self, $step) {
+    $self->{began} //= now;
+    my $error = await failure_of($self->_run_steps($step));
+    my $record = $self->record;
+    $record->{error}   = error_text($error) if $error;
+    $record->{outcome} = $error ? await $self->_outcome_of($error) : $record->{notes}->@* ? 'attention' : 'done';
+    $record->{exit}    = $EXIT{ $record->{outcome} };
+    $record->{seconds} = $self->elapsed;
+    $self->cluster->lock->end_action;
+    await $self->_close if $record->{outcome} ne 'interrupted';
+    return $record;
+}
+
+async sub _run_steps ($self, $step) {
+    while ($step) {
+        $step = await $self->run_step($step)->else(sub ($error, @) { $self->recover($error) });
+    }
+    return;
+}
+
+# A manager without the lock may not undo anything either: the journal stays for whoever holds it next.
+async sub _outcome_of ($self, $error) {
+    return 'refused'     if !$self->{journalled};
+    return 'interrupted' if error_kind($error) eq 'lock';
+    if (error_kind($error) eq 'mismatch') {
+        $self->record->{mismatch} = 1;
+        $self->memory->set(paused => { reason => 'an unfinished ' . $self->kind . ' did not match the servers' });
+        return 'failed';
+    }
+    $self->log->error(error_text($error));
+    my $outcome = eval { await $self->undo($error) };
+    return $outcome      if $outcome;
+    return 'interrupted' if error_kind($@) eq 'lock';
+    $self->note('undoing it failed too: ' . error_text($@));
+    return 'failed';
+}
+
+# History and state are written before the journal goes, so a crash in between only repeats this.
+async sub _close ($self) {
+    my ($store, $record) = ($self->cluster->store, $self->record);
+    await $self->conclude;
+    return if !$self->{journalled};
+    my $error = await failure_of($store->put("history-$record->{id}", $record)->then(sub (@) { $self->memory->save })
+            ->then(sub (@) { $store->remove('journal') }));
+    $self->log->error(error_text($error)) if $error;
+    return;
+}
+
+sub conclude ($self) { return Future->done }
+
+sub _rounded ($seconds) { return 0 + sprintf '%.4f', $seconds }
+
+1;
+
+__END__
+
+=head1 NAME
+
+Regent::Operation - a list of named, repeatable steps that finishes or undoes itself
+
+=head1 DESCRIPTION
+
+A subclass gives C<kind>, C<steps>, a method C<step_NAME> for each, C<step_take_over> (for a record that a dead
+manager left in the journal), C<can_be_undone> and C<undo>. Whatever a step needs in order to be repeated or undone
+is in C<record>, and is saved before the change that makes it necessary. The finished record is the history entry.
+
+C<run> and C<resume> never fail: they resolve to the record, whose C<outcome> is one of
+
+    done         0   attention    10   (done, with notes)
+    refused      1   failed       20
+    undone       1   interrupted  20   (the lock was lost; the journal remains)
+
+=cut

@@ -1,0 +1,205 @@
+package Regent::Operation::Rejoin;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# Attaches a server that has come back: a deposed primary, or a replica that a promotion left behind.
+# The record starts with: server, and manual.
+
+use parent 'Regent::Operation';
+
+use List::Util 'first';
+use Regent::Account 'replication_password';
+use Regent::Async qw(failure_of now poll value_within);
+use Regent::Decide::Return 'judge_rejoin';
+use Regent::Decide::Topology qw(find_primary followers is_up row_of source_of);
+use Regent::Error qw(error_kind error_text fail);
+use Regent::Fence;
+use Regent::Follower 'follow';
+use Regent::Position 'gtids';
+use Regent::Replica;
+use Regent::Rescue;
+
+sub kind          ($self) { return 'rejoin' }
+sub steps         ($self) { return qw(lock demote compare attach) }
+sub can_be_undone ($self) { return 1 }
+sub returned      ($self) { return $self->server($self->record->{server}) }
+
+# Decides from the servers as they are now, so an old record can never make it rejoin the current primary.
+async sub plan ($self) {
+    my ($record, $cluster) = ($self->record, $self->cluster);
+    my $snapshot = $self->{snapshot} = await $cluster->snapshot(patience => 3);
+    my ($primary, $why) = find_primary($snapshot);
+    my $row = $self->{row} = row_of($snapshot, $record->{server});
+    fail(refused => "cannot tell which server is the primary: $why")  if !$primary;
+    fail(refused => "$row->{id} is the primary")                      if $primary == $row;
+    fail(refused => "$_->{id} cannot be reached: $_->{error}")        for grep { !is_up($_) } $row, $primary;
+    $record->{primary} = $primary->{id};
+    $self->{primary}   = $primary;
+
+    my $memory = $snapshot->{memory};
+    my $mark   = $memory->{deposed}{ $row->{id} } // $memory->{behind}{ $row->{id} };
+    $self->{promotion} = $mark && await $cluster->store->get("history-$mark->{operation}");
+    $self->{mark}      = $mark;
+    return $record->{role} = $memory->{deposed}{ $row->{id} } || !$row->{channel} ? 'former primary' : 'replica';
+}
+
+async sub judge ($self) {
+    my ($server, $promotion, $row) = ($self->returned, @$self{qw(promotion row)});
+    my %found = (rebooted => await $self->_may_have_rebooted);
+    my $end   = $promotion && $promotion->{end};
+    my $size  = $end && !$row->{channel} && (await $server->binlog_sizes)->{ $end->{file} };
+    if ($size) {
+        $found{cut_short} = $size < $end->{pos};
+        $found{later}     = await $server->transactions_after($found{cut_short} ? { %$end, pos => $size } : $end);
+    }
+    $found{later} = [] if $row->{channel};
+    my $returned = { %$row, (await $server->progress)->%* };
+    my $primary  = { $self->{primary}->%*, (await $self->server($self->{primary}{id})->progress)->%* };
+    return $self->{judgement} = judge_rejoin($returned, $primary, $promotion, %found);
+}
+
+async sub step_lock ($self) {
+    my $record = $self->record;
+    await $self->plan;
+    await $self->take_locks(@$record{qw(server primary)});
+    await $self->cluster->lock->confirm(2, map { $self->server($_) } @$record{qw(server primary)});
+    return (undef, $record->{role} eq 'replica' ? 'attach' : 'demote');
+}
+
+async sub step_demote ($self) {
+    my $id = $self->record->{server};
+    await Regent::Fence::demote($self->cluster, $id) if !$self->{row}{sealed} || !$self->{row}{read_only};
+    await Regent::Fence::clear_host($self->cluster, $id);
+    return;
+}
+
+async sub step_compare ($self) {
+    my $id        = $self->record->{server};
+    my $judgement = await $self->judge;
+    return "$id has nothing that the primary lacks" if !$judgement->{refusal};
+    my $saved = $judgement->{extra} ? await $self->_save_extra : '';
+    $self->record->{final} = 1;
+    return fail(refused => "$id stays fenced: $judgement->{refusal}.$saved Rebuild it from the primary");
+}
+
+async sub step_attach ($self) {
+    my ($record, $memory) = ($self->record, $self->memory);
+    await($record->{role} eq 'replica' ? $self->_attach_replica : $self->_attach_former_primary);
+    $memory->mark($_ => $record->{server}, undef) for qw(deposed behind);
+    await $self->save;
+    return "$record->{server} follows $record->{primary}";
+}
+
+async sub step_take_over ($self) { return fail(cancelled => 'the manager stopped during the rejoin') }
+
+# A borrowed server id is given back, with replication stopped, since the server would now skip its own transactions.
+async sub undo ($self, $error) {
+    my ($record, $server) = ($self->record, $self->returned);
+    my $borrowed = $record->{borrowed} // return 'undone';
+    await $self->cluster->lock->log_in($server);
+    if (grep { $_->{name} eq $borrowed->{channel} } (await $server->channels)->@*) {
+        await $server->stop_replication({ name => $borrowed->{channel} });
+        await $server->forget_source({ name => $borrowed->{channel} });
+    }
+    await $server->set_number(server_id => $borrowed->{server_id});
+    return 'undone';
+}
+
+async sub _attach_replica ($self) {
+    my ($record, $row, $promotion) = ($self->record, @$self{qw(row promotion)});
+    my $saved   = $promotion && $promotion->{channels}{ $row->{id} } // $row->{channel};
+    my $replica = Regent::Replica->new(cluster => $self->cluster, id => $row->{id}, saved => $saved);
+    if (source_of($row) eq $record->{primary}) {
+        await $self->returned->start_thread($row->{channel}, 'SQL_THREAD') if $row->{channel}{applier} eq 'stopped';
+        return await $replica->start;
+    }
+    if (!$promotion || $promotion->{winner} ne $record->{primary}) {
+        $record->{final} = 1;
+        fail(refused => "$row->{id} follows ${\ source_of($row)}, and without GTIDs no position on $record->{primary} is known for it. Rebuild it")
+            if !$saved->{by_gtid} || !$self->{primary}{log_updates};
+        $promotion = { winner => $record->{primary}, winner_logs_updates => 1, $self->{primary}->%{qw(flavor gtids)} };
+    }
+
+    # The old primary's host may be back, with the binlog that this replica needs.
+    $promotion->{host}{binlog} = $promotion->{primary} && !await failure_of($self->cluster->node($promotion->{primary})->start) if !$saved->{by_gtid};
+    my $rescue = Regent::Rescue->new(cluster => $self->cluster, record => $promotion);
+    my $error  = await failure_of(follow($replica, $rescue, retry_applier => $record->{manual}, check => sub { $self->check_cancelled },
+        patience => $self->returned->config->{catch_up_timeout}));
+    await $self->cluster->store->put("history-$promotion->{id}", $promotion) if $error && $promotion->{id};
+    $record->{final} = error_kind($error) eq 'diverged' if $error;
+    fail(error_kind($error), "$row->{id} is not attached: " . error_text($error)) if $error;
+    return;
+}
+
+async sub _attach_former_primary ($self) {
+    my ($record, $server, $promotion, $row) = ($self->record, $self->returned, @$self{qw(promotion row)});
+    my $model = $promotion ? $promotion->{channels}{ $promotion->{winner} } : (first {1} map { $_->{channel} } followers($self->{snapshot}, $record->{primary}));
+    fail(refused => 'no replica shows how this cluster replicates; attach the server by hand') if !$model;
+    my %options = $model->{options}->%*;
+    delete @options{qw(BIND DELAY)};
+    my $replica  = Regent::Replica->new(cluster => $self->cluster, id => $row->{id}, saved => { %$model, options => \%options });
+    my $password = await replication_password($self->cluster, $self->{snapshot}, $record->{primary});
+
+    my $fetch_own   = $self->{judgement}{fetch_own};
+    my $by_position = !$model->{by_gtid} && !$fetch_own && !$row->{channel} && $promotion && $promotion->{winner} eq $record->{primary};
+    return await $replica->start if source_of($row) eq $record->{primary} && !$fetch_own;
+
+    $record->{borrowed} = { server_id => $row->{server_id}, channel => $model->{name} } if $fetch_own;
+    await $self->save;
+    await $server->stop_replication($row->{channel}) if $row->{channel};
+    await $server->demote                            if $row->{semisync}{enabled};
+    await $server->set_semisync({ enabled => 0 });
+    await $server->become_acker if $self->{primary}{semisync}{enabled} || $self->memory->data->{owed};
+    await $server->adopt_own_gtids;
+    await $server->set_number(server_id => 2**32 - 1 - $row->{server_id}) if $fetch_own;
+    await $replica->attach($self->server($record->{primary})->config, password => $password,
+        by_gtid => $by_position ? '' : $model->{by_gtid} || 'auto', position => $promotion && $promotion->{position});
+    await $self->_fetch_own($replica, $fetch_own) if $fetch_own;
+    return;
+}
+
+# A server skips events that carry its own id, so it has another until it has got its lost transactions back.
+async sub _fetch_own ($self, $replica, $wanted) {
+    my ($server, $row) = ($self->returned, $self->{row});
+    my $has_them = async sub {
+        $self->check_cancelled;
+        my $channel = await $replica->channel;
+        my $error   = $channel->{applier_error} // $channel->{receiver_error};
+        fail(replication => "fetching $wanted failed with error $error->{code}: $error->{text}") if $error;
+        return gtids($row, (await $server->progress)->{gtids})->contains(gtids($row, $wanted));
+    };
+    await poll($server->config->{catch_up_timeout}, $has_them) or fail(timeout => "$row->{id} did not fetch $wanted in time");
+    await $server->stop_replication($replica->saved);
+    await $server->set_number(server_id => $row->{server_id});
+    delete $self->record->{borrowed};
+    return await $replica->start;
+}
+
+async sub _may_have_rebooted ($self) {
+    my ($promotion, $row) = @$self{qw(promotion row)};
+    return 0 if $promotion && $row->{started_at} == ($promotion->{last_seen}{started_at} // 0);
+    my $node = $self->cluster->node($row->{id});
+    my $host = await value_within(10, $node->start->then(sub (@) { $node->call(inspect => directories => []) }));
+    return !$host || $host->{boot_id} ne (($self->{mark} // {})->{boot_id} // '');
+}
+
+# Resolves to a sentence that says where they are, and corrects the verdict if clients may have been told of them.
+async sub _save_extra ($self) {
+    my ($promotion, $row, $cluster) = (@$self{qw(promotion row)}, $self->cluster);
+    return '' if !$promotion || !$promotion->{end};
+    my $could_acknowledge = !$promotion->{semisync}{proves_nothing_lost}
+        || $self->{mark}{found_writable} && $row->{started_at} != $promotion->{last_seen}{started_at};
+    if ($promotion->{verdict} && $could_acknowledge) {
+        $promotion->{verdict} = { name => 'lost', reason => "$row->{id} came back with $self->{judgement}{extra}" };
+        await $cluster->store->put("history-$promotion->{id}", $promotion);
+    }
+    my $path    = $cluster->config->state_directory . "/$promotion->{id}-extra.binlog";
+    my $node    = $cluster->node($row->{id});
+    my $extract = await $node->start->then(sub (@) { $node->save_extract($path, directories => [$row->{binlog_dir}], from => $promotion->{end}) })->else_done(undef);
+    return $extract && $extract->{transactions} ? " Its $extract->{transactions} extra transactions are saved in $path." : '';
+}
+
+1;

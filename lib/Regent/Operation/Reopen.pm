@@ -1,0 +1,64 @@
+package Regent::Operation::Reopen;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# Opens the primary again after it restarted read-only, or after an operation left it closed.
+# Each step can be repeated from what the cluster's memory holds, so it needs no journal until it is done.
+
+use parent 'Regent::Operation';
+
+use Regent::Async 'settle_all';
+use Regent::Decide::Diagnosis 'diagnose_restart';
+use Regent::Decide::Return 'why_not_reopen';
+use Regent::Decide::Topology qw(find_primary followers is_up);
+use Regent::Error 'fail';
+
+sub kind          ($self) { return 'reopen' }
+sub steps         ($self) { return qw(lock open) }
+sub can_be_undone ($self) { return 1 }
+
+async sub step_lock ($self) {
+    my $id        = $self->record->{primary};
+    my $snapshot  = $self->{snapshot} = await $self->cluster->snapshot;
+    my ($primary) = find_primary($snapshot);
+    fail(refused => "$id is no longer a reachable primary") if !$primary || $primary->{id} ne $id || !is_up($primary);
+    my $restart = diagnose_restart($snapshot, $primary, await $self->server($id)->binlog_sizes);
+    my $why     = $restart->{fail_over} ? $restart->{reason} : why_not_reopen($snapshot, $primary);
+    fail(refused => "$id stays read-only: $why") if $why;
+    await $self->take_locks($id);
+    return "no replica has more than $id";
+}
+
+async sub step_open ($self) {
+    my ($id, $cluster, $memory) = ($self->record->{primary}, $self->cluster, $self->memory);
+    my $server   = $self->server($id);
+    my $closed   = $memory->data->{closed} // { semisync => $memory->server($id)->{semisync} };
+    my $semisync = $closed->{semisync};
+    $memory->set(closed => $closed);
+    await $memory->save;
+    await $server->set_semisync($semisync) if $semisync && $semisync->{enabled};
+
+    # A replica waits a minute, by default, before it tries again.
+    my @waiting = grep { $_->{channel}{receiver} eq 'connecting' && $_->{channel}{applier} eq 'running' } followers($self->{snapshot}, $id);
+    await settle_all(map { _reconnect($self->server($_->{id}), $_->{channel}) } @waiting);
+
+    await $server->allow_writes;
+    await $cluster->routes->publish({ kind => 'failover', from => $server->config, to => $server->config, number => $self->record->{number}, host_answers => 1 });
+    $memory->set(closed => undef);
+    await $self->save;
+    return "$id takes writes again";
+}
+
+async sub step_take_over ($self) { return (undef, '') }
+
+sub undo ($self, $error) { return Future->done('failed') }
+
+async sub _reconnect ($server, $channel) {
+    await $server->stop_receiver($channel);
+    return await $server->start_thread($channel, 'IO_THREAD');
+}
+
+1;

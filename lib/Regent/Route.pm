@@ -1,0 +1,56 @@
+package Regent::Route;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# How clients and people learn what has happened. A route has any of these methods, each of which returns a Future:
+#
+#   withdraw($change)   clients are to stop using $change->{from}
+#   remove_address($change)   in a switch, once writes are blocked and the clients ended
+#   publish($change)    clients are to use $change->{to}
+#   announce($change)   $change->{to} is the live primary, as a monitor starts
+#   alert($topic, $level, $text), report($record, $subject, $body)
+#
+# $change: kind (failover or switch), from and to (server configs), number, host_answers, abort (a Future).
+
+use Scalar::Util 'weaken';
+use Regent::Async 'settle_all';
+use Regent::Error 'error_text';
+use Regent::Route::Hooks;
+use Regent::Route::Vip;
+
+sub for_cluster ($class, $cluster) {
+    my @routes = map { $_->new(cluster => $cluster) } grep { $_->is_configured($cluster->config) } qw(Regent::Route::Hooks Regent::Route::Vip);
+    weaken $_->{cluster} for @routes;
+    return bless { routes => \@routes, log => $cluster->log }, $class;
+}
+
+sub withdraw  ($self, $change) { return $self->_all_must(withdraw => $change) }
+sub publish   ($self, $change) { return $self->_all_must(publish  => $change) }
+sub announce  ($self, $change) { return $self->_all_must(announce => $change) }
+sub remove_address ($self, $change) { return $self->_all_must(remove_address => $change) }
+sub power_off ($self, $change) { return $self->{routes}[0]->power_off($change) }
+sub may_fail_over ($self, $server) { return $self->{routes}[0]->secondary_check($server) }
+
+sub alert  ($self, @message) { return $self->_all_may(alert  => @message) }
+sub report ($self, @message) { return $self->_all_may(report => @message) }
+
+async sub _all_must ($self, $method, @arguments) {
+    my @errors = grep {defined} await $self->_call($method, @arguments);
+    die $errors[0] if @errors;
+    return;
+}
+
+async sub _all_may ($self, $method, @arguments) {
+    my @errors = grep {defined} await $self->_call($method, @arguments);
+    $self->{log}->warning(error_text($_)) for @errors;
+    return;
+}
+
+sub _call ($self, $method, @arguments) {
+    return settle_all(map { $_->$method(@arguments) } grep { $_->can($method) } $self->{routes}->@*);
+}
+
+1;

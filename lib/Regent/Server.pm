@@ -1,0 +1,196 @@
+package Regent::Server;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# One database server, and the changes that Regent makes to it. With its base classes and the dialects, this is
+# all of the manager's SQL.
+
+use parent 'Regent::Server::Reading';
+
+use Regent::Async qw(background delay failure_of poll value_within);
+use Regent::Connection;
+use Regent::Error qw(error_text fail);
+
+# Stays pending on the server for $seconds, so that a crash ends it at once.
+async sub pulse ($self, $seconds) {
+    
+    my $connection = await $self->extra_connection('pulse');
+    await $connection->query(sprintf 'DO SLEEP(%.3f)', $seconds);
+    return;
+}
+
+async sub trial_login ($self) { return (await Regent::Connection->establish($self->config))->hang_up }
+
+# For ping_type=INSERT, on the table that MHA uses for it.
+async sub trial_write ($self) {
+    my $connection = await $self->extra_connection('writer');
+    my $write      = 'INSERT INTO infra.chk_masterha VALUES (1, UNIX_TIMESTAMP()) ON DUPLICATE KEY UPDATE val = val + 1';
+    return if !await failure_of($connection->query($write));
+    await $connection->query('CREATE DATABASE IF NOT EXISTS infra');
+    await $connection->query('CREATE TABLE IF NOT EXISTS infra.chk_masterha (`key` TINYINT NOT NULL PRIMARY KEY, val INT UNSIGNED NOT NULL DEFAULT 0)');
+    return await $connection->query($write);
+}
+
+# Starts the applier (SQL_THREAD) or the receiver (IO_THREAD) without losing the relay log.
+async sub start_thread ($self, $channel, $thread, %options) {
+    my @keep = $options{may_discard} ? () : $self->dialect->keep_relay_log_sql($channel);
+    await $self->_change_source(@keep) if @keep;
+    return await $self->change($self->dialect->threads_sql(START => $channel, $thread));
+}
+
+sub start_replication ($self, $channel) { return $self->change($self->dialect->threads_sql(START => $channel)) }
+
+# Against a frozen source the statement takes two seconds, unless the thread is killed. MariaDB does not say
+# which channel a thread serves, so there only a server's sole receiver is killed.
+async sub stop_receiver ($self, $channel, %options) {
+    my $kill = async sub () {
+        my @receivers = grep { $_->{kind} eq 'receiver' } (await $self->replication_threads($channel))->@*;
+        await $self->kill_threads(CONNECTION => $receivers[0]{id}) if @receivers == 1 && ($self->{channel_count} == 1 || $self->dialect->flavor eq 'mysql');
+    };
+    await $kill->() if $options{source_hangs} && $channel->{receiver} ne 'stopped';
+    return await $self->change($self->dialect->threads_sql(STOP => $channel, 'IO_THREAD'));
+}
+
+# MySQL's workers wait a minute for the rest of a half-received transaction. Killing them rolls it back, and
+# is done only while none of them is executing anything.
+async sub stop_replication ($self, $channel) {
+    my $stop = background($self->change($self->dialect->threads_sql(STOP => $channel)));
+    my $idle = 0;
+    while ($self->dialect->flavor eq 'mysql' && !await value_within(0.05, $stop->then_done(1))) {
+        last if $stop->is_ready;
+        $idle = (await $self->applier_is_idle({ %$channel, read_all => 1 })) ? $idle + 1 : 0;
+        next if $idle < 2;
+        my $threads = await $self->replication_threads($channel);
+        await $self->kill_threads(CONNECTION => map { $_->{id} } grep { $_->{kind} ne 'receiver' } @$threads);
+    }
+    return await $stop;
+}
+
+# Discards the relay log. %source: host, port, user, options, position or by_gtid; password only to replace the stored one.
+async sub point_at ($self, $channel, %source) {
+    my @settings = (
+        HOST => $source{host}, PORT => $source{port}, USER => $source{user},
+        defined $source{password} ? (PASSWORD => $source{password}) : (),
+        $source{by_gtid}          ? () : (LOG_FILE => $source{position}{file}, LOG_POS => $source{position}{pos}),
+        map { $_ => $source{options}{$_} } sort keys $source{options}->%*,
+    );
+    my $error = await failure_of($self->_change_source($self->dialect->change_sql($channel, $source{by_gtid}, @settings)));
+    $error->{message} =~ s/\Q$source{password}\E/xxx/g if ref $error && length $source{password};
+    die $error                                         if $error;
+    return;
+}
+
+sub forget_source ($self, $channel) { return $self->change($self->dialect->forget_sql($channel)) }
+
+async sub adopt_own_gtids ($self) {
+    my @statement = $self->dialect->adopt_gtids_sql((await $self->progress)->{gtids});
+    return @statement && await $self->change(@statement);
+}
+
+sub allow_writes ($self) { return $self->change($self->dialect->open_sql) }
+
+# Waits for running writes and commits, and holds up new ones meanwhile. Unless `lenient`, it stops privileged
+# accounts too.
+async sub forbid_writes ($self, %options) {
+    return await $self->change('SET GLOBAL read_only = 1') if $options{lenient};
+    my @seal = $self->dialect->seal_sql;
+    await $self->change(@seal) if @seal;
+    return await $self->change($self->dialect->read_only_sql);
+}
+
+# For sessions that were open before forbid_writes and that MariaDB lets through.
+async sub hold_write_lock ($self, %options) {
+    return if !$self->dialect->needs_lock_to_block && !$options{lenient};
+    await $self->confirm_lock;
+    my $blocker = await $self->extra_connection('blocker');
+    return await $blocker->query('FLUSH TABLES WITH READ LOCK');
+}
+
+async sub prepare_write_lock ($self, %options) {
+    return if !$self->dialect->needs_lock_to_block && !$options{lenient};
+    my $blocker = await $self->extra_connection('blocker');
+    return await $blocker->query('SET SESSION wait_timeout = ' . int 1 + $self->config->{lock_timeout} + 2 * $self->config->{hook_timeout});
+}
+
+# Also withdraws a request for either block that is still waiting, and that others would queue behind.
+async sub release_write_lock ($self) {
+    await $self->kill_threads(QUERY => $self->control_id) if $self->busy_for;
+    my $blocker = $self->{blocker} or return;
+    await $self->kill_threads(CONNECTION => $blocker->id);
+    return $self->drop_connection('blocker');
+}
+
+async sub end_clients ($self, %options) {
+    my $clients = await $self->side_rows($self->dialect->clients_sql . ($options{only_waiting} ? q{ AND state LIKE 'Waiting for%lock'} : ''));
+    my %is_own  = map { $_ => 1 } $self->own_ids;
+    return await $self->kill_threads(CONNECTION => grep { !$is_own{$_} } map { $_->{id} } @$clients);
+}
+
+# Commits that wait for an acknowledgement keep read-only from taking hold, and turning semi-sync off
+# acknowledges them. So: queue the block, which no new writer can pass; end every client; only then release.
+async sub demote ($self, %options) {
+    my $closing = background($self->forbid_writes(%options));
+    my $queued  = async sub () {
+        return 1 if $closing->is_ready;
+        my $own = await $self->side_rows('SELECT state FROM information_schema.processlist WHERE id = ' . $self->control_id);
+        return @$own && ($own->[0]{state} // '') =~ /\AWaiting for .*lock/;
+    };
+    await poll(5, $queued) or fail(timeout => $self->id . ' did not start to block writes');
+    die $closing->failure if $closing->is_failed;
+    await $self->end_clients;
+    if (!await value_within(0.05, $closing->then_done(1))) {
+        my $on = await $self->side_rows(q{SHOW GLOBAL VARIABLES WHERE Value = 'ON'}
+                . q{ AND Variable_name IN ('rpl_semi_sync_master_enabled', 'rpl_semi_sync_source_enabled')});
+        await $self->side_rows("SET GLOBAL $on->[0]{Variable_name} = 0") if @$on && !$closing->is_ready;
+    }
+    await $closing;
+    return await $self->end_clients;
+}
+
+# $wanted has the shape that observe() gives. Turning it off acknowledges any commit that waits.
+async sub set_semisync ($self, $wanted) {
+    my $name = sub ($setting) { $self->{real_name}{"rpl_semi_sync_master_$setting"} };
+    return if !$name->('enabled') && !$wanted->{enabled};
+    fail(refused => $self->id . ' has no semi-sync source plugin') if !$name->('enabled');
+
+    my @settings = !$wanted->{enabled} ? () : (
+        [timeout              => $wanted->{timeout} =~ /\A(\d+)\z/a],
+        [wait_point           => $wanted->{wait_point} eq 'AFTER_SYNC' ? 'AFTER_SYNC' : 'AFTER_COMMIT'],
+        [wait_no_slave        => $wanted->{waits_alone} ? 1 : 0],
+        [wait_for_slave_count => int $wanted->{acks}],
+    );
+    push @settings, [enabled => $wanted->{enabled} ? 1 : 0];
+    return await $self->change('SET ' . join ', ', map { 'GLOBAL ' . $name->($_->[0]) . " = $_->[1]" } grep { $name->($_->[0]) } @settings);
+}
+
+sub become_acker ($self) {
+    return $self->{real_name}{rpl_semi_sync_slave_enabled} ? $self->set_number(rpl_semi_sync_slave_enabled => 1) : Future->done;
+}
+
+sub set_number ($self, $name, $value) {
+    return $self->change('SET GLOBAL ' . ($self->{real_name}{$name} // $name =~ s/\W//gr) . ' = ' . int $value);
+}
+
+sub set_boot_read_only ($self, $wanted) { return $self->change($self->dialect->boot_read_only_sql($wanted)) }
+
+# What the guard needs to do to this server, as plain SQL.
+sub guard_statements ($self) {
+    my $dialect = $self->dialect;
+    return {
+        status_sql  => $dialect->channels_sql,
+        close_sql   => join(';', $dialect->seal_sql, $dialect->read_only_sql),
+        open_sql    => $dialect->open_sql,
+        clients_sql => $dialect->clients_sql . q{ AND IFNULL(info, '') NOT LIKE 'SET GLOBAL %read_only = 1'},
+    };
+}
+
+# A change of source sets relay_log_purge as a side effect.
+async sub _change_source ($self, @statement) {
+    await $self->change(@statement);
+    return await $self->set_number(relay_log_purge => $self->{settings}{relay_log_purge});
+}
+
+1;

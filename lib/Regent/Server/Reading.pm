@@ -1,0 +1,227 @@
+package Regent::Server::Reading;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# What Regent reads from a server, as plain data. Nothing here changes anything.
+
+use parent 'Regent::Server::Session';
+
+use File::Basename 'dirname';
+use List::Util 'first';
+use Socket qw(SOCK_DGRAM getaddrinfo);
+use Regent::Async qw(delay failure_of readable within);
+use Regent::Dialect;
+use Regent::Error qw(error_code fail);
+use Regent::Node::Probe;
+use Regent::Position::File qw(file_number position);
+
+use constant LOCK_WAIT_TIMEOUT => 1205;
+
+async sub probe ($self, $seconds) {
+    my $probe = Regent::Node::Probe->new($self->config->@{qw(ip port)});
+    await Future->wait_any(readable($probe->handle), delay($seconds)) if $probe->handle;
+    return $probe->result;
+}
+
+# Whether the server is on the manager's host. Connecting a datagram socket sends nothing.
+sub is_local ($self) {
+    my $ip = $self->config->{ip};
+    return 1 if $ip =~ /\A127\./;
+    my (undef, $address) = getaddrinfo($ip, 9, { socktype => SOCK_DGRAM });
+    my $socket;
+    return 0 if !$address || !socket($socket, $address->{family}, SOCK_DGRAM, 0) || !connect $socket, $address->{addr};
+    return substr(getsockname $socket, 4) eq substr getpeername($socket), 4;
+}
+
+# With `quick`, settings are those last read on this connection: the server cannot have restarted since.
+async sub observe ($self, %options) {
+    await $self->read_settings if !$options{quick} || !$self->{settings};
+    my $settings = $self->{settings};
+    my $channels = await $self->channels(extras => !$options{quick} || $options{heartbeats});
+    my $progress = await $self->progress;
+    return { %$settings, %$progress, channels => $channels };
+}
+
+async sub is_writable ($self) { return !(await $self->rows('SELECT @@global.read_only AS closed'))->[0]{closed} }
+
+async sub progress ($self) {
+    my $binlog = (await $self->rows($self->dialect->binlog_sql))->[0] // {};
+    my $row    = (await $self->rows($self->dialect->progress_sql))->[0];
+    return {
+        binlog         => position(@$binlog{qw(File Position)}),
+        binlog_filters => join(' ', map { length $binlog->{$_} ? "$_=$binlog->{$_}" : () } qw(Binlog_Do_DB Binlog_Ignore_DB)),
+        read_only      => 0 + $row->{read_only},
+        sealed         => 0 + $row->{sealed},
+        gtids          => $row->{gtids} =~ s/\s+//gr,
+        gtid_applied   => $row->{applied},
+    };
+}
+
+async sub channels ($self, %options) {
+    my $rows     = await $self->rows($self->dialect->channels_sql);
+    my @channels = map { $self->dialect->channel($_) } grep { length($_->{Master_Host} // $_->{Source_Host}) } @$rows;
+    if (@channels && $options{extras} && $self->dialect->can('channel_extras_sql')) {
+        my $extras = await $self->rows($self->dialect->channel_extras_sql)->else_done([]);
+        $self->{extras} = { map { $_->{name} => $_ } @$extras };
+    }
+    for my $channel (@channels) {
+        my $extra = $self->{extras}{ $channel->{name} } or next;
+        ($channel->{heartbeats}, $channel->{options}{HEARTBEAT_PERIOD}) = @$extra{qw(heartbeats period)};
+    }
+    $self->{channel_count} = @channels;
+    return \@channels;
+}
+
+async sub channel ($self, $name) {
+    my $channels = await within(10, $self->channels, $self->id . ' did not answer');
+    return (first { $_->{name} eq $name } @$channels) // fail(refused => $self->id . ' is no longer a replica');
+}
+
+# True when the applier has read the whole relay log and no worker is executing anything.
+async sub applier_is_idle ($self, $channel) {
+    return 0 if !$channel->{read_all};
+    my $threads = await $self->replication_threads($channel);
+    my @busy    = grep { $_->{kind} eq 'worker' && ($_->{state} // '') !~ /\AWaiting for (?:an event from Coordinator|work from SQL thread)/i } @$threads;
+    return @$threads && !@busy;
+}
+
+sub replication_threads ($self, $channel) {
+    my @statement = $self->dialect->replication_threads_sql($channel);
+    return ($self->is_locked ? $self->side_rows(@statement) : $self->rows(@statement))->else_done([]);
+}
+
+# Over the side connection: it is asked for when the server stalls.
+sub sessions ($self) {
+    return $self->side_rows($self->dialect->sessions_sql . ' WHERE ' . $self->dialect->client_condition);
+}
+
+# What clients are doing, as far as the server keeps track: see Regent::Decide::Switch::blockers.
+async sub activity ($self) {
+    my $dialect  = $self->dialect;
+    my %is_own   = map { $_ => 1 } $self->own_ids;
+    my $sessions = await $self->rows($dialect->sessions_sql . ' WHERE ' . $dialect->client_condition);
+    my $open     = await $self->rows($dialect->transactions_sql);
+    my %activity = (sessions => [grep { !$is_own{ $_->{id} } } @$sessions], transactions => { map { $_->{id} => $_ } @$open });
+    for my $sql ($dialect->write_locks_sql) {
+        $activity{locks}{ $_->{id} } = $_->{name} for (await $self->rows($sql)->else_done([]))->@*;
+    }
+    my $history = await $self->rows($dialect->statements_sql)->else_done([]);
+    push $activity{statements}{ $_->{id} }->@*, $_->{statement} for @$history;
+    return { %activity, locked_tables => $activity{locks} ? [] : await $self->_locked_tables };
+}
+
+# Without lock instrumentation, MariaDB shows a table lock only to a statement that runs into it.
+async sub _locked_tables ($self) {
+    return [] if !$self->dialect->can('try_table_sql');
+    my $in_use = await $self->rows('SHOW OPEN TABLES WHERE In_use > 0');
+    my @locked;
+    for my $table (@$in_use) {
+        my $error = await failure_of($self->rows($self->dialect->try_table_sql(@$table{qw(Database Table)})));
+        push @locked, "$table->{Database}.$table->{Table}" if $error && error_code($error) == LOCK_WAIT_TIMEOUT;
+    }
+    return \@locked;
+}
+
+async sub semisync_clients ($self) {
+    my $status = await within(10, $self->rows(q{SHOW GLOBAL STATUS LIKE 'Rpl\_semi\_sync\_%\_clients'}), $self->id . ' did not answer');
+    return @$status ? 0 + $status->[0]{Value} : 0;
+}
+
+async sub binlog_sizes ($self) {
+    my $files = await $self->rows('SHOW BINARY LOGS');
+    return { map { $_->{Log_name} => 0 + $_->{File_size} } @$files };
+}
+
+# The first transactions that the binlog holds after a position, by GTID or by place.
+async sub transactions_after ($self, $position) {
+    my $sizes = await $self->binlog_sizes;
+    my @files = sort { file_number($a) <=> file_number($b) } grep { file_number($_) >= file_number($position->{file}) } keys %$sizes;
+    my @found;
+    for my $file (@files) {
+        my $from = $file eq $position->{file} ? $position->{pos} : 4;
+        next if $from >= $sizes->{$file};
+        my $events = await $self->rows('SHOW BINLOG EVENTS IN ? FROM ' . int($from) . ' LIMIT 100', $file);
+        push @found, map {"$file:$_->{Pos}"} grep { $_->{Event_type} =~ /\A(?:Anonymous_)?Gtid(?:_tagged.*)?\z/ } @$events;
+    }
+    return \@found;
+}
+
+async sub privileged_accounts ($self) {
+    return [] if !$self->dialect->can('privileged_accounts_sql');
+    my $rows = await $self->rows($self->dialect->privileged_accounts_sql);
+    return [sort map { $_->{account} } @$rows];
+}
+
+async sub has_persisted_read_only ($self) {
+    return $self->dialect->can_persist && scalar((await $self->rows($self->dialect->persisted_read_only_sql))->@*);
+}
+
+async sub stored_password ($self, $channel, $node) {
+    if ($self->dialect->can('stored_password_sql')) {
+        my $rows = await $self->rows($self->dialect->stored_password_sql($channel));
+        return $rows->[0]{password};
+    }
+    my $stored = await $node->call(stored_password => path => $self->dialect->password_file($self->{settings}{datadir}, $channel));
+    return $stored->{password};
+}
+
+async sub read_settings ($self) {
+    my $variables = await $self->rows($self->dialect->variables_sql);
+    my $status    = await $self->rows($self->dialect->status_sql);
+    state %old_name;
+    my %value;
+    for my $row (@$variables, @$status) {
+        my $name = $old_name{ $row->{Variable_name} } //= Regent::Dialect::old_name($row->{Variable_name});
+        $value{$name} = $row->{Value};
+        $self->{real_name}{$name} = $row->{Variable_name};
+    }
+    my $on      = sub ($name) { ($value{$name} // '') eq 'ON' ? 1 : 0 };
+    my $datadir = $value{datadir} =~ s{/+\z}{}r;
+    return $self->{settings} = {
+        flavor          => $self->dialect->flavor,
+        version         => $self->dialect->version,
+        release         => $self->dialect->release,
+        server_id       => 0 + $value{server_id},
+        uuid            => $value{server_uuid},
+        started_at      => 0 + $value{uptime},
+        gtid_mode       => $value{gtid_mode},
+        workers         => 0 + ($value{slave_parallel_workers} // $value{slave_parallel_threads} // 0),
+        sync_binlog     => 0 + $value{sync_binlog},
+        flush_at_commit => 0 + $value{innodb_flush_log_at_trx_commit},
+        log_bin         => $on->('log_bin'),
+        log_updates     => $on->('log_slave_updates'),
+        relay_log_purge => $on->('relay_log_purge'),
+        event_scheduler => $on->('event_scheduler'),
+        encrypted_logs  => $on->('binlog_encryption') || $on->('encrypt_binlog'),
+        clustered       => $on->('wsrep_on') ? 'Galera' : $value{group_replication_group_name} ? 'Group Replication' : '',
+        datadir         => $datadir,
+        binlog_dir      => _absolute($datadir, dirname($value{log_bin_basename}   || 'log')),
+        relay_dir       => _absolute($datadir, dirname($value{relay_log_basename} || 'log')),
+        pid_file        => _absolute($datadir, $value{pid_file}),
+        semisync        => _semisync(\%value, $on),
+        %value{qw(basedir socket binlog_format)},
+    };
+}
+
+sub _absolute ($datadir, $path) { return $path =~ m{\A/} ? $path : $path eq '.' ? $datadir : "$datadir/$path" }
+
+sub _semisync ($value, $on) {
+    my $source = sub ($name) { $value->{"rpl_semi_sync_master_$name"} };
+    return {
+        available     => defined $source->('enabled') ? 1 : 0,
+        enabled       => $on->('rpl_semi_sync_master_enabled'),
+        active        => $on->('rpl_semi_sync_master_status'),
+        waits_alone   => $on->('rpl_semi_sync_master_wait_no_slave'),
+        acknowledges  => $on->('rpl_semi_sync_slave_enabled'),
+        wait_point    => $source->('wait_point'),
+        timeout       => $source->('timeout'),
+        acks          => 0 + ($source->('wait_for_slave_count') // 1),
+        clients       => 0 + ($source->('clients')              // 0),
+        fallbacks     => 0 + ($source->('no_times')             // 0),
+    };
+}
+
+1;

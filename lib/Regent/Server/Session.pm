@@ -1,0 +1,154 @@
+package Regent::Server::Session;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# Regent's connections to one server, and the locks that it holds there.
+#
+# Every change goes over the control connection, which holds the lock, so a manager that has lost the lock can
+# change nothing. The side connection ends statements that block the control connection.
+
+use POSIX 'ceil';
+use Regent::Async qw(background failure_of now poll within);
+use Regent::Connection;
+use Regent::Dialect;
+use Regent::Error qw(error_code error_kind fail);
+
+use Class::Tiny qw(config token dialect failure);
+
+use constant {
+    LOCK              => 'regent',
+    MHA_MONITOR_LOCK  => 'MHA_Master_High_Availability_Monitor',
+    MHA_FAILOVER_LOCK => 'MHA_Master_High_Availability_Failover',
+    STATEMENT_SECONDS => 10,
+    NO_SUCH_THREAD    => 1094,
+};
+
+use constant CONNECTIONS => qw(control side pulse writer blocker);
+
+sub id           ($self) { return $self->config->{id} }
+sub is_connected ($self) { return $self->{control} && $self->{control}->is_open }
+sub is_locked    ($self) { return $self->is_connected && $self->{locked} }
+sub busy_for     ($self) { return $self->is_connected ? $self->{control}->busy_for : 0 }
+
+# True after a login that ran into its time limit: the next one is not worth waiting for.
+sub is_silent ($self) { return $self->{silent} }
+
+sub log_in ($self, %options) {
+    return Future->done if $self->is_connected;
+    $self->{login} = background($self->_log_in(%options)) if !$self->{login} || $self->{login}->is_ready || $options{answering};
+    return $self->{login}->without_cancel;
+}
+
+sub disconnect ($self) {
+    $_->hang_up for grep {defined} delete @$self{ CONNECTIONS() };
+    return;
+}
+
+# A read has no time limit: on a stalled server, giving up would leave one more stuck session each time.
+sub rows ($self, @statement) {
+    return Future->fail(Regent::Error->new(unreachable => $self->id . ' is not connected')) if !$self->is_connected;
+    return $self->{control}->query(@statement);
+}
+
+async sub change ($self, @statement) {
+    fail(unreachable => $self->id . ' is not connected')      if !$self->is_connected;
+    fail(lock => 'Regent does not hold the lock on ' . $self->id) if !$self->is_locked;
+    return await within(STATEMENT_SECONDS, $self->{control}->query(@statement), $self->id . ' did not finish a statement');
+}
+
+# Another connection by name, opened when first needed.
+async sub extra_connection ($self, $name) {
+    return $self->{$name} if $self->{$name} && $self->{$name}->is_open;
+    my $answering  = $self->is_connected && !$self->busy_for && $self->{control}->idle_for < 0.05;
+    my $connection = await Regent::Connection->establish($self->config, answering => $answering);
+    return $self->{$name} = $self->{$name} && $self->{$name}->is_open ? $self->{$name} : $connection;
+}
+
+sub drop_connection ($self, $name) { return (delete $self->{$name} // return)->hang_up }
+
+async sub side_rows ($self, @statement) {
+    my $side = await $self->extra_connection('side');
+    return await within(STATEMENT_SECONDS, $side->query(@statement), $self->id . ' did not answer');
+}
+
+sub own_ids ($self) {
+    return map { $_->id } grep { $_ && $_->is_open } @$self{ CONNECTIONS() };
+}
+
+sub control_id ($self) { return $self->is_connected ? $self->{control}->id : 0 }
+
+# $what is CONNECTION or QUERY. The side connection holds no lock, so it first makes sure that Regent still does.
+async sub kill_threads ($self, $what, @ids) {
+    return if !@ids;
+    my $holder = await $self->side_rows('SELECT IS_USED_LOCK(?) AS id', LOCK);
+    fail(lock => 'Regent does not hold the lock on ' . $self->id) if ($holder->[0]{id} // -1) != $self->control_id;
+    for my $id (@ids) {
+        my $error = await failure_of($self->side_rows("KILL $what " . int $id));
+        die $error if $error && error_code($error) != NO_SUCH_THREAD;
+    }
+    return;
+}
+
+# Resolves to nothing on success, and otherwise to a description of who holds the lock.
+async sub take_lock ($self) {
+    return if $self->is_locked;
+    my $sql  = 'SELECT IS_USED_LOCK(?) AS holder, IS_USED_LOCK(?) AS own, IS_USED_LOCK(?) AS mha';
+    my $used = (await $self->rows($sql, LOCK, $self->token, MHA_MONITOR_LOCK))->[0];
+
+    # After a partition, this very manager's earlier session may still be there.
+    my $is_stale = $used->{own} && $used->{own} != $self->control_id;
+    await failure_of($self->rows('KILL ' . int $used->{own})) if $is_stale;
+    return 'an MHA manager' if $used->{mha} && !$used->{holder};
+
+    await $self->rows('SET SESSION wait_timeout = ' . ceil $self->config->{lock_timeout});
+    await $self->rows('SET SESSION TRANSACTION READ WRITE');
+    my $taken = await $self->rows('SELECT GET_LOCK(?, ?) AND GET_LOCK(?, 0) AND GET_LOCK(?, 0) AS taken',
+        LOCK, $is_stale ? 1 : 0, $self->token, MHA_MONITOR_LOCK);
+    return 'another Regent manager' if !$taken->[0]{taken};
+    $self->{locked} = 1;
+    my $side = await $self->extra_connection('side');
+    await $side->query('SET SESSION wait_timeout = 2147483');
+    return;
+}
+
+# MHA takes this lock to act, and so does a purge of relay logs; Regent holds it only during an operation.
+async sub take_action_lock ($self, $seconds) {
+    return 1 if $self->{acting} && $self->is_locked;
+    my $taken = await $self->change('SELECT GET_LOCK(?, ' . int($seconds) . ') AS taken', MHA_FAILOVER_LOCK);
+    return $self->{acting} = $taken->[0]{taken};
+}
+
+sub release_action_lock ($self) {
+    return Future->done if !delete $self->{acting};
+    return $self->rows('DO RELEASE_LOCK(?)', MHA_FAILOVER_LOCK);
+}
+
+sub confirm_lock ($self) { return $self->change('DO 1') }
+
+sub keep_alive ($self) {
+    return if !$self->is_locked || $self->{control}->idle_for < $self->config->{lock_timeout} / 4;
+    return background($self->rows('DO 1')->else_done);
+}
+
+async sub _log_in ($self, %options) {
+    my $started    = now;
+    my $connection = eval { await Regent::Connection->establish($self->config, %options) };
+    my $error      = $@;
+    my $version    = $connection && eval { (await within(2, $connection->query('SELECT VERSION() AS version'), 'no answer'))->[0]{version} };
+    if (!$version) {
+        $self->failure($connection ? $@ : $error);
+        $connection->hang_up if $connection;
+        $self->{silent} = now - $started > 1;
+        die $self->failure;
+    }
+    return $connection->hang_up if $self->is_connected;    # an overlapping login was faster
+    $self->drop_connection($_) for grep { $_ ne 'pulse' } CONNECTIONS;
+    $self->dialect(Regent::Dialect->for_version($version));
+    @$self{qw(control locked acting silent failure settings)} = ($connection);
+    return;
+}
+
+1;

@@ -1,0 +1,79 @@
+package Regent::Service::Guard;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# The manager's side of the guard (Regent::Node::Guard): arms it, renews its lease, disarms it.
+
+use List::Util 'max';
+use Regent::Async qw(background failure_of now value_within);
+use Regent::Decide::Topology 'voters';
+use Regent::Error 'error_text';
+use Regent::Route::Vip;
+use Regent::Snapshot 'FEED_USER';
+
+use Class::Tiny 'cluster';
+
+sub keep ($self, $snapshot, $primary) {
+    return if $self->{work} && !$self->{work}->is_ready;
+    my @voters = voters($snapshot, $primary->{id});
+    return $self->{work} = background($self->disarm) if !$snapshot->{settings}{self_fence} || @voters < 2;
+    return if $primary->{read_only} || !$primary->{locked} || !$primary->{helper};
+    return $self->{work} = background($self->_keep($primary, @voters));
+}
+
+async sub disarm ($self) {
+    my $memory = $self->cluster->memory;
+    await value_within(2, $self->{work}->without_cancel) if $self->{work};
+    return if !$memory->data->{guard};
+    delete $self->{armed};
+    $memory->set(guard => undef);
+    await failure_of($memory->save);
+    return await value_within(2, $self->cluster->node($memory->data->{primary})->call('guard_stop'));
+}
+
+async sub _keep ($self, $primary, @voters) {
+    my $cluster   = $self->cluster;
+    my $node      = $cluster->node($primary->{id});
+    my $signature = join ' ', @$primary{qw(id started_at)}, map { $_->{id} } @voters;
+
+    # A renewal counts from the time in the previous reply, so the first call only fetches a recent one.
+    if (($self->{armed} // '') eq $signature && $cluster->memory->data->{guard}) {
+        my $renew = sub { $node->call(guard_renew => clock => $_[0]{clock}) };
+        $self->{reply} = await $renew->($self->{reply})->then($renew)->else_done(undef);
+        return if $self->{reply};
+        return delete $self->{armed};
+    }
+    my $process = $cluster->memory->data->{processes}{ $primary->{id} } // return;
+    my $lease   = max 2, $cluster->config->get('failure_timeout'), 3 * $cluster->config->get('ping_interval');
+    $self->{reply} = eval { await $node->call(guard_start => $self->_orders($primary, @voters), process => $process, lease => $lease) };
+    my $error = $@;
+    $cluster->alert(guard => $error ? "the guard could not be armed on $primary->{id}: " . error_text($error) : undef, 'error');
+    return if $error;
+    $self->{armed} = $signature;
+    $cluster->memory->set(guard => $lease);
+    return $cluster->log->info("the guard is armed on $primary->{id}, with a lease of $lease s");
+}
+
+sub _orders ($self, $primary, @voters) {
+    my $server = $self->cluster->server($primary->{id});
+    my $config = $server->config;
+    my $orders = sub ($member) {
+        my $account = $member->config;
+        my %tls     = map { $account->{$_} ? (tr/_/-/r => $account->{$_}) : () } qw(ssl_ca ssl_cert ssl_key);
+        return { ($member->dialect ? $member : $server)->guard_statements->%*,
+            client => { host => $account->{ip}, protocol => 'TCP', $account->%{qw(port user password)}, %tls } };
+    };
+    return (
+        primary     => $orders->($server),
+        voters      => [map { $orders->($self->cluster->server($_->{id})) } @voters],
+        server_id   => $primary->{server_id},
+        feed_user   => FEED_USER,
+        directories => [$config->{client_bindir}, "$primary->{basedir}/bin"],
+        vip         => $config->{vip} && { Regent::Route::Vip::address_of($config) },
+    );
+}
+
+1;

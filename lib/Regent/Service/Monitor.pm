@@ -1,0 +1,76 @@
+package Regent::Service::Monitor;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# The process that serves one cluster: its directory, its control socket, its signals, and a watcher that a
+# reload replaces.
+
+use Regent::Async qw(background loop);
+use Regent::Cluster;
+use Regent::Error qw(error_text fail);
+use Regent::Log;
+use Regent::Service::Control;
+use Regent::Service::Watcher;
+
+# `logging` holds further arguments for Regent::Log.
+use Class::Tiny qw(config watcher), { policy => sub { {} }, logging => sub { {} } };
+
+async sub run ($self) {
+    my $cluster = $self->_cluster($self->config);
+    my $control = $self->policy->{observe} ? undef : $self->_open_directory($cluster);
+    my $store   = $cluster->store;
+    loop->attach_signal($_ => sub { $self->stop }) for qw(INT TERM);
+    loop->attach_signal(HUP => sub { background($self->reload) });
+
+    my $exit;
+    while ($cluster) {
+        $cluster->log->warning($_) for $cluster->config->warnings->@*;
+        $self->watcher(Regent::Service::Watcher->new(cluster => $cluster));
+        $exit = await $self->watcher->run;
+        $cluster->shut_down;
+        $cluster = !$exit && !$self->{stopping} && delete $self->{next};
+        $cluster->store($store) if $cluster;
+    }
+    $control->stop if $control;
+    $self->watcher->cluster->log->info('stopped');
+    return $exit;
+}
+
+sub stop ($self) {
+    $self->{stopping} = 1;
+    return $self->watcher->stop;
+}
+
+# A bad file leaves the old settings in force, and no operation or diagnosis is interrupted.
+async sub reload ($self) {
+    my $watcher = $self->watcher;
+    my $cluster = eval {
+        my $config = $self->config->reloaded;
+        fail(usage => 'manager_workdir cannot change while the monitor runs') if $config->state_directory ne $self->config->state_directory;
+        $self->_cluster($config);
+    } // return $watcher->cluster->alert(reload => 'the old settings stay in force: ' . error_text($@), 'error');
+    $watcher->cluster->alert(reload => undef);
+    return if $cluster->config->is_like($self->config);
+
+    await $watcher->manager->when_idle while $watcher->manager->operation;
+    $cluster->learned_password($watcher->cluster->learned_password);
+    $cluster->log->info('reloading ' . $self->config->file);
+    $self->config($cluster->config);
+    $self->{next} = $cluster;
+    return $watcher->stop;
+}
+
+sub _cluster ($self, $config) {
+    my $log = Regent::Log->new(file => $config->get('manager_log'), level => $config->get('log_level'), $self->logging->%*);
+    return Regent::Cluster->new(config => $config, log => $log, policy => $self->policy);
+}
+
+sub _open_directory ($self, $cluster) {
+    $cluster->store->claim or fail(refused => 'another Regent is already running for ' . $cluster->name . ' on this host');
+    return Regent::Service::Control->serve($self->config->state_directory, sub { $self->watcher });
+}
+
+1;

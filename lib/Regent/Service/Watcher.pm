@@ -1,0 +1,205 @@
+package Regent::Service::Watcher;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# Watches one cluster's primary, and fails over when it is dead. The slower round of reading every server and
+# mending things is Regent::Service::Upkeep, which runs beside it and never delays it.
+
+use List::Util qw(max min);
+use Regent::Async qw(background delay failure_of now settle_all value_within within);
+use Regent::Decide::Status 'status_of';
+use Regent::Error qw(error_kind error_text fail);
+use Regent::Examination;
+use Regent::Json 'boolean';
+use Regent::Manager;
+use Regent::Service::Upkeep;
+
+# `primary` is the id that is being watched; `doubt` is its diagnosis, while it is not plainly well.
+use Class::Tiny qw(cluster primary doubt stopping), {
+    state   => 'starting',
+    manager => sub ($self) { Regent::Manager->new(cluster => $self->cluster) },
+    upkeep  => sub ($self) { Regent::Service::Upkeep->new(watcher => $self) },
+};
+
+# The silence of a primary counts from when its answer was due, so the pulse is short.
+use constant { PULSE_SECONDS => 0.25, LATE_SECONDS => 0.25, RETRY_SECONDS => 10 };
+
+sub setting ($self, $name) { return $self->cluster->config->get($name) }
+
+# Resolves to an exit code.
+async sub run ($self) {
+    my $cluster = $self->cluster;
+    await $cluster->memory->load;
+    $self->manager->before_switch(sub { $self->upkeep->guard->disarm });
+    await value_within(1, $cluster->start_nodes);
+    my $upkeep = background($self->_repeat(sub { $self->upkeep->round->then(sub { $self->_rest($self->setting('ping_interval')) }) }));
+    await $self->_repeat(sub { $self->_watch });
+    await $self->manager->when_idle;
+    await value_within(5, $upkeep);
+    await settle_all($self->manager->when_reported, $self->upkeep->finish);
+    return $self->{exit} // 0;
+}
+
+# A failover in progress is finished first; anything else is undone.
+sub stop ($self, $exit = undef) {
+    $self->{exit} //= $exit;
+    $self->stopping(1);
+    my $operation = $self->manager->operation;
+    $operation->cancel('the monitor is stopping') if $operation && $operation->kind ne 'failover';
+    return $self->wake;
+}
+
+sub wake ($self) {
+    $_->is_ready or $_->done for (delete $self->{sleepers} // [])->@*;
+    return;
+}
+
+async sub handle ($self, $request) {
+    return await $self->status                       if $request->{action} eq 'status';
+    fail(refused => 'the monitor is stopping') if $self->stopping;
+    my $result = await $self->manager->handle($request);
+    return $result if $request->{dry_run};
+    await $self->upkeep->guard->disarm if $request->{action} eq 'pause';
+    $self->note_outcome($result);
+    return $result;
+}
+
+async sub status ($self) { return $self->status_from(await $self->cluster->snapshot) }
+
+sub status_from ($self, $snapshot) {
+    my $status    = status_of($snapshot);
+    my $operation = $self->manager->operation;
+    my $state     = $self->manager->is_moving_primary ? $operation->kind : $self->state;
+    my $is_well   = $state eq 'watching' && !$self->doubt && $status->{primary_healthy} && $status->{primary} eq ($self->primary // '');
+    return {
+        %$status,
+        cluster => $self->cluster->name,
+        ok      => boolean($is_well && !$status->{blockers}->@*),
+        monitor => { state => $state, pid => $$, diagnosis => $self->doubt, guard => boolean($snapshot->{memory}{guard}), step => $operation && $operation->record->{step} },
+    };
+}
+
+sub note_outcome ($self, $record) {
+    if ($record->{opened}) {
+        $self->primary($record->{winner});
+        $self->doubt(undef);
+    }
+    $self->cluster->policy->{on_outcome}->($self, $record) if $self->cluster->policy->{on_outcome};
+    return $self->wake;
+}
+
+# Resolves to true if the primary has been replaced.
+async sub fail_over ($self, $examination, $diagnosis) {
+    my ($cluster, $id) = ($self->cluster, $examination->id);
+    return 0 if now < ($self->{retry_at} // 0) || $self->manager->has_journal && !$cluster->policy->{observe};
+    my $generation = $self->manager->generation;
+    my $operation  = await $self->manager->failover_for($examination, $diagnosis, ($cluster->policy->{request} // {})->%*);
+    return $self->_say_what_would_happen($operation, $diagnosis) if $cluster->policy->{observe};
+
+    if (!$diagnosis->{answers} && $cluster->server($id)->config->{secondary_check_script}) {
+        my $veto = await $cluster->routes->may_fail_over($cluster->server($id)->config)->else(sub { Future->done(error_text($_[0])) });
+        $cluster->alert(refusal => $veto ? "no failover of $id: secondary_check_script objects ($veto)" : undef);
+        return 0 if $veto;
+        $operation->snapshot(await $cluster->snapshot(quick => 1, skip => $id));
+    }
+    return 0 if $generation != $self->manager->generation || $self->stopping;
+    return 0 if $cluster->policy->{before_failover} && !$cluster->policy->{before_failover}->($self, $operation);
+
+    $self->upkeep->sentinel->watch_during($operation);
+    my $record = await $self->manager->perform($operation);
+    $cluster->alert(refusal => $record->{opened} ? undef : "no failover of $id: $record->{error}", 'error');
+    $cluster->alert(failover => "$id was replaced by $record->{winner}; verdict: " . ($record->{verdict}{name} // 'unknown')) if $record->{opened};
+    $self->{retry_at} = now + RETRY_SECONDS if $record->{winner} && !$record->{opened};
+    $self->note_outcome($record);
+    return !!$record->{opened};
+}
+
+sub _say_what_would_happen ($self, $operation, $diagnosis) {
+    my $plan = $operation->plan($diagnosis->{snapshot});
+    my $what = $plan->{refusals}->@* ? 'refuse: ' . $plan->{refusals}[0]{text} : "promote $plan->{winner} ($plan->{reason})";
+    $self->cluster->alert(refusal => "observing only; a failover of $plan->{primary} would $what");
+    return 0;
+}
+
+# An unexpected error in one round must not end the watch.
+async sub _repeat ($self, $round) {
+    until ($self->stopping) {
+        my $error = await failure_of(Future->call($round));
+        $self->cluster->alert(internal => $error && 'unexpected: ' . error_text($error), 'error') if $error;
+        await $self->_rest(1)                                                                     if $error;
+    }
+    return;
+}
+
+sub _rest ($self, $seconds) {
+    return Future->done if $self->stopping;
+    my $rest = delay($seconds);
+    my $nap  = $rest->new;
+    $self->{sleepers} = [(grep { !$_->is_ready } ($self->{sleepers} // [])->@*), $nap];
+    return Future->wait_any($rest, $nap);
+}
+
+sub _is_watching ($self, $id) {
+    return !$self->stopping && ($self->primary // '') eq $id && $self->state eq 'watching' && !$self->manager->is_moving_primary;
+}
+
+async sub _watch ($self) {
+    my $id = $self->primary // '';
+    return await $self->manager->when_idle if $self->manager->is_moving_primary;
+    return await $self->_rest(1)           if !$id || !$self->_is_watching($id);
+
+    my $server  = $self->cluster->server($id);
+    my $seconds = min PULSE_SECONDS, $self->setting('ping_interval');
+    my $pulse   = background($server->pulse($seconds));
+    my $error   = await failure_of(within($seconds + LATE_SECONDS, $pulse, 'no answer'));
+    return if !$self->_is_watching($id);
+    if (!$error) {
+        $self->_diagnosed($id, undef) if $self->doubt && $self->doubt->{name} ne 'stalled';
+        return;
+    }
+    if (error_kind($error) eq 'sql') {
+        $self->_diagnosed($id, { name => 'alive', reason => 'it answers with an error: ' . error_text($error) });
+        return await $self->_rest($self->setting('ping_interval'));
+    }
+    await $self->_investigate($id, $pulse);
+    return $server->drop_connection('pulse') if !$pulse->is_done;
+    return;
+}
+
+async sub _investigate ($self, $id, $pulse) {
+    my $examination = Regent::Examination->new(cluster => $self->cluster, id => $id, quiet_since => now - ($pulse->is_ready ? 0 : LATE_SECONDS));
+    my ($started, $timeout, $interval) = (now, $self->setting('failure_timeout'), $self->setting('ping_interval'));
+    $self->doubt($self->doubt // { name => 'suspect', reason => 'it missed a ping' });
+    while ($self->_is_watching($id) && !$pulse->is_done) {
+        my $left       = $examination->quiet_since + $timeout - now;
+        my $generation = $self->manager->generation;
+        my $diagnosis  = await $examination->look($left > 0 && $left < 1.2 ? max(0.2, $left) : 1);
+        next if $generation != $self->manager->generation || $pulse->is_done || !$self->_is_watching($id);
+        return await $self->_rest(min $interval, 0.1) if $diagnosis->{answers};
+
+        $self->_diagnosed($id, $diagnosis);
+        return if $diagnosis->{fail_over} && await $self->fail_over($examination, $diagnosis);
+        $left = $examination->quiet_since + $timeout - now;
+        await $self->_rest($diagnosis->{fail_over} || $left < 0 ? min($interval, 0.01 + (now - $started) / 5) : min 0.05, $left);
+    }
+    return;
+}
+
+sub _diagnosed ($self, $id, $diagnosis) {
+    my $was_told = delete $self->{told};
+    $self->doubt($diagnosis && { $diagnosis->%{qw(name reason)} });
+    $self->{told} = !!$diagnosis;
+    if (!$diagnosis) {
+        $self->cluster->alert($_ => undef) for qw(diagnosis refusal);
+        $self->cluster->log->info("$id answers again") if $was_told;
+        return $self->wake;
+    }
+    my $text = "$id: $diagnosis->{name}: $diagnosis->{reason}" . ($diagnosis->{name} eq 'alive' ? '; no failover' : '');
+    return $self->cluster->log->is_news(diagnosis => $text) && $self->cluster->log->warning($text) if $diagnosis->{name} eq 'suspect' || $diagnosis->{fail_over};
+    return $self->cluster->alert(diagnosis => $text);
+}
+
+1;
