@@ -45,7 +45,7 @@ sub for_version ($class, $version) {
     return "${class}::$family"->new(version => $version, release => ($major // 0) * 10_000 + ($minor // 0) * 100 + ($patch // 0));
 }
 
-sub old_name ($name) { return $name =~ s/Source/Master/gr =~ s/source/master/gr =~ s/Replica(?!te)/Slave/gr =~ s/replica(?!t)/slave/gr }
+sub old_name ($name) { return $name =~ s/Get_Source/Get_master/r =~ s/Source/Master/gr =~ s/source/master/gr =~ s/Replica(?!te)/Slave/gr =~ s/replica(?!t)/slave/gr }
 
 sub variables_sql ($self) {
     my $names = join ',', map {"'$_'"} qw(
@@ -132,8 +132,11 @@ sub statements_sql ($self) {
         . q{ WHERE processlist_command = 'Sleep' AND processlist_time > 0 AND digest_text IS NOT NULL ORDER BY event_id};
 }
 
-sub clients_sql ($self) {
-    return 'SELECT id FROM information_schema.processlist WHERE id <> CONNECTION_ID() AND ' . $self->client_condition;
+# In the order in which to end them. On MariaDB one session awaits the semi-sync acknowledgement for its whole
+# commit group; killing it before the others would tell them that their commits succeeded.
+sub clients_sql ($self, $condition = 'TRUE') {
+    return "SELECT id FROM information_schema.processlist WHERE id <> CONNECTION_ID() AND $condition AND "
+        . $self->client_condition . q{ ORDER BY IFNULL(state, '') LIKE '%semi-sync%'};
 }
 
 sub _error ($code, $text) { return $code ? { code => 0 + $code, text => $text } : undef }

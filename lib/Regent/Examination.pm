@@ -9,19 +9,20 @@ use Future::AsyncAwait;
 # from the replicas and their hosts.
 
 use List::Util qw(first max uniq);
-use Socket qw(SOCK_DGRAM getaddrinfo);
-use Regent::Async qw(background failure_of now poll readable value_within within);
+use Regent::Async qw(background now poll value_within);
 use Regent::Decide::Diagnosis 'diagnose';
 use Regent::Decide::Election 'progress_of';
 use Regent::Decide::Topology qw(followers is_up row_of);
 use Regent::Fence;
-use Regent::Node::Probe;
+
 use Regent::Position::File qw(furthest position_text);
 use Regent::Rescue;
 
-use Class::Tiny qw(cluster id), { quiet_since => sub {now} };
+use Class::Tiny qw(cluster id quiet_since);
 
 use constant { LAST_LOOK_SECONDS => 0.1, EXIT_SECONDS => 0.25 };
+
+sub BUILD ($self, $) { return $self->{quiet_since} //= now }
 
 sub server ($self) { return $self->cluster->server($self->id) }
 sub node   ($self) { return $self->cluster->node($self->id) }
@@ -61,21 +62,21 @@ async sub host_facts ($self, $snapshot, %known) {
     my $wait = $self->{refused} || $host{answers} || !$self->{asked} ? $node->config->{ssh_connection_timeout} : 0;
     return \%host if !$wait && $node->answered_at < $self->{asked};
 
-    my $inspection = await value_within($wait || 1, $node->start->then(sub (@) { $self->_inspect(0, $snapshot) }));
-    return \%host if !$inspection;
+    return \%host if !await value_within($wait || 1, $node->start->then_done(1));
 
     my $remembered = $self->cluster->memory->server($self->id) // {};
     my $process    = $self->cluster->memory->data->{processes}{ $self->id };
     my @replicas   = followers($snapshot, $self->id);
     my $newest     = furthest(map { progress_of($_) } @replicas) // $remembered->{binlog};
-    my $binlog     = $newest && !$self->cluster->policy->{skip_tail} && await value_within(5, $node->call(try_binlog => directories => $host{directories},
-        from => { %$newest, pos => 4 }, server_id => $remembered->{server_id} // first {$_} map { $_->{channel}{source_id} } @replicas));
+    my $server_id  = $remembered->{server_id} // first {$_} map { $_->{channel}{source_id} } @replicas;
+    my $binlog     = $newest && await value_within(2, $node->call(try_binlog => directories => $host{directories}, from => { %$newest, pos => 4 }, server_id => $server_id));
+    my $inspection = (await value_within(2, $self->_inspect(0, $binlog && $binlog->{directory}))) // return \%host;
     return {
         %host,
         reachable    => 1,
-        process      => $binlog || $process ? $inspection->{state} : 'unknown',
+        process      => $inspection->{state},
         can_kill     => $process && $process->{can_kill} ? 1 : 0,
-        binlog       => $binlog ? 1 : 0,
+        binlog       => $binlog && !$self->cluster->policy->{skip_tail} ? 1 : 0,
         binlog_whole => ($remembered->{sync_binlog} // 0) == 1 || $process && $process->{boot_id} eq $inspection->{boot_id} ? 1 : 0,
     };
 }
@@ -94,8 +95,8 @@ async sub _process ($self, $probe, $seconds) {
     return $result ? $result->{state} : 'unknown';
 }
 
-sub _inspect ($self, $seconds, $snapshot = undef) {
-    return $self->node->call(inspect => Regent::Fence::identity($self->cluster, $self->id), seconds => $seconds, directories => [$self->_directories($snapshot)]);
+sub _inspect ($self, $seconds, $binlog_directory = undef) {
+    return $self->node->call(inspect => Regent::Fence::identity($self->cluster, $self->id), seconds => $seconds, binlog_directory => $binlog_directory);
 }
 
 # For a primary that was never seen alive, the replicas' own layout is the best guess. The helper checks the server id.
@@ -104,7 +105,7 @@ sub _directories ($self, $snapshot) {
     my $remembered = $self->cluster->memory->server($self->id);
     my @configured = Regent::Rescue::directories_in($config);
     return uniq $config->{master_binlog_dir} ? @configured : (), $remembered->{binlog_dir} if $remembered;
-    return uniq @configured, map { $_->{binlog_dir} // () } $snapshot ? $snapshot->{servers}->@* : ();
+    return uniq @configured, map { $_->{binlog_dir} // () } $snapshot->{servers}->@*;
 }
 
 sub _receiving ($self, $snapshot) {

@@ -69,11 +69,13 @@ async sub drain ($self, $goal, %limit) {
 }
 
 async sub _await_applier ($self, $goal, $is_exact, %limit) {
-    my ($started, $channel, $was_started) = (now);
+    my ($started, $channel, $was_started, $must_see_idle) = (now);
     my ($moved, $told, $idle_since, $position) = ($started, $started);
     while (1) {
         $channel = await $self->channel;
-        last if reaches($channel->{executed}, $goal ? $goal->{whole} : $channel->{received});
+        $must_see_idle ||= $self->_may_overstate($channel);
+        last if reaches($channel->{executed}, $goal ? $goal->{whole} : $channel->{received})
+            && (!$must_see_idle || $channel->{applier} eq 'running' && await $self->server->applier_is_idle($channel));
         if ($channel->{applier} eq 'stopped') {
             my $error = $channel->{applier_error};
             fail(applier => 'its applier stopped' . ($error ? " with error $error->{code}: $error->{text}" : '')) if $was_started++;
@@ -95,6 +97,12 @@ async sub _await_applier ($self, $goal, $is_exact, %limit) {
         await delay((now - $started) / 20 < 0.1 ? 0.0005 + (now - $started) / 20 : 0.1);
     }
     return $channel;
+}
+
+# When MariaDB is told to keep its relay log, it shows all of it as executed until the applier next commits.
+sub _may_overstate ($self, $channel) {
+    return $self->row->{flavor} eq 'mariadb' && !$channel->{by_gtid} && $channel->{user} eq $self->saved->{user}
+        && ($channel->{applier} eq 'stopped' || $self->saved->{by_gtid});
 }
 
 # With MySQL's workers the executed position is up to 300 ms late. If the goal is known and no fragment follows,
@@ -151,7 +159,7 @@ async sub put_back ($self, %undo) {
     my ($saved, $server) = ($self->saved, $self->server);
     my $channel = await $self->channel;
     my $moved   = "@$channel{qw(host port user)}" ne "@$saved{qw(host port user)}";
-    my $is_safe = $undo{source_alive} || reaches($channel->{executed}, $channel->{received});
+    my $is_safe = $undo{source_alive} || reaches($channel->{executed}, $channel->{received}) && ($channel->{read_all} || $channel->{applier} eq 'stopped');
     if ($moved || $is_safe && $channel->{by_gtid} ne $saved->{by_gtid}) {
         await $server->stop_replication($channel);
         $channel = await $self->channel;

@@ -85,6 +85,10 @@ async sub point_at ($self, $channel, %source) {
 
 sub forget_source ($self, $channel) { return $self->change($self->dialect->forget_sql($channel)) }
 
+sub unseal ($self) { return $self->change($self->dialect->unseal_sql) }
+
+sub let_applier_write ($self) { return $self->dialect->seal_stops_applier ? $self->unseal : Future->done }
+
 async sub adopt_own_gtids ($self) {
     my @statement = $self->dialect->adopt_gtids_sql((await $self->progress)->{gtids});
     return @statement && await $self->change(@statement);
@@ -117,14 +121,14 @@ async sub prepare_write_lock ($self, %options) {
 
 # Also withdraws a request for either block that is still waiting, and that others would queue behind.
 async sub release_write_lock ($self) {
-    await $self->kill_threads(QUERY => $self->control_id) if $self->busy_for;
+    await $self->kill_threads(QUERY => $self->control_id) if $self->is_busy;
     my $blocker = $self->{blocker} or return;
     await $self->kill_threads(CONNECTION => $blocker->id);
     return $self->drop_connection('blocker');
 }
 
 async sub end_clients ($self, %options) {
-    my $clients = await $self->side_rows($self->dialect->clients_sql . ($options{only_waiting} ? q{ AND state LIKE 'Waiting for%lock'} : ''));
+    my $clients = await $self->side_rows($self->dialect->clients_sql($options{only_waiting} ? q{state LIKE 'Waiting for%lock'} : ()));
     my %is_own  = map { $_ => 1 } $self->own_ids;
     return await $self->kill_threads(CONNECTION => grep { !$is_own{$_} } map { $_->{id} } @$clients);
 }
@@ -139,6 +143,7 @@ async sub demote ($self, %options) {
         return @$own && ($own->[0]{state} // '') =~ /\AWaiting for .*lock/;
     };
     await poll(5, $queued) or fail(timeout => $self->id . ' did not start to block writes');
+    await value_within(0.02, $closing);    # commits in flight either finish or settle into their wait
     die $closing->failure if $closing->is_failed;
     await $self->end_clients;
     if (!await value_within(0.05, $closing->then_done(1))) {
@@ -183,7 +188,7 @@ sub guard_statements ($self) {
         status_sql  => $dialect->channels_sql,
         close_sql   => join(';', $dialect->seal_sql, $dialect->read_only_sql),
         open_sql    => $dialect->open_sql,
-        clients_sql => $dialect->clients_sql . q{ AND IFNULL(info, '') NOT LIKE 'SET GLOBAL %read_only = 1'},
+        clients_sql => $dialect->clients_sql(q{IFNULL(info, '') NOT LIKE 'SET GLOBAL %read_only = 1'}),
     };
 }
 

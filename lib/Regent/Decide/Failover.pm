@@ -52,7 +52,7 @@ sub holders_of_more ($replicas, $winner, $end, $whole) {
         my $held    = gtids($_, $_->{gtids}, $channel->{gtid_received})->written_by($origin);
         $_->{flavor} eq $winner->{flavor} && !gtids($winner, $winner->{gtids})->contains($held)
             || !($channel->{by_gtid} && $channel->{source_id}) && !reaches($end, $whole->{ $_->{id} } // progress_of($_));
-    } grep { $_->{id} ne $winner->{id} } @$replicas;
+    } @$replicas;
 }
 
 sub _fences_at_hand ($snapshot, $plan, $host) {

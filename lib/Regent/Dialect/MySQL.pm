@@ -51,6 +51,8 @@ sub change_sql ($self, $channel, $by_gtid, @settings) {
 sub keep_relay_log_sql  ($self, $channel) {return}
 sub adopt_gtids_sql     ($self, $gtids)   {return}
 sub seal_sql            ($self)           {return}
+sub unseal_sql         ($self) { return 'SET GLOBAL super_read_only = 0' }
+sub seal_stops_applier ($self) { return 0 }
 sub read_only_sql       ($self)           { return 'SET GLOBAL super_read_only = 1' }
 sub open_sql            ($self)           { return 'SET GLOBAL read_only = 0' }
 sub needs_lock_to_block ($self)           { return 0 }

@@ -33,10 +33,7 @@ sub is_running ($process) {
 # Says gone, present or unknown, and waits up to `seconds` for gone.
 sub inspect (%args) {
     my $process = $args{process};
-    if (!$process) {
-        my $state = _state_by_directory($args{directories});
-        return { state => $state, boot_id => boot_id() };
-    }
+    return { state => _state_by_directory($args{binlog_directory}), boot_id => boot_id() } if !$process;
     my $deadline = clock_gettime(CLOCK_MONOTONIC) + ($args{seconds} // 0);
     sleep 0.001 while is_running($process) && clock_gettime(CLOCK_MONOTONIC) < $deadline;
     return { state => _current(%args) ? 'present' : 'gone', boot_id => boot_id() };
@@ -67,8 +64,8 @@ sub boots_read_only (%args) {
 }
 
 # For a server that was never seen alive: it is gone if no server on this host has a file open among its logs.
-sub _state_by_directory ($directories) {
-    return 'unknown' if !-e '/proc/1/stat';    # other users' processes are hidden
+sub _state_by_directory ($directory) {
+    return 'unknown' if !$directory || !-e '/proc/1/stat';    # the latter: other users' processes are hidden
     my $state = 'gone';
     for my $pid (map {m{(\d+)\z}} glob '/proc/[0-9]*') {
         my $stat = _stat($pid);
@@ -76,7 +73,7 @@ sub _state_by_directory ($directories) {
         opendir my $descriptors, "/proc/$pid/fd" or do { $state = 'unknown'; next };
         my %open_in = map { _inode(s{/[^/]*\z}{}r) => 1 } map {"/proc/$pid/root$_"}
             grep {m{\A/}} map { readlink "/proc/$pid/fd/$_" // () } readdir $descriptors;
-        return 'present' if any { $open_in{ _inode($_) } } grep {-d} @$directories;
+        return 'present' if $open_in{ _inode($directory) };
     }
     return $state;
 }
@@ -86,7 +83,7 @@ sub _runs_in ($pid, $datadir) {
     return $directory eq _inode($datadir) ? 'yes' : 'no';
 }
 
-sub _inode ($path) { return join ':', (stat $path)[0, 1] }
+sub _inode ($path) { return join ':', grep {defined} (stat $path)[0, 1] }
 
 # The first thread is a zombie while the others may still be writing, so they are counted too.
 sub _stat ($pid) {

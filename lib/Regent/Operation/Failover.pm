@@ -240,7 +240,7 @@ async sub step_repoint ($self) {
     $self->note("$record->{primary} is not fenced: if it is alive, clients that reach it can still write there") if !$record->{fences}->@*;
     $record->{verdict} = verdict($record);
     $self->note("transactions were lost: $record->{verdict}{reason}") if $record->{verdict}{name} eq 'lost';
-    $self->memory->set(last_failover => $record->{started} + $record->{opened}) if !$record->{manual};
+    $self->memory->set(last_failover => $record->{started} + $record->{opened_after}) if !$record->{manual};
     return await $self->SUPER::step_repoint;
 }
 
@@ -311,7 +311,10 @@ async sub _holders_of_more ($self) {
     for my $replica (grep { !reaches($record->{end}, progress_of($_->row)) } @others) {
         $whole{ $replica->id } = ((await $replica->goal) // {})->{whole};
     }
-    return holders_of_more([map { $_->row } @others], $winner, $record->{end}, \%whole);
+    my @holders = holders_of_more([map { $_->row } @others], $winner, $record->{end}, \%whole);
+    fail(applier => 'it has not applied every transaction that it had received')
+        if holders_of_more([$self->replica($record->{winner})->row], $winner, $record->{end}, { $record->{winner} => $record->{end} });
+    return @holders;
 }
 
 sub _can_serve ($self, $row) {

@@ -145,7 +145,8 @@ async sub step_open ($self) {
     $self->adopt_winner;
     await $self->_publish if $policy->{publish_first};
     await $self->winner->allow_writes if !$policy->{keep_read_only};
-    $record->{opened} //= $self->elapsed;
+    $record->{opened} = 1;
+    $record->{opened_after} //= $self->elapsed;
     $self->adopt_winner;
     await $self->_publish if !$policy->{publish_first};
     return "$record->{winner} takes writes";

@@ -145,12 +145,13 @@ async sub _attach_former_primary ($self) {
 
     my $fetch_own   = $self->{judgement}{fetch_own};
     my $by_position = !$model->{by_gtid} && !$fetch_own && !$row->{channel} && $promotion && $promotion->{winner} eq $record->{primary};
+    await $server->demote if $row->{semisync}{enabled};
+    await $server->let_applier_write;
     return await $replica->start if source_of($row) eq $record->{primary} && !$fetch_own;
 
     $record->{borrowed} = { server_id => $row->{server_id}, channel => $model->{name} } if $fetch_own;
     await $self->save;
     await $server->stop_replication($row->{channel}) if $row->{channel};
-    await $server->demote                            if $row->{semisync}{enabled};
     await $server->set_semisync({ enabled => 0 });
     await $server->become_acker if $self->{primary}{semisync}{enabled} || $self->memory->data->{owed};
     await $server->adopt_own_gtids;
@@ -182,7 +183,7 @@ async sub _may_have_rebooted ($self) {
     my ($promotion, $row) = @$self{qw(promotion row)};
     return 0 if $promotion && $row->{started_at} == ($promotion->{last_seen}{started_at} // 0);
     my $node = $self->cluster->node($row->{id});
-    my $host = await value_within(10, $node->start->then(sub (@) { $node->call(inspect => directories => []) }));
+    my $host = await value_within(10, $node->start->then(sub (@) { $node->call('inspect') }));
     return !$host || $host->{boot_id} ne (($self->{mark} // {})->{boot_id} // '');
 }
 

@@ -55,6 +55,7 @@ async sub step_lock ($self) {
     $self->record_settings($self->{snapshot}, $primary);
     $self->record_absent($self->{snapshot});
     $record->{was_open}    = $primary->{read_only} ? 0 : 1;
+    $record->{was_sealed}  = $primary->{sealed};
     $record->{old_channel} = $primary->{channel};
     $record->{host}        = { directories => [$primary->{binlog_dir}], reachable => 1, binlog => 0 };
     $self->replica($_)->row(row_of($self->{snapshot}, $_)) for $record->{replicas}->@*;
@@ -198,6 +199,7 @@ async sub _reopen_old ($self) {
     my ($record, $old) = ($self->record, $self->old);
     await $old->release_write_lock;
     await failure_of($self->{retiring}) if $self->{retiring};
+    await $old->release_write_lock      if $old->is_busy;
     if ($record->{position} && $self->wants_ackers) {
         my $channel = $record->{channels}{ $record->{winner} };
         if (!$record->{old_channel} && grep { $_->{name} eq $channel->{name} } (await $old->channels)->@*) {
@@ -206,7 +208,7 @@ async sub _reopen_old ($self) {
         }
         await $old->set_semisync($record->{semisyncs}{ $record->{primary} });
     }
-    await $old->allow_writes if $record->{was_open};
+    await($record->{was_open} ? $old->allow_writes : $old->unseal) if !$record->{was_sealed};
     $record->{blocked_for} = 0 + sprintf '%.4f', now - $self->{blocked_at} if $self->{blocked_at};
     return await $self->cluster->routes->publish($self->change(from => $self->winner->config, to => $old->config));
 }
@@ -304,6 +306,7 @@ async sub _make_old_a_replica ($self) {
 
     await $old->set_semisync({ enabled => 0 }) if !$lenient;
     await settle_all(map { $self->_stop_at_end($_) } $self->other_replicas);
+    await $old->let_applier_write;
     return await $replica->start if $is_attached;
     await $old->become_acker     if !$lenient && $record->{semisyncs}{ $record->{winner} }{acknowledges};
     await $old->adopt_own_gtids;

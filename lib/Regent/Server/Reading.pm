@@ -48,7 +48,7 @@ async sub observe ($self, %options) {
 async sub is_writable ($self) { return !(await $self->rows('SELECT @@global.read_only AS closed'))->[0]{closed} }
 
 async sub progress ($self) {
-    my $binlog = (await $self->rows($self->dialect->binlog_sql))->[0] // {};
+    my $binlog = (await $self->rows_that_may_stall($self->dialect->binlog_sql))->[0] // {};
     my $row    = (await $self->rows($self->dialect->progress_sql))->[0];
     return {
         binlog         => position(@$binlog{qw(File Position)}),
@@ -164,6 +164,7 @@ async sub stored_password ($self, $channel, $node) {
         my $rows = await $self->rows($self->dialect->stored_password_sql($channel));
         return $rows->[0]{password};
     }
+    await $node->start;
     my $stored = await $node->call(stored_password => path => $self->dialect->password_file($self->{settings}{datadir}, $channel));
     return $stored->{password};
 }

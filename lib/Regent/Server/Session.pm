@@ -10,6 +10,7 @@ use Future::AsyncAwait;
 # Every change goes over the control connection, which holds the lock, so a manager that has lost the lock can
 # change nothing. The side connection ends statements that block the control connection.
 
+use List::Util 'max';
 use POSIX 'ceil';
 use Regent::Async qw(background failure_of now poll within);
 use Regent::Connection;
@@ -26,12 +27,17 @@ use constant {
     NO_SUCH_THREAD    => 1094,
 };
 
-use constant CONNECTIONS => qw(control side pulse writer blocker);
+use constant CONNECTIONS => qw(control side reader pulse writer blocker);
 
 sub id           ($self) { return $self->config->{id} }
 sub is_connected ($self) { return $self->{control} && $self->{control}->is_open }
 sub is_locked    ($self) { return $self->is_connected && $self->{locked} }
-sub busy_for     ($self) { return $self->is_connected ? $self->{control}->busy_for : 0 }
+sub is_busy      ($self) { return $self->is_connected && $self->{control}->busy_for }
+
+# For how long a read has been waiting for its answer.
+sub busy_for ($self) {
+    return max 0, map { $_->busy_for } grep { $_ && $_->is_open } @$self{qw(control reader)};
+}
 
 # True after a login that ran into its time limit: the next one is not worth waiting for.
 sub is_silent ($self) { return $self->{silent} }
@@ -53,6 +59,13 @@ sub rows ($self, @statement) {
     return $self->{control}->query(@statement);
 }
 
+# On a full disk, reading the binlog position blocks, and not even KILL ends the session. That must not be the
+# session that holds the lock, which would then outlive the manager.
+async sub rows_that_may_stall ($self, @statement) {
+    return await $self->rows(@statement) if !$self->is_locked || $self->{acting};
+    return await((await $self->extra_connection('reader'))->query(@statement));
+}
+
 async sub change ($self, @statement) {
     fail(unreachable => $self->id . ' is not connected')      if !$self->is_connected;
     fail(lock => 'Regent does not hold the lock on ' . $self->id) if !$self->is_locked;
@@ -62,7 +75,7 @@ async sub change ($self, @statement) {
 # Another connection by name, opened when first needed.
 async sub extra_connection ($self, $name) {
     return $self->{$name} if $self->{$name} && $self->{$name}->is_open;
-    my $answering  = $self->is_connected && !$self->busy_for && $self->{control}->idle_for < 0.05;
+    my $answering  = $self->is_connected && !$self->is_busy && $self->{control}->idle_for < 0.05;
     my $connection = await Regent::Connection->establish($self->config, answering => $answering);
     return $self->{$name} = $self->{$name} && $self->{$name}->is_open ? $self->{$name} : $connection;
 }

@@ -12,7 +12,7 @@ use Regent::Decide::Topology qw(is_up row_of source_of);
 use Regent::Error 'error_text';
 use Regent::Log;
 
-use Class::Tiny qw(cluster manager);
+use Class::Tiny qw(cluster manager sentinel);
 
 use constant { RETRY_SECONDS => 5, OVERDUE_SECONDS => 600 };
 
@@ -81,6 +81,7 @@ sub _next_rejoin ($self, $snapshot) {
     for my $id (sort keys $memory->{behind}->%*, $snapshot->{settings}{auto_rejoin} ? keys $memory->{deposed}->%* : ()) {
         my $row   = row_of($snapshot, $id) // next;
         my $tried = $self->{tried}{$id} // { at => -RETRY_SECONDS };
+        next if $self->sentinel->is_watching($id);
         next if !$row->{locked} || $row->{channel} && $row->{channel}{applier_error} && $row->{channel}{applier} eq 'stopped';
         next if ($tried->{started_at} // 0) == $row->{started_at} && ($tried->{final} || now < $tried->{at} + RETRY_SECONDS);
         $self->{tried}{$id} = { at => now, started_at => $row->{started_at} };

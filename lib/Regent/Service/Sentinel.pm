@@ -16,10 +16,12 @@ use Regent::Fence;
 
 use Class::Tiny 'cluster';
 
-sub review ($self, $snapshot, $primary) {
+# A server that is being rejoined is that operation's business.
+sub review ($self, $snapshot, $primary, $rejoining) {
     return if $self->cluster->policy->{lenient};
     for my $row (grep { $_ != $primary } $snapshot->{servers}->@*) {
         my $is_open = !is_up($row) || !$row->{read_only} || !$row->{sealed} || !$self->{cleared}{ $row->{id} };
+        $is_open &&= $row->{id} ne ($rejoining // '') && ($row->{channel} // { receiver => '' })->{receiver} ne 'running';
         is_deposed($snapshot, $row->{id}) && $is_open ? $self->_start($row->{id}) : delete $self->{watches}{ $row->{id} };
     }
     return;
@@ -37,6 +39,8 @@ sub watch_during ($self, $operation) {
     };
     return background($wait->());
 }
+
+sub is_watching ($self, $id) { return $self->{watches}{$id} }
 
 sub stop ($self) { return $self->{watches} = {} }
 

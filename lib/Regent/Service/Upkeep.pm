@@ -8,7 +8,7 @@ use Future::AsyncAwait;
 # A watcher's round, every ping_interval: read all servers, remember them, and start whatever repair is due.
 
 use List::Util 'first';
-use Scalar::Util 'weaken';
+
 use Regent::Async qw(background delay failure_of now wall_time);
 use Regent::Decide::Diagnosis 'diagnose_restart';
 use Regent::Decide::Status 'rehearse';
@@ -25,7 +25,7 @@ use Class::Tiny qw(watcher snapshot), {
     guard    => sub ($self) { Regent::Service::Guard->new(cluster => $self->cluster) },
     sentinel => sub ($self) { Regent::Service::Sentinel->new(cluster => $self->cluster) },
     stall    => sub ($self) { Regent::Service::Stall->new(cluster => $self->cluster) },
-    repairs  => sub ($self) { Regent::Service::Repairs->new(cluster => $self->cluster, manager => $self->watcher->manager) },
+    repairs  => sub ($self) { Regent::Service::Repairs->new(cluster => $self->cluster, manager => $self->watcher->manager, sentinel => $self->sentinel) },
 };
 
 use constant SSH_RETRY_SECONDS => 5;
@@ -49,7 +49,7 @@ async sub round ($self) {
     $self->_watch($primary && $primary->{id});
     return if !$primary;
 
-    $self->sentinel->review($snapshot, $primary) if $self->_may_act;
+    $self->sentinel->review($snapshot, $primary, $manager->operation && $manager->operation->record->{server}) if $self->_may_act;
     await $self->_check_for_stall($snapshot, $primary);
     return if !is_up($primary) || $generation != $manager->generation || await $self->_is_closed($snapshot, $primary);
 

@@ -20,7 +20,7 @@ sub start ($class, $directory, $command, %options) {
     my @fault = $options{fault} ? (map({ '-I' . checkout() . "/$_" } qw(lib t/lib)), "-MRegent::Test::Fault=$options{fault}") : ();
     $self->{pid} = spawn(
         [($options{prefix} // [])->@*, $program =~ m{/} ? $program : ($^X, @fault, checkout() . "/bin/$program"), @arguments],
-        stdin => $self->{in}, stdout => $self->{out}, log => $self->{err}, env => { PERL5LIB => '', TMPDIR => "$directory", ($options{env} // {})->%* },
+        stdin => $self->{in}, stdout => $self->{out}, log => $self->{err}, env => { PERL5LIB => '', PERL5OPT => '', TMPDIR => "$directory", ($options{env} // {})->%* },
     );
     return $self;
 }

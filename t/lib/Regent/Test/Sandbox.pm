@@ -15,7 +15,7 @@ use Regent::Test::Software;
 use Regent::Test::Util qw(run_or_die wait_until);
 use Regent::Test::Writer;
 
-use Class::Tiny qw(gtid semisync workers lab boots_writable ip), {
+use Class::Tiny qw(gtid semisync workers lab boots_writable ip port), {
     software  => 'mariadb',
     size      => 3,
     name      => 'app',
@@ -147,7 +147,12 @@ sub history ($self, $kind = undef) {
 }
 
 sub await_operation ($self, $kind, $number = 1) {
-    return wait_until "$kind number $number has ended", sub { !-e $self->state_dir . '/journal.json' && ($self->history($kind))[$number - 1] };
+    my $has_ended = sub { ($self->history($kind))[$number - 1] };
+    return eval { wait_until "$kind number $number has ended", $has_ended } // die $@, $self->logs;
+}
+
+sub logs ($self) {
+    return map { $_->slurp } sort { $a->stat->mtime <=> $b->stat->mtime } $self->directory->children(qr/\Acommand.*err\z/);
 }
 
 sub writer ($self, $count = 2, %options) {
@@ -181,6 +186,7 @@ sub _database ($self, $number, $keys) {
     return Regent::Test::Database->new(
         name     => $name,
         software => $software,
+        $self->port ? (port => $self->port) : (),
         host     => Regent::Test::Host->new(directory => $directory, key_directory => $keys, %place),
         options  => { $self->_server_options($software, $number), $self->options->%*, %own },
     );

@@ -24,10 +24,8 @@ sub _leave_fragment ($box, $primary, $replica) {
     $box->attach($replica, $primary, MASTER_PORT => $proxy->port);
     $box->await_replicas($primary, $replica);
     my $start = $primary->binlog_position;
-    $primary->sql('CREATE TABLE app.large (id INT PRIMARY KEY, body LONGBLOB)', 'BEGIN', map({"INSERT INTO app.large VALUES ($_, REPEAT('x', 100000))"} 1 .. 20), 'COMMIT')
-        if $primary->value('SELECT @@binlog_format') eq 'ROW';
-    $primary->sql('CREATE TABLE app.large (id INT PRIMARY KEY, body LONGBLOB)', 'BEGIN', map({"INSERT INTO app.large VALUES ($_, '${\ ('x' x 100_000)}')"} 1 .. 20), 'COMMIT')
-        if $primary->value('SELECT @@binlog_format') ne 'ROW';
+    
+    $primary->sql('CREATE TABLE app.large (id INT PRIMARY KEY, body LONGBLOB)', 'BEGIN', map({"INSERT INTO app.large VALUES ($_, '${\ ('x' x 100_000)}')"} 1 .. 20), 'COMMIT');
     wait_until 'part of the transaction has arrived', sub { $replica->replication->{Read_Master_Log_Pos} > $start->{pos} + 400_000 };
     return $proxy;
 }
@@ -114,7 +112,7 @@ sub switches ($count, %options) {
         _rotate($_) for @ring;
         $ring[0]->sql("PURGE BINARY LOGS TO '$file'");
     }
-    return is_intact($box, writer => $writer, primaries => \@primaries, replicas => [@ring[1, 2]]);
+    return is_intact($box, writer => $writer, primaries => \@primaries, replicas => [@ring[1 .. $#ring]]);
 }
 
 1;

@@ -69,7 +69,7 @@ sub grants ($self) {
     return 'SELECT, RELOAD, PROCESS, SUPER, EVENT, READ_ONLY ADMIN, BINLOG MONITOR, SLAVE MONITOR ON *.*' if $self->is_mariadb;
     return (
         'RELOAD, PROCESS, EVENT, REPLICATION CLIENT, REPLICATION SLAVE, '
-            . ($self->is_modern ? 'REPLICATION_SLAVE_ADMIN, SYSTEM_VARIABLES_ADMIN, CONNECTION_ADMIN, SYSTEM_USER' : 'SUPER') . ' ON *.*',
+            . ($self->is_modern ? 'REPLICATION_SLAVE_ADMIN, SYSTEM_VARIABLES_ADMIN, CONNECTION_ADMIN, SYSTEM_USER, PERSIST_RO_VARIABLES_ADMIN' : 'SUPER') . ' ON *.*',
         'SELECT ON performance_schema.*', 'SELECT ON mysql.slave_master_info',
     );
 }

@@ -75,7 +75,7 @@ sub free_port () {
 }
 
 # An exception counts as "not yet".
-sub wait_until ($what, $condition, $seconds = 60) {
+sub wait_until ($what, $condition, $seconds = $ENV{REGENT_PATIENCE} // 60) {
     my ($deadline, $value) = (time + $seconds);
     until ($value = eval { $condition->() }) {
         confess "gave up waiting until $what" . ($@ && ": $@") if time > $deadline;

@@ -1,0 +1,86 @@
+package Regent::Test::Lab;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# Hosts in network namespaces of their own, on one bridge. Loading this module moves the test itself into a new
+# namespace, where the bridge is and the clients run, so no packet can leave and nothing outlives the test.
+
+use Regent::Test::Host;
+use Regent::Test::Util qw(end_process program run_or_die spawn wait_until);
+
+use Class::Tiny { manager => sub ($self) { Regent::Test::Host->new($self->add_host('manager')->%{qw(ip prefix)}) } };
+
+sub is_possible () {
+    return $> == 0 && program('nft') && program('ip') && system('unshare --net --mount true 2>/dev/null') == 0;
+}
+
+sub import ($class) {
+    return if $^C || $ENV{REGENT_IN_LAB} || !is_possible;
+    local $ENV{REGENT_IN_LAB} = 1;
+    exec qw(unshare --net --mount), $^X, map({"-I$_"} @INC), $0, @ARGV or die "unshare: $!";
+}
+
+sub BUILD ($self, $) {
+    die "a lab needs root, iproute2 and nftables\n" if !$ENV{REGENT_IN_LAB};
+    state $labs = 0;
+    @$self{qw(owner number)} = ($$, ++$labs);
+    return if $labs > 1;
+    _ip($_) for 'link set lo up', 'link add lab type bridge', 'address add 192.0.2.254/24 dev lab', 'address add 2001:db8::fe/64 dev lab nodad', 'link set lab up';
+    return;
+}
+
+sub add_host ($self, $name) {
+    state $hosts = 0;
+    my $number = ++$hosts;
+    my $keeper = spawn([qw(unshare --net sleep infinity)]);
+    push $self->{keepers}->@*, $keeper;
+    wait_until 'the namespace exists', sub { readlink "/proc/$keeper/ns/net" ne readlink "/proc/$$/ns/net" };
+    my @prefix = ('nsenter', "--net=/proc/$keeper/ns/net");
+    _ip($_) for "link add host$number type veth peer name eth0 netns $keeper", "link set host$number master lab up";
+    _ip($_, @prefix) for 'link set lo up', "address add 192.0.2.$number/24 dev eth0", sprintf('address add 2001:db8::%x/64 dev eth0 nodad', $number), 'link set eth0 up';
+    run_or_die(@prefix, program('nft'), 'add table inet lab; add chain inet lab in { type filter hook input priority 0; }; add chain inet lab out { type filter hook output priority 0; }');
+    return { ip => "192.0.2.$number", prefix => \@prefix };
+}
+
+# $direction is in, out or both. Without peers, the host is cut off from everyone.
+sub cut ($self, $host, $direction, @peers) {
+    my $addresses = '{ ' . join(', ', map { $_->ip } @peers) . ' }';
+    my %match     = @peers ? (in => "ip saddr $addresses", out => "ip daddr $addresses") : (in => 'iifname eth0', out => 'oifname eth0');
+    return $host->run(program('nft'), join ';', map {"add rule inet lab $_ $match{$_} drop"} $direction eq 'both' ? qw(in out) : $direction);
+}
+
+sub heal ($self, @hosts) {
+    $_->run(program('nft'), 'flush chain inet lab in; flush chain inet lab out') for @hosts;
+    return;
+}
+
+# No farewell packet gets out.
+sub cut_power ($self, $database) {
+    $self->cut($database->host, 'both');
+    $database->crash;
+    return $database->host->stop_sshd;
+}
+
+sub restore_power ($self, $database) {
+    my $host = $database->host;
+    for my $extra (grep { !m{\A(?:\Q${\ $host->ip}\E/|fe80|2001:db8::\w\w?/)} } $self->addresses($host)) {
+        $host->run(program('ip'), qw(address del), $extra, qw(dev eth0));
+    }
+    $host->start_sshd;
+    $self->heal($host);
+    return $database->start;
+}
+
+sub addresses ($self, $host) { return $host->run(program('ip'), qw(-o address show dev eth0)) =~ /inet6? (\S+)/g }
+
+sub _ip ($arguments, @prefix) { return run_or_die(@prefix, program('ip'), split ' ', $arguments) }
+
+sub DEMOLISH ($self, @) {
+    local $? = $?;
+    end_process($_) for $$ == ($self->{owner} // 0) ? ($self->{keepers} // [])->@* : ();
+    return;
+}
+
+1;

@@ -1,0 +1,25 @@
+package Regent::Test::Model::Store;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# Stands in for Regent::Store. Documents outlive the manager, as JSON.
+
+use Regent::Json qw(from_json to_json);
+
+use Class::Tiny qw(world actor documents);
+
+sub get ($self, $name) {
+    my $text = $self->documents->{$name};
+    return Future->done($text && from_json($text));
+}
+
+sub put ($self, $name, $document) {
+    my $text = to_json($document);
+    return $self->world->act($self->actor, sub { $self->documents->{$name} = $text; Future->done });
+}
+
+sub remove ($self, $name) { return $self->world->act($self->actor, sub { delete $self->documents->{$name}; Future->done }) }
+
+1;
