@@ -2,7 +2,9 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 
-# SEEDS=17..17 VERBOSE=1 prove -lv -It/lib t/simulation.t shows one history.
+use lib 't/lib';
+
+# SEEDS=17..17 VERBOSE=1 prove -lv t/simulation.t shows one history.
 
 use Cpanel::JSON::XS qw(decode_json encode_json);
 use List::Util 'first';
@@ -25,7 +27,10 @@ sub histories (@seeds) {
         while (@seeds && @running < 2) {
             my @batch = splice @seeds, 0, 100;
             my $pid   = open(my $pipe, '-|') // die "fork: $!";    ## no critic (BriefOpen)
-            if (!$pid) { syswrite STDOUT, encode_json([map { history($_) } @batch]); _exit(0) }
+            if (!$pid) {
+                syswrite STDOUT, encode_json([map { history($_) } @batch]);
+                _exit(0);
+            }
             push @running, $pipe;
         }
         push @results, decode_json(scalar readline shift @running)->@*;
@@ -34,22 +39,27 @@ sub histories (@seeds) {
 }
 
 my @results = histories($from .. $to);
-is_deeply [map { $_->{broken} // () } @results], [], "every promise holds in histories $from to $to" or diag map { $_->{broken} ? "$_->{broken}\n" : () } @results;
+is_deeply [map { $_->{broken} // () } @results], [], "every promise holds in histories $from to $to"
+    or diag map { $_->{broken} ? "$_->{broken}\n" : () } @results;
 
 if (!$ENV{SEEDS}) {
     my %struck = map { $_->{struck_in} => 1 } @results;
-    ok $struck{$_}, "a fault struck in $_" for map({"failover $_"} qw(lock freeze fence collect catch_up confirm promote open repoint)),
-        map {"switch $_"} qw(lock prepare withdraw block catch_up promote open retire repoint);
+    ok $struck{$_}, "a fault struck in $_"
+        for map({ "failover $_" } qw(lock freeze fence collect catch_up confirm promote open repoint)),
+        map { "switch $_" } qw(lock prepare withdraw block catch_up promote open retire repoint);
 
     no warnings qw(redefine once);    ## no critic (ProhibitNoWarnings)
-    my $first_broken = sub (@seeds) { first {defined} map { $_->{broken} } histories(@seeds) };
+    my $first_broken = sub (@seeds) {
+        first { defined } map { $_->{broken} } histories(@seeds);
+    };
     {
         local *Regent::Fence::close_primary = sub ($fence) { $fence->add(process_gone => 'pretended'); Future->done };
         like $first_broken->(1 .. 200), qr/acknowledged/, 'without the fence, the simulation goes red';
     }
     {
-        local *Regent::Decide::Failover::votes_needed = sub (@) {1};
-        like $first_broken->(1 .. 400), qr/split.*(?:acknowledged|without a working primary)/, 'and so it does without the quorum rule';
+        local *Regent::Decide::Failover::votes_needed = sub (@) { 1 };
+        like $first_broken->(1 .. 400), qr/split.*(?:acknowledged|without a working primary)/,
+            'and so it does without the quorum rule';
     }
 }
 

@@ -17,11 +17,13 @@ async sub replication_password ($cluster, $snapshot, $source_id) {
     my $configured = $cluster->server($source_id)->config->{repl_password};
     return $configured if defined $configured;
     for my $row (grep { $_->{channel} } $snapshot->{servers}->@*) {
-        my $stored = await $cluster->server($row->{id})->stored_password($row->{channel}, $cluster->node($row->{id}))->else_done(undef);
+        my $stored = await $cluster->server($row->{id})->stored_password($row->{channel}, $cluster->node($row->{id}))
+            ->else_done(undef);
         return $cluster->learned_password($stored) if defined $stored;
     }
-    return $cluster->learned_password
-        // fail(refused => 'the replication password is needed to make a primary a replica, and no replica gives it. Set repl_password');
+    return $cluster->learned_password // fail(refused =>
+            'the replication password is needed to make a primary a replica, and no replica gives it. Set repl_password'
+    );
 }
 
 1;

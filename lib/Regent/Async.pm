@@ -19,7 +19,7 @@ our $CLOCK;
 
 sub loop : prototype() { return $IO::Async::Loop::ONE_TRUE_LOOP //= IO::Async::Loop::Poll->new }
 
-sub now : prototype() { return $CLOCK ? $CLOCK->now       : clock_gettime(CLOCK_MONOTONIC) }
+sub now : prototype()       { return $CLOCK ? $CLOCK->now       : clock_gettime(CLOCK_MONOTONIC) }
 sub wall_time : prototype() { return $CLOCK ? $CLOCK->wall_time : Time::HiRes::time() }
 
 sub delay ($seconds) {
@@ -35,20 +35,20 @@ sub within ($seconds, $work, $what) {
     my $result = $timer->new;
     $timer->on_done(
         sub (@) { $result->fail(Regent::Error->new(timeout => sprintf '%s within %.3g s', $what, $seconds)) });
-    background($work)->on_ready(
-        sub ($ready) {
-            return if $result->is_ready;
-            $timer->cancel;
-            $ready->on_ready($result);
-        }
-    );
+    background($work)->on_ready(sub ($ready) {
+        return if $result->is_ready;
+        $timer->cancel;
+        $ready->on_ready($result);
+    });
     return $result;
 }
 
 sub value_within ($seconds, $work) { return within($seconds, $work, 'no answer')->else_done(undef) }
 
 sub failure_of ($work) {
-    return $work->followed_by(sub ($ready) { Future->done(scalar $ready->failure) });
+    return $work->followed_by(sub ($ready) {
+        Future->done(scalar $ready->failure);
+    });
 }
 
 async sub settle_all (@work) {

@@ -17,7 +17,8 @@ sub run ($class, @arguments) {
     if ($verb eq '--version') { say "regent $Regent::VERSION"; return 0 }
     return Regent::Command::show_help($0) if $verb =~ /\A(?:--help|-h)\z/;
     if (!grep { $_ eq $verb } @VERBS) {
-        say {*STDERR} 'regent: ', $verb =~ /\A[^-]/ ? "unknown command '$verb'" : 'name a command first', '. Commands: ', join(', ', @VERBS), q{. See 'regent --help'.};
+        say {*STDERR} 'regent: ', $verb =~ /\A[^-]/ ? "unknown command '$verb'" : 'name a command first',
+            '. Commands: ', join(', ', @VERBS), q{. See 'regent --help'.};
         return 2;
     }
     my $module = 'Regent/Command/' . ucfirst($verb) . '.pm';

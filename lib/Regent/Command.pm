@@ -6,7 +6,7 @@ use experimental 'signatures';
 
 # What the verbs share: options, the config, output, and getting a request to whoever manages the cluster.
 
-use Getopt::Long ();
+use Getopt::Long  ();
 use Regent::Async qw(loop);
 use Regent::Cluster;
 use Regent::Config;
@@ -17,15 +17,16 @@ use Regent::Manager;
 use Regent::Report qw(plan_lines report_subject summary_lines);
 use Regent::Service::Control;
 
-use Class::Tiny qw(verb source), {
+use Class::Tiny qw(verb source),
+    {
     options => sub { {} },
     config  => sub ($self) { $self->load_config($self->single_conf) },
-};
+    };
 
 my %EXIT = (usage => 2, failed => 20, bug => 20);
 
-sub flags          ($self) {return}
-sub most_arguments ($self) { return 0 }
+sub flags          ($self)        { return }
+sub most_arguments ($self)        { return 0 }
 sub option         ($self, $name) { return $self->options->{$name} }
 
 sub main ($self, @arguments) {
@@ -47,8 +48,13 @@ sub main ($self, @arguments) {
 
 sub show_help ($source) {
     require Pod::Usage;
-    Pod::Usage::pod2usage(-input => $source, -verbose => 99, -sections => 'NAME|SYNOPSIS|DESCRIPTION|COMMANDS|OPTIONS|EXIT CODES',
-        -exitval => 'NOEXIT', -output => \*STDOUT);
+    Pod::Usage::pod2usage(
+        -input    => $source,
+        -verbose  => 99,
+        -sections => 'NAME|SYNOPSIS|DESCRIPTION|COMMANDS|OPTIONS|EXIT CODES',
+        -exitval  => 'NOEXIT',
+        -output   => \*STDOUT
+    );
     return 0;
 }
 
@@ -69,8 +75,11 @@ sub print_result ($self, $data, @lines) {
 
 sub manager ($self) {
     return $self->{manager} //= do {
-        my $file    = $self->option('dry-run') ? undef : $self->config->get('manager_log');
-        my $log     = $file && $self->changes_cluster ? Regent::Log->new(file => $file, level => $self->config->get('log_level')) : Regent::Log->new(silent => 1);
+        my $file = $self->option('dry-run') ? undef : $self->config->get('manager_log');
+        my $log =
+            $file && $self->changes_cluster
+            ? Regent::Log->new(file   => $file, level => $self->config->get('log_level'))
+            : Regent::Log->new(silent => 1);
         my $cluster = Regent::Cluster->new(config => $self->config, log => $log);
         $cluster->memory->load->get;
         Regent::Manager->new(cluster => $cluster);
@@ -84,10 +93,13 @@ sub request ($self, %request) {
     my $show    = sub ($level, $text) { say { $self->option('json') ? *STDERR : *STDOUT } $text if $level ne 'error' };
     my $monitor = Regent::Service::Control->reach($self->config->state_directory);
     my $target  = $monitor // $self->_local_manager(%request);
-    my %signals = map { $_ => loop->attach_signal($_ => sub { $target->cancel('interrupted by a signal') }) } $request{dry_run} ? () : qw(INT TERM HUP);
+    my %signals = map {
+        $_ => loop->attach_signal($_ => sub { $target->cancel('interrupted by a signal') })
+    } $request{dry_run} ? () : qw(INT TERM HUP);
     $target->cluster->log->add_listener($show) if !$monitor && !$request{dry_run};
 
-    my $result = ($monitor ? $monitor->ask(\%request, $request{dry_run} ? undef : $show) : $target->handle(\%request))->get;
+    my $result =
+        ($monitor ? $monitor->ask(\%request, $request{dry_run} ? undef : $show) : $target->handle(\%request))->get;
     $target->when_reported->get if !$monitor;
     loop->detach_signal($_, $signals{$_}) for keys %signals;
     return $result;
@@ -110,8 +122,9 @@ sub operate ($self, $question, %request) {
 }
 
 sub confirm ($self, $question, @lines) {
-    print { $self->option('json') ? *STDERR : *STDOUT } map({"$_\n"} @lines), "$question (yes/NO): ";
-    my $answer = readline(*STDIN) // fail(refused => 'no answer, so nothing was changed. Use --yes to run without a question');
+    print { $self->option('json') ? *STDERR : *STDOUT } map({ "$_\n" } @lines), "$question (yes/NO): ";
+    my $answer = readline(*STDIN)
+        // fail(refused => 'no answer, so nothing was changed. Use --yes to run without a question');
     fail(refused => 'nothing was changed') if $answer !~ /\A\s*y(?:es)?\s*\z/i;
     return;
 }
@@ -119,7 +132,8 @@ sub confirm ($self, $question, @lines) {
 sub _local_manager ($self, %request) {
     my $cluster = $self->manager->cluster;
     return $self->manager if $request{dry_run};
-    $cluster->store->claim or fail(refused => 'another Regent command is working on this cluster; try again when it has finished');
+    $cluster->store->claim
+        or fail(refused => 'another Regent command is working on this cluster; try again when it has finished');
     $cluster->memory->load->get;
     $cluster->lock->acquire->get if $self->changes_cluster;
     return $self->manager;
@@ -129,7 +143,8 @@ sub _parse ($self, $arguments) {
     my @problems;
     local $SIG{__WARN__} = sub ($problem) { push @problems, lcfirst $problem =~ s/\s+\z//r };
     my $parser = Getopt::Long::Parser->new(config => [qw(no_ignore_case no_auto_abbrev no_getopt_compat)]);
-    $parser->getoptionsfromarray($arguments, $self->options, 'conf=s@', 'global-conf|global_conf=s', 'help|h', $self->flags);
+    $parser->getoptionsfromarray($arguments, $self->options, 'conf=s@', 'global-conf|global_conf=s', 'help|h',
+        $self->flags);
     push @problems, "unexpected argument '$arguments->[-1]'" if @$arguments > $self->most_arguments;
     fail(usage => "$problems[0]. See 'regent ${\ $self->verb} --help'.") if @problems;
     return;

@@ -53,7 +53,8 @@ sub get ($self, $name) { return $self->servers->[0]{$name} }
 
 # Several clusters may share a manager_workdir, so each has a directory of its own in it.
 sub state_directory ($self) {
-    my $home = $> == 0 ? '/var/lib/regent' : $ENV{STATE_DIRECTORY} // ($ENV{HOME} // (getpwuid $>)[7]) . '/.local/state/regent';
+    my $home = $> == 0 ? '/var/lib/regent' : $ENV{STATE_DIRECTORY}
+        // ($ENV{HOME} // (getpwuid $>)[7]) . '/.local/state/regent';
     return ($self->get('manager_workdir') // $home) . '/' . $self->name . '.regent';
 }
 
@@ -65,8 +66,9 @@ sub find_server ($self, $name) {
         grep { lc $name eq lc || lc $name eq lc _id($_, $server->{port}) } @$server{qw(hostname ip)}
     } $self->servers->@* if !@found;
     return $found[0] if @found == 1;
-    my $choices = join ', ', map {"$_->{id} ($_->{section})"} @found ? @found : $self->servers->@*;
-    return fail(usage => "'$name' names " . (@found ? 'several servers' : 'no configured server') . "; use one of $choices");
+    my $choices = join ', ', map { "$_->{id} ($_->{section})" } @found ? @found : $self->servers->@*;
+    return fail(
+        usage => "'$name' names " . (@found ? 'several servers' : 'no configured server') . "; use one of $choices");
 }
 
 sub addresses_of ($host) {
@@ -87,15 +89,20 @@ sub _sections_of ($self, $parsed) {
 sub _script_layer ($self, @layers) {
     my $layer  = first { exists $_->{values}{init_conf_load_script} } reverse @layers;
     my $script = ($layer // return)->{values}{init_conf_load_script} // return;
-    open my $output, '-|', 'timeout', 30, '/bin/sh', '-c', $script or fail(usage => "cannot run init_conf_load_script: $!");
+    open my $output, '-|', 'timeout', 30, '/bin/sh', '-c', $script
+        or fail(usage => "cannot run init_conf_load_script: $!");
     my $text = do { local $/ = undef; <$output> };
-    close $output or fail(usage => "$layer->{places}{init_conf_load_script}: init_conf_load_script failed with status " . ($? >> 8));
-    return $self->_sections_of(Regent::Config::File->read_text("[server default]\n$text", 'the output of init_conf_load_script,'));
+    close $output
+        or
+        fail(usage => "$layer->{places}{init_conf_load_script}: init_conf_load_script failed with status " . ($? >> 8));
+    return $self->_sections_of(
+        Regent::Config::File->read_text("[server default]\n$text", 'the output of init_conf_load_script,'));
 }
 
 sub _drop_own_parameters ($self, $layer) {
     for my $name (sort grep { parameter($_)->{own} } keys $layer->{values}->%*) {
-        fail(usage => "$layer->{places}{$name}: hostname stands in [server default]. Start a [serverN] section above it.")
+        fail(usage =>
+                "$layer->{places}{$name}: hostname stands in [server default]. Start a [serverN] section above it.")
             if $name eq 'hostname';
         push $self->warnings->@*, "$layer->{places}{$name}: $name has no effect here; move it to a server's section";
         delete $layer->{values}{$name};
@@ -114,13 +121,14 @@ sub _server ($self, $section, @layers) {
     my %default = (defaults()->%*, ($self->options->{defaults} // {})->%*);
     my %server  = (section => $section->{name}, where => $section->{where});
     for my $layer (@layers, $section) {
-        delete @server{ map {"${_}_file"} grep {/password\z/} keys $layer->{values}->%* };
+        delete @server{ map { "${_}_file" } grep { /password\z/ } keys $layer->{values}->%* };
         %server = (%server, $layer->{values}->%*, places => { ($server{places} // {})->%*, $layer->{places}->%* });
     }
     %server = (%server, ($self->options->{overrides} // {})->%*);
     $server{$_} //= $default{$_} for keys %default;
 
-    my $host = $server{hostname} // fail(usage => "$section->{where}: [$section->{name}] has no hostname. Add hostname=HOST.");
+    my $host = $server{hostname}
+        // fail(usage => "$section->{where}: [$section->{name}] has no hostname. Add hostname=HOST.");
     $server{ip} //= (addresses_of($host))[0]
         // fail(usage => "$server{places}{hostname}: cannot resolve $host. Correct the name, or add ip=ADDRESS.");
     $server{id}          = _id($host, $server{port});
@@ -134,24 +142,28 @@ sub _secret_from_file ($server, $name) {
     my $text = eval { path($server->{$name})->slurp_raw }
         // fail(usage => "$server->{places}{$name}: cannot read $server->{$name}: $!");
     $text =~ s/\A\xef\xbb\xbf|[\r\n]+\z//g;
-    fail(usage => "$server->{places}{$name}: $server->{$name} must hold the password alone, on one line") if $text =~ /[\r\n\0]/;
+    fail(usage => "$server->{places}{$name}: $server->{$name} must hold the password alone, on one line")
+        if $text =~ /[\r\n\0]/;
     return $text;
 }
 
 sub _validate ($self) {
     my @servers = $self->servers->@*;
-    fail(usage => $self->file . ': a cluster needs two servers or more. Add sections such as [server1] with hostname=HOST.')
+    fail(usage => $self->file
+            . ': a cluster needs two servers or more. Add sections such as [server1] with hostname=HOST.')
         if @servers < 2;
     my %at;
     for my $server (@servers) {
         my $twin = $at{"$server->{ip} $server->{port}"} //= $server;
-        fail(usage => "$server->{where}: [$server->{section}] has the address and port of [$twin->{section}]. Correct or remove one.")
-            if $twin != $server;
+        fail(usage =>
+                "$server->{where}: [$server->{section}] has the address and port of [$twin->{section}]. Correct or remove one."
+        ) if $twin != $server;
         fail(usage => "$server->{places}{vip}: vip needs vip_interface, such as vip_interface=eth0")
             if $server->{vip} && !$server->{vip_interface};
     }
-    fail(usage => "$servers[0]{places}{self_fence}: self_fence needs three servers or more: in a pair, losing the replica would close the primary")
-        if $self->get('self_fence') && (grep { !$_->{ignore_fail} } @servers) < 3;
+    fail(usage =>
+            "$servers[0]{places}{self_fence}: self_fence needs three servers or more: in a pair, losing the replica would close the primary"
+    ) if $self->get('self_fence') && (grep { !$_->{ignore_fail} } @servers) < 3;
     return;
 }
 

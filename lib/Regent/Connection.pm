@@ -10,11 +10,11 @@ use Future::AsyncAwait;
 
 use DBI;
 use DBD::mysql;
-use Fcntl qw(F_SETFD FD_CLOEXEC);
-use Socket qw(IPPROTO_TCP SOL_SOCKET SO_KEEPALIVE TCP_KEEPIDLE TCP_KEEPINTVL TCP_USER_TIMEOUT);
+use Fcntl         qw(F_SETFD FD_CLOEXEC);
+use Socket        qw(IPPROTO_TCP SOL_SOCKET SO_KEEPALIVE TCP_KEEPIDLE TCP_KEEPINTVL TCP_USER_TIMEOUT);
 use Regent::Async qw(background loop now readable);
 use Regent::Error qw(error_code error_kind error_text fail);
-use Regent::Json qw(from_json to_json);
+use Regent::Json  qw(from_json to_json);
 
 use constant { LOGIN_SECONDS => 2, DEAD_PEER_SECONDS => 10, CONNECTION_KILLED => 1927, SHUTTING_DOWN => 1053 };
 
@@ -22,14 +22,15 @@ use constant { LOGIN_SECONDS => 2, DEAD_PEER_SECONDS => 10, CONNECTION_KILLED =>
 async sub establish ($class, $account, %options) {
     await _try_in_child($account) if !$options{answering};
     my $dbh = _log_in($account);
-    open my $socket, '+<&=', $dbh->mysql_fd or fail(unreachable => "cannot watch the connection: $!");    ## no critic (BriefOpen)
+    open my $socket, '+<&=', $dbh->mysql_fd
+        or fail(unreachable => "cannot watch the connection: $!");    ## no critic (BriefOpen)
     _prepare_socket($socket);
     return bless { dbh => $dbh, socket => $socket, id => $dbh->{mysql_thread_id}, used_at => now }, $class;
 }
 
 sub id       ($self) { return $self->{id} }
 sub is_open  ($self) { return !$self->{closed} }
-sub idle_for ($self) { return $self->{waiting} ? 0 : now - $self->{used_at} }
+sub idle_for ($self) { return $self->{waiting} ? 0                      : now - $self->{used_at} }
 sub busy_for ($self) { return $self->{waiting} ? now - $self->{used_at} : 0 }
 
 # Resolves to the rows, as hashes. Values are quoted by the driver.
@@ -61,7 +62,10 @@ async sub _send ($self, $sql, @values) {
         await readable($self->{socket});
         @$self{qw(waiting used_at)} = (0, now);
     }
-    my $rows = $sent && defined $statement->mysql_async_result && ($statement->{NUM_OF_FIELDS} ? $statement->fetchall_arrayref({}) : []);
+    my $rows =
+           $sent
+        && defined $statement->mysql_async_result
+        && ($statement->{NUM_OF_FIELDS} ? $statement->fetchall_arrayref({}) : []);
     return $rows if $rows && !$statement->err && !$self->{closed};
 
     my ($code, $text) = ($dbh->err // 2013, $dbh->errstr // 'Lost connection');
@@ -75,7 +79,8 @@ sub _is_client_error ($code) { return $code >= 2000 && $code < 3000 || $code == 
 
 async sub _try_in_child ($account) {
     my $attempt = sub () {
-        my $outcome = eval { _log_in($account)->disconnect; [] } // [error_kind($@), error_text($@), code => error_code($@)];
+        my $outcome =
+            eval { _log_in($account)->disconnect; [] } // [error_kind($@), error_text($@), code => error_code($@)];
         syswrite STDOUT, to_json($outcome);
         return 0;
     };
@@ -86,13 +91,15 @@ async sub _try_in_child ($account) {
 }
 
 sub _log_in ($account) {
-    my $tls  = $account->{ssl} // !!($account->{ssl_ca} || $account->{ssl_cert});
-    my $host = $tls && $account->{ssl_ca} && $account->{hostname} ne 'localhost' ? $account->{hostname} : $account->{ip};
-    my $dbh  = DBI->connect(
+    my $tls = $account->{ssl} // !!($account->{ssl_ca} || $account->{ssl_cert});
+    my $host =
+        $tls && $account->{ssl_ca} && $account->{hostname} ne 'localhost' ? $account->{hostname} : $account->{ip};
+    my $dbh = DBI->connect(
         'dbi:mysql:host=' . ($host =~ /:/ ? "[$host]" : $host) . ";port=$account->{port}",
         $account->{user},
         $account->{password} // '',
-        {   PrintError            => 0,
+        {
+            PrintError            => 0,
             AutoInactiveDestroy   => 1,
             mysql_connect_timeout => LOGIN_SECONDS,
             mysql_read_timeout    => LOGIN_SECONDS,

@@ -42,13 +42,19 @@ sub for_version ($class, $version) {
     my ($major, $minor, $patch) = $version =~ /\A(?:5\.5\.5-)?(\d+)\.(\d+)\.(\d+)/a;
     my $family = $version =~ /MariaDB/i ? 'MariaDB' : 'MySQL';
     require "Regent/Dialect/$family.pm";    ## no critic (RequireBarewordIncludes)
-    return "${class}::$family"->new(version => $version, release => ($major // 0) * 10_000 + ($minor // 0) * 100 + ($patch // 0));
+    return "${class}::$family"->new(
+        version => $version,
+        release => ($major // 0) * 10_000 + ($minor // 0) * 100 + ($patch // 0)
+    );
 }
 
-sub old_name ($name) { return $name =~ s/Get_Source/Get_master/r =~ s/Source/Master/gr =~ s/source/master/gr =~ s/Replica(?!te)/Slave/gr =~ s/replica(?!t)/slave/gr }
+sub old_name ($name) {
+    return $name =~ s/Get_Source/Get_master/r =~ s/Source/Master/gr =~ s/source/master/gr =~
+        s/Replica(?!te)/Slave/gr =~ s/replica(?!t)/slave/gr;
+}
 
 sub variables_sql ($self) {
-    my $names = join ',', map {"'$_'"} qw(
+    my $names = join ',', map { "'$_'" } qw(
         server_id server_uuid log_bin log_slave_updates log_replica_updates binlog_format sync_binlog gtid_mode
         innodb_flush_log_at_trx_commit datadir pid_file socket basedir log_bin_basename relay_log_basename
         relay_log_purge slave_parallel_workers replica_parallel_workers slave_parallel_threads event_scheduler
@@ -59,16 +65,21 @@ sub variables_sql ($self) {
 
 # The start time is worked out in one statement, so it is the same to the second for as long as the server runs.
 sub status_sql ($self) {
-    my $names = join ',', map { ("'RPL_SEMI_SYNC_MASTER_$_'", "'RPL_SEMI_SYNC_SOURCE_$_'") } qw(STATUS CLIENTS NO_TIMES);
-    return q{SELECT LOWER(variable_name) AS Variable_name,}
+    my $names = join ',',
+        map { ("'RPL_SEMI_SYNC_MASTER_$_'", "'RPL_SEMI_SYNC_SOURCE_$_'") } qw(STATUS CLIENTS NO_TIMES);
+    return
+          q{SELECT LOWER(variable_name) AS Variable_name,}
         . q{ IF(UPPER(variable_name) = 'UPTIME', UNIX_TIMESTAMP() - variable_value, variable_value) AS Value}
-        . ' FROM ' . $self->status_table . " WHERE variable_name IN ('UPTIME', $names)";
+        . ' FROM '
+        . $self->status_table
+        . " WHERE variable_name IN ('UPTIME', $names)";
 }
 
 sub channel ($self, $row) {
     state %old_name;
     my %column = map { ($old_name{$_} //= old_name($_)) => $row->{$_} } keys %$row;
-    my %options = map { length $column{ $OPTION_COLUMN{$_} } ? ($_ => $column{ $OPTION_COLUMN{$_} }) : () } keys %OPTION_COLUMN;
+    my %options =
+        map { length $column{ $OPTION_COLUMN{$_} } ? ($_ => $column{ $OPTION_COLUMN{$_} }) : () } keys %OPTION_COLUMN;
     $options{$_} = $options{$_} eq 'No' ? 0 : 1 for qw(SSL SSL_VERIFY_SERVER_CERT);
     return {
         host           => $column{Master_Host},
@@ -82,12 +93,13 @@ sub channel ($self, $row) {
         received       => position(@column{qw(Master_Log_File Read_Master_Log_Pos)}),
         executed       => position(@column{qw(Relay_Master_Log_File Exec_Master_Log_Pos)}),
         relay          => position(@column{qw(Relay_Log_File Relay_Log_Pos)}),
-        read_all       => ($column{Slave_SQL_Running_State} // '') =~ /has read all relay log/ ? 1 : 0,
+        read_all       => ($column{Slave_SQL_Running_State} // '') =~ /has read all relay log/ ? 1    : 0,
         lag            => defined $column{Seconds_Behind_Master} ? 0 + $column{Seconds_Behind_Master} : undef,
         delay          => 0 + ($column{SQL_Delay} // 0),
         options        => \%options,
-        filters        => join(' ', map { length $column{$_} ? "$_=" . join ',', sort split /,/, $column{$_} : () }
-            grep {/\AReplicate_.*_(?:DB|Table)\z/} sort keys %column),
+        filters        => join(' ',
+            map  { length $column{$_} ? "$_=" . join ',', sort split /,/, $column{$_} : () }
+            grep { /\AReplicate_.*_(?:DB|Table)\z/ } sort keys %column),
         $self->channel_details(\%column),
     };
 }
@@ -120,14 +132,16 @@ sub transactions_sql ($self) {
 
 # Locks that outlast a statement, and that read-only has to wait for.
 sub write_locks_sql ($self) {
-    return q{SELECT processlist_id AS id, CONCAT(object_schema, '.', object_name) AS name}
+    return
+          q{SELECT processlist_id AS id, CONCAT(object_schema, '.', object_name) AS name}
         . ' FROM performance_schema.metadata_locks JOIN performance_schema.threads ON thread_id = owner_thread_id'
         . q{ WHERE object_type = 'TABLE' AND lock_status = 'GRANTED' AND lock_type = 'SHARED_NO_READ_WRITE'};
 }
 
 # The recent statements of idle sessions with an open transaction, without their values.
 sub statements_sql ($self) {
-    return 'SELECT processlist_id AS id, LEFT(digest_text, 200) AS statement'
+    return
+          'SELECT processlist_id AS id, LEFT(digest_text, 200) AS statement'
         . ' FROM performance_schema.events_statements_history JOIN performance_schema.threads USING (thread_id)'
         . q{ WHERE processlist_command = 'Sleep' AND processlist_time > 0 AND digest_text IS NOT NULL ORDER BY event_id};
 }
@@ -135,8 +149,10 @@ sub statements_sql ($self) {
 # In the order in which to end them. On MariaDB one session awaits the semi-sync acknowledgement for its whole
 # commit group; killing it before the others would tell them that their commits succeeded.
 sub clients_sql ($self, $condition = 'TRUE') {
-    return "SELECT id FROM information_schema.processlist WHERE id <> CONNECTION_ID() AND $condition AND "
-        . $self->client_condition . q{ ORDER BY IFNULL(state, '') LIKE '%semi-sync%'};
+    return
+          "SELECT id FROM information_schema.processlist WHERE id <> CONNECTION_ID() AND $condition AND "
+        . $self->client_condition
+        . q{ ORDER BY IFNULL(state, '') LIKE '%semi-sync%'};
 }
 
 sub _error ($code, $text) { return $code ? { code => 0 + $code, text => $text } : undef }

@@ -8,7 +8,7 @@ use Future::AsyncAwait;
 # Gathers the evidence about a primary that is in doubt: from the manager, from the helper on its host, and
 # from the replicas and their hosts.
 
-use List::Util qw(first max uniq);
+use List::Util    qw(first max uniq);
 use Regent::Async qw(background now poll value_within);
 use Regent::Decide::Diagnosis 'diagnose';
 use Regent::Decide::Election 'progress_of';
@@ -37,18 +37,25 @@ async sub look ($self, $seconds) {
     my $deadline = now + $seconds;
     my $probe    = background($self->server->probe($seconds));
     my $process  = $self->_process($probe, $seconds);
-    my $snapshot = await $cluster->snapshot(quick => 1, heartbeats => !$probe->is_ready, skip => $self->id, patience => 1);
+    my $snapshot =
+        await $cluster->snapshot(quick => 1, heartbeats => !$probe->is_ready, skip => $self->id, patience => 1);
 
     my %evidence = (witnesses => [], receiving => [$self->_receiving($snapshot)], local => $self->server->is_local);
-    my $is_clear = $probe->is_ready && ($probe->result->{answer} eq 'alive' || $probe->result->{answer} eq 'refused' && (await $process) ne 'unknown');
+    my $is_clear = $probe->is_ready
+        && ($probe->result->{answer} eq 'alive'
+        || $probe->result->{answer} eq 'refused' && (await $process) ne 'unknown');
     if (!$is_clear) {
         my $left = max $deadline - now, LAST_LOOK_SECONDS;
-        $evidence{witnesses} = [await Future->needs_all(map { $self->_witness($_, $left) } grep { $_->{locked} } followers($snapshot, $self->id))];
+        $evidence{witnesses} = [
+            await Future->needs_all(
+                map { $self->_witness($_, $left) } grep { $_->{locked} } followers($snapshot, $self->id)
+            )
+        ];
     }
     $evidence{probe}     = await $probe;
     $evidence{process}   = $evidence{probe}{answer} eq 'refused' ? await $process : 'unknown';
     $evidence{quiet_for} = now - $self->quiet_since;
-    $self->{refused} = $evidence{probe}{answer} eq 'refused';
+    $self->{refused}     = $evidence{probe}{answer} eq 'refused';
 
     my $diagnosis = diagnose($snapshot, row_of($snapshot, $self->id), \%evidence);
     $self->quiet_since(now) if $diagnosis->{name} eq 'alive';
@@ -68,16 +75,24 @@ async sub host_facts ($self, $snapshot, %known) {
     my $process    = $self->cluster->memory->data->{processes}{ $self->id };
     my @replicas   = followers($snapshot, $self->id);
     my $newest     = furthest(map { progress_of($_) } @replicas) // $remembered->{binlog};
-    my $server_id  = $remembered->{server_id} // first {$_} map { $_->{channel}{source_id} } @replicas;
-    my $binlog     = $newest && await value_within(2, $node->call(try_binlog => directories => $host{directories}, from => { %$newest, pos => 4 }, server_id => $server_id));
+    my $server_id  = $remembered->{server_id} // first { $_ } map { $_->{channel}{source_id} } @replicas;
+    my $binlog     = $newest && await value_within(
+        2,
+        $node->call(
+            try_binlog => directories => $host{directories},
+            from       => { %$newest, pos => 4 },
+            server_id  => $server_id
+        )
+    );
     my $inspection = (await value_within(2, $self->_inspect(0, $binlog && $binlog->{directory}))) // return \%host;
     return {
         %host,
         reachable    => 1,
         process      => $inspection->{state},
-        can_kill     => $process && $process->{can_kill} ? 1 : 0,
-        binlog       => $binlog && !$self->cluster->policy->{skip_tail} ? 1 : 0,
-        binlog_whole => ($remembered->{sync_binlog} // 0) == 1 || $process && $process->{boot_id} eq $inspection->{boot_id} ? 1 : 0,
+        can_kill     => $process && $process->{can_kill}                 ? 1 : 0,
+        binlog       => $binlog  && !$self->cluster->policy->{skip_tail} ? 1 : 0,
+        binlog_whole => ($remembered->{sync_binlog} // 0) == 1
+            || $process && $process->{boot_id} eq $inspection->{boot_id} ? 1 : 0,
     };
 }
 
@@ -90,13 +105,18 @@ async sub _process ($self, $probe, $seconds) {
 
     my $is_refused = $probe->is_ready && $probe->result->{answer} eq 'refused';
     $self->{inspecting} = 1;
-    my $inspection = background($self->_inspect($is_refused ? EXIT_SECONDS : 0)->on_ready(sub (@) { $self->{inspecting} = 0 }));
-    my $result     = await value_within($seconds + EXIT_SECONDS, $inspection->without_cancel);
+    my $inspection =
+        background($self->_inspect($is_refused ? EXIT_SECONDS : 0)->on_ready(sub (@) { $self->{inspecting} = 0 }));
+    my $result = await value_within($seconds + EXIT_SECONDS, $inspection->without_cancel);
     return $result ? $result->{state} : 'unknown';
 }
 
 sub _inspect ($self, $seconds, $binlog_directory = undef) {
-    return $self->node->call(inspect => Regent::Fence::identity($self->cluster, $self->id), seconds => $seconds, binlog_directory => $binlog_directory);
+    return $self->node->call(
+        inspect          => Regent::Fence::identity($self->cluster, $self->id),
+        seconds          => $seconds,
+        binlog_directory => $binlog_directory
+    );
 }
 
 # For a primary that was never seen alive, the replicas' own layout is the best guess. The helper checks the server id.
@@ -112,8 +132,9 @@ sub _receiving ($self, $snapshot) {
     my @receiving;
     for my $row (followers($snapshot, $self->id)) {
         my $channel = $row->{channel};
-        my $mark    = $channel->{receiver} eq 'running' && join ' ', position_text($channel->{received}), $channel->{heartbeats} // 0;
-        my $before  = $self->{marks}{ $row->{id} };
+        my $mark    = $channel->{receiver} eq 'running' && join ' ', position_text($channel->{received}),
+            $channel->{heartbeats} // 0;
+        my $before = $self->{marks}{ $row->{id} };
         $self->{marks}{ $row->{id} } = $mark;
         push @receiving, $row->{id} if $mark && $before && $mark ne $before;
     }
@@ -123,19 +144,29 @@ sub _receiving ($self, $snapshot) {
 # A witness tries the address that its replica uses.
 async sub _witness ($self, $row, $seconds) {
     my ($node, $channel) = ($self->cluster->node($row->{id}), $row->{channel});
-    my %address = $channel->{on_feed} ? (host => $self->server->config->{ip}, port => $self->server->config->{port}) : $channel->%{qw(host port)};
-    my $result  = $node->is_ready
+    my %address =
+        $channel->{on_feed}
+        ? (host => $self->server->config->{ip}, port => $self->server->config->{port})
+        : $channel->%{qw(host port)};
+    my $result =
+        $node->is_ready
         ? await value_within($seconds + 1, $node->call(probe => %address, seconds => $seconds))
         : await value_within($seconds + 3, $self->_reconnect($row, $seconds));
-    return { id => $row->{id}, answer => $result ? $result->{answer} : 'untested', beside_manager => $self->cluster->server($row->{id})->is_local };
+    return {
+        id             => $row->{id},
+        answer         => $result ? $result->{answer} : 'untested',
+        beside_manager => $self->cluster->server($row->{id})->is_local
+    };
 }
 
 # Without SSH, the replica's own attempt to reconnect is the test. Its applier must run, or MariaDB would
 # discard the relay log. A receiver that was seen to reconnect is left alone for a while.
 async sub _reconnect ($self, $row, $seconds) {
     my ($server, $channel) = ($self->cluster->server($row->{id}), $row->{channel});
-    return { answer => 'untested' } if $channel->{receiver} eq 'stopped' || $channel->{applier} eq 'stopped' || !$server->is_locked;
-    return { answer => 'alive' }    if $channel->{receiver} eq 'running' && now < ($self->{reconnected}{ $row->{id} } // 0) + 5;
+    return { answer => 'untested' }
+        if $channel->{receiver} eq 'stopped' || $channel->{applier} eq 'stopped' || !$server->is_locked;
+    return { answer => 'alive' }
+        if $channel->{receiver} eq 'running' && now < ($self->{reconnected}{ $row->{id} } // 0) + 5;
 
     await $server->stop_receiver($channel, source_hangs => 1);
     await $server->start_thread($channel, 'IO_THREAD');

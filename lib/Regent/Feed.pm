@@ -49,8 +49,16 @@ async sub _send ($replica, $channel, $extracts) {
         gtid_position => $progress->{gtid_applied},
         applied       => $saved->{by_gtid} ? $progress->{gtid_applied} : undef,
     );
-    my %options = (SSL => 0, SSL_VERIFY_SERVER_CERT => 0, CONNECT_RETRY => 1, $saved->{options}{BIND} ? (BIND => '') : ());
-    await $server->point_at($channel, host => '127.0.0.1', port => $listener->{port}, user => $token, position => $from, options => \%options);
+    my %options =
+        (SSL => 0, SSL_VERIFY_SERVER_CERT => 0, CONNECT_RETRY => 1, $saved->{options}{BIND} ? (BIND => '') : ());
+    await $server->point_at(
+        $channel,
+        host     => '127.0.0.1',
+        port     => $listener->{port},
+        user     => $token,
+        position => $from,
+        options  => \%options
+    );
 
     my $accepted = background($node->call('feed_accept'));
     await $server->start_replication($channel);

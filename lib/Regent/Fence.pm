@@ -24,7 +24,8 @@ my %FENCE = (
 
 sub add ($self, $name, $text) {
     my $record = $self->record;
-    $record->{fences} = [(grep { $_->{name} ne $name } $record->{fences}->@*), { $FENCE{$name}->%*, name => $name, text => $text }];
+    $record->{fences} =
+        [(grep { $_->{name} ne $name } $record->{fences}->@*), { $FENCE{$name}->%*, name => $name, text => $text }];
     return;
 }
 
@@ -45,7 +46,8 @@ async sub close_primary ($self) {
     my ($cluster, $record) = ($self->cluster, $self->record);
     my ($id,      $host)   = @$record{qw(primary host)};
     $record->{fences} = [];
-    $self->add(ackers_frozen => 'too few semi-sync ackers are left for it to complete a commit') if $record->{semisync}{fences};
+    $self->add(ackers_frozen => 'too few semi-sync ackers are left for it to complete a commit')
+        if $record->{semisync}{fences};
 
     if ($host->{answers} && $record->{diagnosis}{name} ne 'stalled') {
         my $error = await failure_of(within(5, demote($cluster, $id), "$id was not demoted"));
@@ -56,9 +58,13 @@ async sub close_primary ($self) {
     return                                                   if !$host->{can_kill};
 
     $record->{irreversible} = 1;
-    my $killed = eval { await $cluster->node($id)->call(terminate => identity($cluster, $id), number => $record->{number}, seconds => 5) };
+    my $killed = eval {
+        await $cluster->node($id)
+            ->call(terminate => identity($cluster, $id), number => $record->{number}, seconds => 5);
+    };
     die $@ if error_kind($@) eq 'lock';
-    return $cluster->log->warning("$id could not be killed: " . ($killed ? 'it does not end' : error_text($@))) if !$killed || $killed->{state} ne 'gone';
+    return $cluster->log->warning("$id could not be killed: " . ($killed ? 'it does not end' : error_text($@)))
+        if !$killed || $killed->{state} ne 'gone';
     @$host{qw(process answers)} = ('gone', 0);
     return $self->add(process_gone => 'its process was killed');
 }
@@ -91,7 +97,8 @@ async sub clear_host ($cluster, $id) {
     return if !$config->{vip} && !$config->{self_fence};
     await $node->start;
     await $node->call('guard_stop');
-    await $node->call(vip_remove => Regent::Route::Vip::address_of($config), number => $cluster->number) if $config->{vip};
+    await $node->call(vip_remove => Regent::Route::Vip::address_of($config), number => $cluster->number)
+        if $config->{vip};
     return;
 }
 

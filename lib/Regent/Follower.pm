@@ -26,7 +26,8 @@ async sub follow ($replica, $rescue, %limit) {
     return await $replica->start if _follows($channel, $winner);
 
     my $error = $channel->{applier} eq 'stopped' && $channel->{applier_error};
-    fail(applier => "its applier stopped with error $error->{code}: $error->{text}") if $error && !$limit{retry_applier};
+    fail(applier => "its applier stopped with error $error->{code}: $error->{text}")
+        if $error && !$limit{retry_applier};
 
     if ($by_gtid && $record->{winner_logs_updates}) {
         await $server->stop_replication($channel);
@@ -50,10 +51,14 @@ async sub _bring_level ($replica, $rescue, $channel, %limit) {
     my $extracts = $goal && await $rescue->extracts_from($goal->{whole});
     my $delayed  = $channel->{delay};
     my $started  = now;
-    my %wait     = (%limit, check => sub {
-        $limit{check}->();
-        fail(deferred => "it is delayed by $delayed s, and is attached when it has caught up") if $delayed && now - $started > 1;
-    });
+    my %wait     = (
+        %limit,
+        check => sub {
+            $limit{check}->();
+            fail(deferred => "it is delayed by $delayed s, and is attached when it has caught up")
+                if $delayed && now - $started > 1;
+        }
+    );
     $channel = await $replica->drain($goal, %wait);
     _refuse_if_beyond($channel->{executed}, $record);
     $extracts //= await $rescue->extracts_from($channel->{executed});
@@ -70,13 +75,17 @@ async sub _look ($replica) {
 
 sub _follows ($channel, $source) {
     return $channel->{port} == ($source->{repl_port} // $source->{port})
-        && grep { $channel->{host} eq $_ } grep {defined} @$source{qw(repl_host hostname ip)};
+        && grep { $channel->{host} eq $_ } grep { defined } @$source{qw(repl_host hostname ip)};
 }
 
 sub _refuse_if_beyond ($position, $record) {
     fail(refused => 'its position in the old primary\'s binlog is not known') if !$position;
-    return if reaches($record->{end}, $position);
-    return fail(diverged => 'it has reached ' . position_text($position) . ', past ' . position_text($record->{end}) . ' where the new primary took over');
+    return                                                                    if reaches($record->{end}, $position);
+    return fail(diverged => 'it has reached '
+            . position_text($position)
+            . ', past '
+            . position_text($record->{end})
+            . ' where the new primary took over');
 }
 
 # What it has only received is discarded with the relay log, so only what it has applied counts.

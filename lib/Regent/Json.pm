@@ -8,7 +8,7 @@ use experimental 'signatures';
 # bytes unchanged; JSON for people and their programs is valid UTF-8.
 
 use Cpanel::JSON::XS ();
-use Encode ();
+use Encode           ();
 use Exporter 'import';
 
 our @EXPORT_OK = qw(to_json from_json public_json boolean);

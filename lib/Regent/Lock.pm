@@ -62,9 +62,14 @@ sub end_action ($self) {
 sub confirm ($self, $needed, @servers) {
     return Future->done if !$needed;
     my ($held, $enough) = (0, Future->new);
-    my @checks = map { within(2, $_->confirm_lock, 'no answer')->on_done(sub (@) { $enough->done if ++$held == $needed }) } @servers;
-    my $too_few = background(Future->wait_all(@checks))->without_cancel->then(
-        sub (@) { $enough->is_done ? Future->done : Future->fail(Regent::Error->new(lock => "this manager holds $held of the $needed locks that it needs")) });
+    my @checks = map {
+        within(2, $_->confirm_lock, 'no answer')->on_done(sub (@) { $enough->done if ++$held == $needed })
+    } @servers;
+    my $too_few = background(Future->wait_all(@checks))->without_cancel->then(sub (@) {
+        $enough->is_done
+            ? Future->done
+            : Future->fail(Regent::Error->new(lock => "this manager holds $held of the $needed locks that it needs"));
+    });
     return Future->wait_any($too_few, $enough->without_cancel);
 }
 

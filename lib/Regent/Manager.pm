@@ -8,12 +8,12 @@ use Future::AsyncAwait;
 # Carries out requests on one cluster, one operation at a time. A command uses it directly when no monitor
 # is running; a monitor's watcher uses it for its own decisions and for the requests that are handed to it.
 
-use List::Util qw(max min);
+use List::Util    qw(max min);
 use Regent::Async qw(background delay now wall_time);
 use Regent::Decide::Diagnosis 'diagnose_restart';
 use Regent::Decide::Failover 'plan_failover';
 use Regent::Decide::Topology qw(find_primary is_up);
-use Regent::Error qw(error_text fail);
+use Regent::Error            qw(error_text fail);
 use Regent::Examination;
 use Regent::Operation::Failover;
 use Regent::Operation::Rejoin;
@@ -31,14 +31,16 @@ sub is_moving_primary ($self) { return $self->operation && $self->operation->kin
 sub when_idle ($self) { return $self->{running} ? $self->{running}->without_cancel : Future->done }
 
 sub handle ($self, $request) {
-    my $action = $self->can("request_$request->{action}") // return Future->fail(Regent::Error->new(usage => "unknown request $request->{action}"));
+    my $action = $self->can("request_$request->{action}")
+        // return Future->fail(Regent::Error->new(usage => "unknown request $request->{action}"));
     return Future->call(sub { $self->$action(%$request) });
 }
 
 # A repair gives way to any other operation; a failover or switch to none.
 async sub perform ($self, $operation) {
     while (my $current = $self->operation) {
-        fail(refused => 'a ' . $current->kind . ' is in progress') if $current->kind =~ /failover|switch/ || !$operation->record->{manual} && $operation->kind eq 'rejoin';
+        fail(refused => 'a ' . $current->kind . ' is in progress')
+            if $current->kind =~ /failover|switch/ || !$operation->record->{manual} && $operation->kind eq 'rejoin';
         $current->cancel('a ' . $operation->kind . ' comes first');
         await $self->when_idle;
     }
@@ -63,8 +65,14 @@ sub create ($self, $kind, %record) { return $CLASS{$kind}->create($self->cluster
 
 async sub failover_for ($self, $examination, $diagnosis, %request) {
     my $host      = await $examination->host_facts($diagnosis->{snapshot}, answers => $diagnosis->{answers} ? 1 : 0);
-    my $operation = $self->create(failover => %request, primary => $examination->id, host => $host, diagnosis => { $diagnosis->%{qw(name reason)} },
-        detected_in => 0 + sprintf '%.4f', now - $examination->quiet_since);
+    my $operation = $self->create(
+        failover    => %request,
+        primary     => $examination->id,
+        host        => $host,
+        diagnosis   => { $diagnosis->%{qw(name reason)} },
+        detected_in => 0 + sprintf '%.4f',
+        now - $examination->quiet_since
+    );
     $operation->snapshot($diagnosis->{snapshot});
     $operation->examination($examination);
     return $operation;
@@ -75,18 +83,23 @@ async sub request_failover ($self, %request) {
     await Future->needs_all($cluster->start_nodes, $self->_settle_first(%request));
     my ($primary, $why) = find_primary(await $cluster->snapshot(patience => 3));
     fail(refused => "cannot tell which server is the primary: $why") if !$primary;
-    fail(refused => "the primary is $primary->{id}, not $request{primary}") if ($request{primary} // $primary->{id}) ne $primary->{id};
+    fail(refused => "the primary is $primary->{id}, not $request{primary}")
+        if ($request{primary} // $primary->{id}) ne $primary->{id};
 
     my $examination = Regent::Examination->new(cluster => $cluster, id => $primary->{id});
     my $diagnosis   = await $self->_diagnose_for_operator($examination, $primary);
-    my $operation   = await $self->failover_for($examination, $diagnosis, manual => 1, %request{qw(to accept_loss skip_repoint)});
+    my $operation =
+        await $self->failover_for($examination, $diagnosis, manual => 1, %request{qw(to accept_loss skip_repoint)});
     return await $self->perform($operation) if !$request{dry_run};
     return { plan => { $operation->plan($diagnosis->{snapshot})->%*, diagnosis => $operation->record->{diagnosis} } };
 }
 
 async sub request_switch ($self, %request) {
     await $self->_settle_first(%request);
-    my $operation = $self->create(switch => manual => 1, %request{qw(primary to kill_blockers wait detach_old skip_lock blocker_age)});
+    my $operation = $self->create(
+        switch => manual => 1,
+        %request{qw(primary to kill_blockers wait detach_old skip_lock blocker_age)}
+    );
     return { plan => await $operation->plan } if $request{dry_run};
     return await $self->perform($operation);
 }
@@ -97,7 +110,12 @@ async sub request_rejoin ($self, %request) {
     return await $self->perform($operation) if !$request{dry_run};
     my $role    = await $operation->plan;
     my $refusal = $role ne 'replica' && (await $operation->judge)->{refusal};
-    return { plan => { $operation->record->%{qw(server primary role)}, refusals => [$refusal ? { code => 'diverged', text => $refusal } : ()] } };
+    return {
+        plan => {
+            $operation->record->%{qw(server primary role)},
+            refusals => [$refusal ? { code => 'diverged', text => $refusal } : ()]
+        }
+    };
 }
 
 async sub request_pause ($self, %request) {
@@ -123,11 +141,13 @@ sub _store ($self, %values) {
 }
 
 async sub _settle_first ($self, %request) {
-    return if $request{dry_run};
+    return                                                          if $request{dry_run};
     fail(refused => 'another manager is in charge of this cluster') if !$self->cluster->lock->is_wanted;
     my $record = (await $self->finish_journal) // return;
-    fail(failed => "the unfinished $record->{kind} $record->{id} needs an operator: $record->{error}") if $record->{exit} == 20;
-    fail(refused => "the unfinished $record->{kind} $record->{id} has now been finished; look at 'regent status' first") if $record->{opened};
+    fail(failed => "the unfinished $record->{kind} $record->{id} needs an operator: $record->{error}")
+        if $record->{exit} == 20;
+    fail(refused => "the unfinished $record->{kind} $record->{id} has now been finished; look at 'regent status' first")
+        if $record->{opened};
     return;
 }
 
@@ -141,7 +161,9 @@ async sub _diagnose_for_operator ($self, $examination, $primary) {
             my $restart = diagnose_restart($diagnosis->{snapshot}, $primary, await $examination->server->binlog_sizes);
             return { %$diagnosis, %$restart } if $restart->{fail_over};
         }
-        return $diagnosis if $diagnosis->{name} =~ /\A(?:crashed|silent)\z/ || $diagnosis->{name} eq 'unknown' && now - $started >= $timeout;
+        return $diagnosis
+            if $diagnosis->{name} =~ /\A(?:crashed|silent)\z/
+            || $diagnosis->{name} eq 'unknown' && now - $started >= $timeout;
         fail(refused => "$primary->{id} is not dead: $diagnosis->{reason}. To move a live primary, use 'regent switch'")
             if $diagnosis->{name} eq 'alive' || $diagnosis->{name} eq 'stopping' && now - $started >= $timeout;
         await delay(0.05);
@@ -154,7 +176,8 @@ async sub _run ($self, $operation) {
     $self->has_journal($record->{outcome} eq 'interrupted');
     $self->{generation}++ if $self->is_moving_primary;
     $self->operation(undef);
-    $self->{reporting} = background($self->_report($record)) if $record->{kind} =~ /failover|switch/ && $record->{replicas};
+    $self->{reporting} = background($self->_report($record))
+        if $record->{kind} =~ /failover|switch/ && $record->{replicas};
     return $record;
 }
 
@@ -163,7 +186,8 @@ sub when_reported ($self) { return $self->{reporting} // Future->done }
 
 sub _report ($self, $record) {
     my $cluster = $self->cluster;
-    my $report  = $cluster->policy->{report} // sub ($, $) { (report_subject($cluster->name, $record), join "\n", report_lines($record), '') };
+    my $report  = $cluster->policy->{report}
+        // sub ($, $) { (report_subject($cluster->name, $record), join "\n", report_lines($record), '') };
     my ($subject, $body) = $report->($cluster, $record);
     $cluster->log->report("$subject\n$body" =~ s/\n\z//r);
     return $record->{kind} eq 'failover' ? $cluster->routes->report($record, $subject, $body) : Future->done;

@@ -5,7 +5,6 @@ use warnings;
 use experimental 'signatures';
 use Future::AsyncAwait;
 
-
 use Regent::Async qw(now wall_time);
 use Regent::Json 'to_json';
 
@@ -51,7 +50,9 @@ sub set ($self, %values) {
     return;
 }
 
-sub set_process ($self, $id, $process) { return $self->set(processes => { $self->data->{processes}->%*, $id => $process }) }
+sub set_process ($self, $id, $process) {
+    return $self->set(processes => { $self->data->{processes}->%*, $id => $process });
+}
 
 sub mark ($self, $list, $id, $entry) {
     my %entries = ($self->data->{$list}->%*, $id => $entry);
@@ -71,9 +72,11 @@ sub remember ($self, $snapshot, $primary) {
     $self->set(was_open => $primary->{read_only} ? 0 : 1) if !$primary->{read_only} || !$data->{guard};
 
     # Semi-sync vouches only for what was written since it last fell back, changed, or lost an acker to a restart.
-    my $arrangement = join ' ', $primary->{id}, map({ $_ // '' } $primary->{semisync}->@{qw(active timeout waits_alone acks fallbacks)}),
+    my $arrangement = join ' ', $primary->{id},
+        map({ $_ // '' } $primary->{semisync}->@{qw(active timeout waits_alone acks fallbacks)}),
         map { $data->{servers}{$_}{started_at} } sort keys $data->{servers}->%*;
-    $self->set(arrangement => $arrangement, assured_from => $primary->{binlog}) if $arrangement ne ($data->{arrangement} // '');
+    $self->set(arrangement => $arrangement, assured_from => $primary->{binlog})
+        if $arrangement ne ($data->{arrangement} // '');
     return;
 }
 

@@ -26,7 +26,7 @@ sub is_ready   ($self) { return $self->{stream} && $self->{greeted} }
 sub is_working ($self) { return $self->{stream} && $self->{calls}->@* }
 
 sub start ($self) {
-    return Future->done if $self->is_ready;
+    return Future->done                           if $self->is_ready;
     $self->{starting} = background($self->_start) if !$self->{starting} || $self->{starting}->is_ready;
     return $self->{starting}->without_cancel;
 }
@@ -41,7 +41,8 @@ sub stop ($self, $why = 'the SSH session was closed') {
 }
 
 sub call ($self, $verb, %args) {
-    return Future->fail(Regent::Error->new(unreachable => $self->config->{id} . ': ' . ($self->failure // 'no SSH session')))
+    return Future->fail(
+        Regent::Error->new(unreachable => $self->config->{id} . ': ' . ($self->failure // 'no SSH session')))
         if !$self->{stream};
     my $payload = delete $args{payload} // '';
     my $reply   = loop->new_future;
@@ -62,7 +63,8 @@ async sub save_extract ($self, $path, %what) {
         last if !$next;
         $reply = await $next;
     }
-    ($file->flush && (!$reply->{summary}{transactions} || $file->sync) && close $file) or fail(store => "cannot write $path: $!");
+    ($file->flush && (!$reply->{summary}{transactions} || $file->sync) && close $file)
+        or fail(store => "cannot write $path: $!");
     return $reply->{summary};
 }
 
@@ -83,8 +85,11 @@ async sub _start ($self) {
         await $self->_open_session($errors);
         my $program = Regent::Node::Bundle::program();
         $self->{stream}->write(length($program) . "\n$program");
-        await within($config->{ssh_connection_timeout},
-            $self->call(hello => workdir => $config->{remote_workdir}, name => $config->{id}), 'the helper did not start');
+        await within(
+            $config->{ssh_connection_timeout},
+            $self->call(hello => workdir => $config->{remote_workdir}, name => $config->{id}),
+            'the helper did not start'
+        );
     };
     if (!$hello) {
         my $error = "$@";
@@ -104,8 +109,11 @@ async sub _open_session ($self, $errors) {
     my $seconds   = int($config->{ssh_connection_timeout} + 0.999);
 
     # The first value that ssh is given for an option counts, so the user's come before the defaults.
-    my @defaults = ("ConnectTimeout=$seconds", qw(BatchMode=yes StrictHostKeyChecking=accept-new ServerAliveInterval=3 ServerAliveCountMax=4));
-    my $ssh      = Net::OpenSSH->new(
+    my @defaults = (
+        "ConnectTimeout=$seconds",
+        qw(BatchMode=yes StrictHostKeyChecking=accept-new ServerAliveInterval=3 ServerAliveCountMax=4)
+    );
+    my $ssh = Net::OpenSSH->new(
         $config->{ssh_host} // $config->{hostname},
         user             => $config->{ssh_user},
         port             => $config->{ssh_port},
@@ -120,14 +128,16 @@ async sub _open_session ($self, $errors) {
     fail(unreachable => $ssh->error || 'no connection in time') if $ssh->error || !$ssh->wait_for_master(1);
 
     my @perl = ($config->{ssh_sudo} ? qw(sudo -n) : (), 'perl', '-e', Regent::Node::Bundle::LOADER);
-    my ($input, $output, undef, $pid) = $ssh->open_ex({ stdin_pipe => 1, stdout_pipe => 1, stderr_fh => $errors, setpgrp => 1 }, @perl)
+    my ($input, $output, undef, $pid) =
+        $ssh->open_ex({ stdin_pipe => 1, stdout_pipe => 1, stderr_fh => $errors, setpgrp => 1 }, @perl)
         or fail(unreachable => $ssh->error);
     $self->_adopt($pid, $ssh->disown_master);
     $self->_attach($input, $output);
 
     # Once the session is open, the master is told to end with it. Else it would outlive a killed manager.
     $self->{on_first_reply} = sub () {
-        my $told = loop->run_process(command => [qw(ssh -q -O stop -S), "$directory/socket", 'host'], capture => ['stderr']);
+        my $told =
+            loop->run_process(command => [qw(ssh -q -O stop -S), "$directory/socket", 'host'], capture => ['stderr']);
         background($told->on_ready(sub (@) { undef $directory }));
     };
     return;

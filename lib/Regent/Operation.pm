@@ -51,7 +51,8 @@ sub check_cancelled ($self) {
 # Waits for work until a deadline, or until the operation is cancelled.
 sub bounded ($self, $seconds, $work, $what) {
     my $timed = within($seconds, $work, $what);
-    return $timed->is_ready || !$self->can_be_undone ? $timed : Future->wait_any($timed->without_cancel, $self->abort->without_cancel);
+    return $timed->is_ready
+        || !$self->can_be_undone ? $timed : Future->wait_any($timed->without_cancel, $self->abort->without_cancel);
 }
 
 # Something that an operator should look at. It turns exit code 0 into 10.
@@ -90,7 +91,12 @@ async sub run_step ($self, $name) {
     my ($started, $method) = (now, "step_$name");
     my ($text,    $next)   = await $self->$method;
     if (defined $text) {
-        my $entry = { step => $name, at => _rounded($started - $self->{began}), seconds => _rounded(now - $started), text => $text };
+        my $entry = {
+            step    => $name,
+            at      => _rounded($started - $self->{began}),
+            seconds => _rounded(now - $started),
+            text    => $text
+        };
         push $record->{timeline}->@*, $entry;
         $self->log->info(sprintf '%-9s %7.1f ms  %s', $name, 1000 * $entry->{seconds}, $text);
     }
@@ -105,7 +111,7 @@ sub recover ($self, $error) { return Future->fail($error) }
 
 async sub _carry_out ($self, $step) {
     $self->{began} //= now;
-    my $error = await failure_of($self->_run_steps($step));
+    my $error  = await failure_of($self->_run_steps($step));
     my $record = $self->record;
     $record->{error}   = error_text($error) if $error;
     $record->{outcome} = $error ? await $self->_outcome_of($error) : $record->{notes}->@* ? 'attention' : 'done';

@@ -15,7 +15,7 @@ our @EXPORT_OK = qw(gtids);
 my %CLASS = (mariadb => 'Regent::Position::MariaDBList', mysql => 'Regent::Position::MySQLSet');
 
 sub gtids ($server, @texts) {
-    return $CLASS{ $server->{flavor} }->parse(join ',', grep {defined} @texts);
+    return $CLASS{ $server->{flavor} }->parse(join ',', grep { defined } @texts);
 }
 
 1;

@@ -25,7 +25,8 @@ sub channel ($self) { return $self->server->channel($self->saved->{name}) }
 # The applier is started first: with both threads stopped, MariaDB would discard the relay log.
 async sub freeze ($self, $channel, %options) {
     return if $channel->{receiver} eq 'stopped';
-    await $self->server->start_thread($channel, 'SQL_THREAD') if $channel->{applier} eq 'stopped' && !$channel->{applier_error};
+    await $self->server->start_thread($channel, 'SQL_THREAD')
+        if $channel->{applier} eq 'stopped' && !$channel->{applier_error};
     return await $self->server->stop_receiver($channel, %options);
 }
 
@@ -34,8 +35,15 @@ sub hold ($self, $row) {
     my $channel = $self->{frozen} = $row->{channel};
     $self->{row} = $row;
     delete $self->{goal};
-    $self->{held} = $self->node->is_ready && $channel->{received} && $channel->{executed}
-        && background($self->node->call(hold_relay_logs => directory => $row->{relay_dir}, applier => $channel->{relay}, $channel->%{qw(executed received)}));
+    $self->{held} =
+           $self->node->is_ready
+        && $channel->{received}
+        && $channel->{executed}
+        && background($self->node->call(
+        hold_relay_logs => directory => $row->{relay_dir},
+        applier         => $channel->{relay},
+        $channel->%{qw(executed received source_id)}
+        ));
     return;
 }
 
@@ -70,19 +78,22 @@ async sub drain ($self, $goal, %limit) {
 
 async sub _await_applier ($self, $goal, $is_exact, %limit) {
     my ($started, $channel, $was_started, $must_see_idle) = (now);
-    my ($moved, $told, $idle_since, $position) = ($started, $started);
+    my ($moved,   $told,    $idle_since,  $position)      = ($started, $started);
     while (1) {
         $channel = await $self->channel;
         $must_see_idle ||= $self->_may_overstate($channel);
-        last if reaches($channel->{executed}, $goal ? $goal->{whole} : $channel->{received})
+        last
+            if reaches($channel->{executed}, $goal ? $goal->{whole} : $channel->{received})
             && (!$must_see_idle || $channel->{applier} eq 'running' && await $self->server->applier_is_idle($channel));
         if ($channel->{applier} eq 'stopped') {
             my $error = $channel->{applier_error};
-            fail(applier => 'its applier stopped' . ($error ? " with error $error->{code}: $error->{text}" : '')) if $was_started++;
+            fail(applier => 'its applier stopped' . ($error ? " with error $error->{code}: $error->{text}" : ''))
+                if $was_started++;
             await $self->server->start_thread($channel, 'SQL_THREAD');
             next;
         }
-        ($moved, $idle_since, $position) = (now, undef, $channel->{executed}) if compare_positions($position, $channel->{executed});
+        ($moved, $idle_since, $position) = (now, undef, $channel->{executed})
+            if compare_positions($position, $channel->{executed});
 
         my $quiet = $self->_quiet_time_needed($goal, $is_exact);
         $idle_since = defined $quiet && (await $self->server->applier_is_idle($channel)) ? $idle_since // now : undef;
@@ -92,7 +103,8 @@ async sub _await_applier ($self, $goal, $is_exact, %limit) {
         fail(timeout => "its applier made no progress for $limit{patience} s") if now - $moved > $limit{patience};
         if (now - $told > PROGRESS_SECONDS) {
             $told = now;
-            $self->cluster->log->info(sprintf '%s has applied up to %s of %s', $self->id, map { position_text($_) } $channel->@{qw(executed received)});
+            $self->cluster->log->info(sprintf '%s has applied up to %s of %s',
+                $self->id, map { position_text($_) } $channel->@{qw(executed received)});
         }
         await delay((now - $started) / 20 < 0.1 ? 0.0005 + (now - $started) / 20 : 0.1);
     }
@@ -101,7 +113,10 @@ async sub _await_applier ($self, $goal, $is_exact, %limit) {
 
 # When MariaDB is told to keep its relay log, it shows all of it as executed until the applier next commits.
 sub _may_overstate ($self, $channel) {
-    return $self->row->{flavor} eq 'mariadb' && !$channel->{by_gtid} && $channel->{user} eq $self->saved->{user}
+    return
+           $self->row->{flavor} eq 'mariadb'
+        && !$channel->{by_gtid}
+        && $channel->{user} eq $self->saved->{user}
         && ($channel->{applier} eq 'stopped' || $self->saved->{by_gtid});
 }
 
@@ -110,8 +125,8 @@ sub _may_overstate ($self, $channel) {
 # known, only an applier that stays idle past that delay has nothing but a fragment left.
 sub _quiet_time_needed ($self, $goal, $is_exact) {
     my $is_late = $self->row->{flavor} eq 'mysql' && $self->row->{workers};
-    return $is_late ? 0.7 : 0.2 if !$goal;
-    return $is_late && !$goal->{fragment} && !$is_exact ? 0 : undef;
+    return $is_late                                     ? 0.7 : 0.2 if !$goal;
+    return $is_late && !$goal->{fragment} && !$is_exact ? 0   : undef;
 }
 
 async sub _has_applied_gtids ($self, $channel) {
@@ -159,11 +174,14 @@ async sub put_back ($self, %undo) {
     my ($saved, $server) = ($self->saved, $self->server);
     my $channel = await $self->channel;
     my $moved   = "@$channel{qw(host port user)}" ne "@$saved{qw(host port user)}";
-    my $is_safe = $undo{source_alive} || reaches($channel->{executed}, $channel->{received}) && ($channel->{read_all} || $channel->{applier} eq 'stopped');
+    my $is_safe = $undo{source_alive}
+        || reaches($channel->{executed}, $channel->{received})
+        && ($channel->{read_all} || $channel->{applier} eq 'stopped');
     if ($moved || $is_safe && $channel->{by_gtid} ne $saved->{by_gtid}) {
         await $server->stop_replication($channel);
         $channel = await $self->channel;
-        await $self->point_back($channel->{source_id} != $saved->{source_id} && $undo{position} || $channel->{executed});
+        await $self->point_back($channel->{source_id} != $saved->{source_id} && $undo{position}
+                || $channel->{executed});
         $channel = await $self->channel;
     }
     await $server->start_thread($channel, 'SQL_THREAD', may_discard => $is_safe)

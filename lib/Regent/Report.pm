@@ -23,8 +23,8 @@ my %OUTCOME = (
 );
 
 sub report_subject ($name, $record) {
-    my $what
-        = $record->{kind} eq 'rejoin' ? "of $record->{server}"
+    my $what =
+          $record->{kind} eq 'rejoin' ? "of $record->{server}"
         : $record->{opened}           ? "from $record->{primary} to $record->{winner}"
         :                               'of ' . ($record->{primary} // 'the primary');
     return "$name: $record->{kind} $what: $OUTCOME{$record->{outcome}}";
@@ -37,7 +37,8 @@ sub report_lines ($record) {
         $diagnosis        ? _field(Diagnosis => "$diagnosis->{name}: $diagnosis->{reason}") : (),
         $record->{winner} ? _election($record)                                              : (),
         'Timeline:',
-        map({ sprintf '  %8.3f s  %-9s %7.1f ms  %s', @$_{qw(at step)}, 1000 * $_->{seconds}, $_->{text} } $record->{timeline}->@*),
+        map({ sprintf '  %8.3f s  %-9s %7.1f ms  %s', @$_{qw(at step)}, 1000 * $_->{seconds}, $_->{text} }
+            $record->{timeline}->@*),
         summary_lines($record),
     );
 }
@@ -45,10 +46,14 @@ sub report_lines ($record) {
 sub summary_lines ($record) {
     my @rescued = grep { $_->{transactions} } ($record->{extracts} // [])->@*;
     return (
-        $record->{fences} && $record->{winner} ? _field(Fence => join('; ', map { $_->{text} } $record->{fences}->@*) || 'unfenced') : (),
+        $record->{fences}
+            && $record->{winner} ? _field(Fence => join('; ', map { $_->{text} } $record->{fences}->@*) || 'unfenced')
+        : (),
         map({ _field(Rescued => "$_->{transactions} transactions from $_->{source}, kept in $_->{path}") } @rescued),
-        $record->{verdict}             ? _field(Verdict => "$record->{verdict}{name}: $record->{verdict}{reason}")            : (),
-        defined $record->{blocked_for} ? _field(Blocked => sprintf 'writes were blocked for %.3f s', $record->{blocked_for}) : (),
+        $record->{verdict} ? _field(Verdict => "$record->{verdict}{name}: $record->{verdict}{reason}") : (),
+        defined $record->{blocked_for}
+        ? _field(Blocked => sprintf 'writes were blocked for %.3f s', $record->{blocked_for})
+        : (),
         map({ _field(Attention => $_) } $record->{notes}->@*),
         $record->{error} ? _field(Cause => $record->{error}) : (),
     );
@@ -58,22 +63,29 @@ sub plan_lines ($plan) {
     my $diagnosis = $plan->{diagnosis};
     return (
         _field(Primary => $plan->{primary} . ($diagnosis ? ", $diagnosis->{name}: $diagnosis->{reason}" : '')),
-        $plan->{server} ? _field(Rejoin => "$plan->{server}, a $plan->{role}") : (),
-        $plan->{winner} ? _election($plan) : (),
-        $plan->{fences} ? _field(Fences => join(', ', map {tr/_/ /r} $plan->{fences}->@*) || 'none') : (),
+        $plan->{server} ? _field(Rejoin => "$plan->{server}, a $plan->{role}")                         : (),
+        $plan->{winner} ? _election($plan)                                                             : (),
+        $plan->{fences} ? _field(Fences => join(', ', map { tr/_/ /r } $plan->{fences}->@*) || 'none') : (),
         map({ _field(Blocker => blocker_text($_)) } ($plan->{blockers} // [])->@*),
         map({ _field(Refused => $_->{text}) } $plan->{refusals}->@*),
     );
 }
 
 sub table (@rows) {
-    my @widths = map { my $column = $_; max map { length $_->[$column] } @rows } 0 .. $rows[0]->$#*;
-    return map { my $row = $_; join('  ', map { sprintf '%-*s', $widths[$_], $row->[$_] } 0 .. $#widths) =~ s/\s+\z//r } @rows;
+    my @widths = map {
+        my $column = $_;
+        max map { length $_->[$column] } @rows
+    } 0 .. $rows[0]->$#*;
+    return map {
+        my $row = $_;
+        join('  ', map { sprintf '%-*s', $widths[$_], $row->[$_] } 0 .. $#widths) =~ s/\s+\z//r
+    } @rows;
 }
 
 sub _election ($plan) {
     my $why = $plan->{passed_over};
-    return _field(Promote => "$plan->{winner}: $plan->{reason}"), map { _field('Not' => "$_: $why->{$_}") } sort keys %$why;
+    return _field(Promote => "$plan->{winner}: $plan->{reason}"),
+        map { _field('Not' => "$_: $why->{$_}") } sort keys %$why;
 }
 
 sub _field ($label, $text) { return sprintf '%-10s %s', "$label:", $text }

@@ -11,7 +11,7 @@ use Future::AsyncAwait;
 # behind gets a chain of its own up to `base`, after the new primary has opened.
 
 use List::Util 'first';
-use Regent::Error qw(error_kind error_text fail);
+use Regent::Error          qw(error_kind error_text fail);
 use Regent::Position::File qw(compare_positions position_text reaches);
 
 # `replicas` are the frozen Regent::Replica objects, whose relay logs may serve.
@@ -46,9 +46,11 @@ async sub extracts_from ($self, $position) {
     if (!$lead_in) {
         $lead_in = await $self->_gather($position, $record->{base});
         my $reached = @$lead_in ? $lead_in->[-1]{to} : $position;
-        fail(gap => sprintf 'no log has the transactions from %s to %s (%s)', position_text($reached), position_text($record->{base}),
-            join('; ', $self->{problems}->@*) || 'no host can be reached over SSH')
-            if compare_positions($reached, $record->{base});
+        fail(
+            gap => sprintf 'no log has the transactions from %s to %s (%s)',
+            position_text($reached), position_text($record->{base}),
+            join('; ', $self->{problems}->@*) || 'no host can be reached over SSH'
+        ) if compare_positions($reached, $record->{base});
         push $record->{lead_ins}->@*, $lead_in;
     }
     return [@$lead_in, $record->{extracts}->@*];
@@ -61,7 +63,9 @@ async sub _gather ($self, $from, $until) {
     my (@extracts, %tried_at);
     $self->{problems} = [];
     while (!$until || !reaches($from, $until)) {
-        my $source = first { ($tried_at{ $_->{name} } // '') ne position_text($from) && !($_->{limit} && reaches($from, $_->{limit})) } $self->_sources;
+        my $source = first {
+            ($tried_at{ $_->{name} } // '') ne position_text($from) && !($_->{limit} && reaches($from, $_->{limit}))
+        } $self->_sources;
         last if !$source;
         my $extract = await $self->_read($source, $from, $until);
         if ($extract && compare_positions($extract->{to}, $from) > 0) {
@@ -76,14 +80,28 @@ async sub _gather ($self, $from, $until) {
 sub _sources ($self) {
     my ($cluster, $record) = ($self->cluster, $self->record);
     my @binlog = (server_id => $record->{source_id});
-    my @donors = sort { compare_positions($b->row->{channel}{received}, $a->row->{channel}{received}) } grep { $_->held } $self->replicas->@*;
+    my @donors = sort { compare_positions($b->row->{channel}{received}, $a->row->{channel}{received}) }
+        grep { $_->held } $self->replicas->@*;
     return (
         $record->{host}{binlog}
-        ? { name => "the binlog of $record->{primary}", node => $cluster->node($record->{primary}), is_tail => 1,
-            where => [@binlog, directories => $record->{host}{directories}] }
+        ? {
+            name    => "the binlog of $record->{primary}",
+            node    => $cluster->node($record->{primary}),
+            is_tail => 1,
+            where   => [@binlog, directories => $record->{host}{directories}]
+            }
         : (),
-        map({ { name => 'the relay log of ' . $_->id, node => $_->node, limit => $_->row->{channel}{received}, where => [] } } @donors),
-        map { { name => 'the binlog server ' . $_->config->{section}, node => $_, where => [@binlog, directories => [directories_in($_->config)]] } }
+        map({ {
+                name  => 'the relay log of ' . $_->id,
+                node  => $_->node,
+                limit => $_->row->{channel}{received},
+                where => []
+        } } @donors),
+        map { {
+            name  => 'the binlog server ' . $_->config->{section},
+            node  => $_,
+            where => [@binlog, directories => [directories_in($_->config)]]
+        } }
             grep { $_->is_ready } $cluster->binlog_nodes->@*,
     );
 }
@@ -91,15 +109,17 @@ sub _sources ($self) {
 sub directories_in ($config) { return split /\s*,\s*/, $config->{master_binlog_dir} // '/var/lib/mysql,/var/log/mysql' }
 
 async sub _read ($self, $source, $from, $until) {
-    my $record  = $self->record;
-    my $path    = sprintf '%s/%s-%d.binlog', $self->cluster->config->state_directory, $record->{id}, ++$record->{files};
-    my $extract = eval { await $source->{node}->save_extract($path, $source->{where}->@*, from => $from, until => $until) };
-    my $error   = $@;
+    my $record = $self->record;
+    my $path   = sprintf '%s/%s-%d.binlog', $self->cluster->config->state_directory, $record->{id}, ++$record->{files};
+    my $extract =
+        eval { await $source->{node}->save_extract($path, $source->{where}->@*, from => $from, until => $until) };
+    my $error = $@;
     die $error if !$extract && error_kind($error) =~ /\A(?:bug|store)\z/;
 
     my $problem = $extract ? $extract->{problem} : error_text($error);
     push $self->{problems}->@*, "$source->{name}: $problem" if $problem;
-    $record->{tail} = { complete => $problem ? 0 : 1, problem => $problem, to => $extract && $extract->{to} } if $source->{is_tail} && !$until;
+    $record->{tail} = { complete => $problem ? 0 : 1, problem => $problem, to => $extract && $extract->{to} }
+        if $source->{is_tail} && !$until;
     return $extract && { %$extract, path => $path, source => $source->{name} };
 }
 

@@ -22,29 +22,30 @@ use Regent::Route::Hooks;
 use Regent::Route::Vip;
 
 sub for_cluster ($class, $cluster) {
-    my @routes = map { $_->new(cluster => $cluster) } grep { $_->is_configured($cluster->config) } qw(Regent::Route::Hooks Regent::Route::Vip);
+    my @routes = map { $_->new(cluster => $cluster) }
+        grep { $_->is_configured($cluster->config) } qw(Regent::Route::Hooks Regent::Route::Vip);
     weaken $_->{cluster} for @routes;
     return bless { routes => \@routes, log => $cluster->log }, $class;
 }
 
-sub withdraw  ($self, $change) { return $self->_all_must(withdraw => $change) }
-sub publish   ($self, $change) { return $self->_all_must(publish  => $change) }
-sub announce  ($self, $change) { return $self->_all_must(announce => $change) }
+sub withdraw       ($self, $change) { return $self->_all_must(withdraw       => $change) }
+sub publish        ($self, $change) { return $self->_all_must(publish        => $change) }
+sub announce       ($self, $change) { return $self->_all_must(announce       => $change) }
 sub remove_address ($self, $change) { return $self->_all_must(remove_address => $change) }
-sub power_off ($self, $change) { return $self->{routes}[0]->power_off($change) }
-sub may_fail_over ($self, $server) { return $self->{routes}[0]->secondary_check($server) }
+sub power_off      ($self, $change) { return $self->{routes}[0]->power_off($change) }
+sub may_fail_over  ($self, $server) { return $self->{routes}[0]->secondary_check($server) }
 
 sub alert  ($self, @message) { return $self->_all_may(alert  => @message) }
 sub report ($self, @message) { return $self->_all_may(report => @message) }
 
 async sub _all_must ($self, $method, @arguments) {
-    my @errors = grep {defined} await $self->_call($method, @arguments);
+    my @errors = grep { defined } await $self->_call($method, @arguments);
     die $errors[0] if @errors;
     return;
 }
 
 async sub _all_may ($self, $method, @arguments) {
-    my @errors = grep {defined} await $self->_call($method, @arguments);
+    my @errors = grep { defined } await $self->_call($method, @arguments);
     $self->{log}->warning(error_text($_)) for @errors;
     return;
 }

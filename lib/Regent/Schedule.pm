@@ -8,7 +8,7 @@ use experimental 'signatures';
 
 use Exporter 'import';
 use List::Util qw(first uniq);
-use POSIX qw(mktime strftime);
+use POSIX      qw(mktime strftime);
 use Regent::Config::Parameters 'seconds_in';
 use Regent::Error 'fail';
 
@@ -19,12 +19,14 @@ use constant FURTHEST => 366 * 86_400;
 sub time_text ($time) { return strftime '%Y-%m-%d %H:%M:%S %Z (UTC%z)', localtime $time }
 
 sub duration ($flag, $text) {
-    return defined $text ? seconds_in($text) // fail(usage => "$flag takes a time such as 30s, 20m or 2h, not '$text'") : undef;
+    return defined $text
+        ? seconds_in($text) // fail(usage => "$flag takes a time such as 30s, 20m or 2h, not '$text'")
+        : undef;
 }
 
 sub parse_time ($text, $now) {
     my $time = $text =~ /\A\s*\+\s*(\S.*?[a-z])\s*\z/i ? $now + duration('--at', "$1") : _local_time($text, $now);
-    fail(usage => "--at $text is in the past")              if $time < $now;
+    fail(usage => "--at $text is in the past")               if $time < $now;
     fail(usage => "--at $text is more than a year from now") if $time > $now + FURTHEST;
     return $time;
 }
@@ -34,15 +36,17 @@ sub _local_time ($text, $now) {
         or fail(usage => "--at takes 03:00, '2027-01-10 03:00' or +20m, not '$text'");
     @clock = reverse map { 0 + ($_ // 0) } @clock;
     my @today = (localtime $now)[3 .. 5];
-    my @date
-        = $year                          ? (0 + $day, $month - 1, $year - 1900)
+    my @date =
+          $year                         ? (0 + $day, $month - 1, $year - 1900)
         : mktime(@clock, @today) > $now ? @today
-        :                                  (localtime mktime(0, 0, 12, $today[0] + 1, @today[1, 2]))[3 .. 5];
+        :                                 (localtime mktime(0, 0, 12, $today[0] + 1, @today[1, 2]))[3 .. 5];
 
     # A change of the clocks skips some local times and repeats others.
-    my @times = uniq grep { defined && "@{[ (localtime $_)[0 .. 5] ]}" eq "@clock @date" } map { mktime(@clock, @date, 0, 0, $_) } 0, 1;
-    fail(usage => "--at $text: there is no such local time")                                                    if !@times;
-    fail(usage => "--at $text comes twice, as the clocks go back. Give another time, or one such as +20m") if @times > 1;
+    my @times = uniq grep { defined && "@{[ (localtime $_)[0 .. 5] ]}" eq "@clock @date" }
+        map { mktime(@clock, @date, 0, 0, $_) } 0, 1;
+    fail(usage => "--at $text: there is no such local time") if !@times;
+    fail(usage => "--at $text comes twice, as the clocks go back. Give another time, or one such as +20m")
+        if @times > 1;
     return $times[0];
 }
 

@@ -16,7 +16,7 @@ use Regent::Error qw(error_text fail);
 
 # Stays pending on the server for $seconds, so that a crash ends it at once.
 async sub pulse ($self, $seconds) {
-    
+
     my $connection = await $self->extra_connection('pulse');
     await $connection->query(sprintf 'DO SLEEP(%.3f)', $seconds);
     return;
@@ -27,10 +27,12 @@ async sub trial_login ($self) { return (await Regent::Connection->establish($sel
 # For ping_type=INSERT, on the table that MHA uses for it.
 async sub trial_write ($self) {
     my $connection = await $self->extra_connection('writer');
-    my $write      = 'INSERT INTO infra.chk_masterha VALUES (1, UNIX_TIMESTAMP()) ON DUPLICATE KEY UPDATE val = val + 1';
+    my $write = 'INSERT INTO infra.chk_masterha VALUES (1, UNIX_TIMESTAMP()) ON DUPLICATE KEY UPDATE val = val + 1';
     return if !await failure_of($connection->query($write));
     await $connection->query('CREATE DATABASE IF NOT EXISTS infra');
-    await $connection->query('CREATE TABLE IF NOT EXISTS infra.chk_masterha (`key` TINYINT NOT NULL PRIMARY KEY, val INT UNSIGNED NOT NULL DEFAULT 0)');
+    await $connection->query(
+        'CREATE TABLE IF NOT EXISTS infra.chk_masterha (`key` TINYINT NOT NULL PRIMARY KEY, val INT UNSIGNED NOT NULL DEFAULT 0)'
+    );
     return await $connection->query($write);
 }
 
@@ -48,7 +50,8 @@ sub start_replication ($self, $channel) { return $self->change($self->dialect->t
 async sub stop_receiver ($self, $channel, %options) {
     my $kill = async sub () {
         my @receivers = grep { $_->{kind} eq 'receiver' } (await $self->replication_threads($channel))->@*;
-        await $self->kill_threads(CONNECTION => $receivers[0]{id}) if @receivers == 1 && ($self->{channel_count} == 1 || $self->dialect->flavor eq 'mysql');
+        await $self->kill_threads(CONNECTION => $receivers[0]{id})
+            if @receivers == 1 && ($self->{channel_count} == 1 || $self->dialect->flavor eq 'mysql');
     };
     await $kill->() if $options{source_hangs} && $channel->{receiver} ne 'stopped';
     return await $self->change($self->dialect->threads_sql(STOP => $channel, 'IO_THREAD'));
@@ -72,12 +75,15 @@ async sub stop_replication ($self, $channel) {
 # Discards the relay log. %source: host, port, user, options, position or by_gtid; password only to replace the stored one.
 async sub point_at ($self, $channel, %source) {
     my @settings = (
-        HOST => $source{host}, PORT => $source{port}, USER => $source{user},
+        HOST => $source{host},
+        PORT => $source{port},
+        USER => $source{user},
         defined $source{password} ? (PASSWORD => $source{password}) : (),
         $source{by_gtid}          ? () : (LOG_FILE => $source{position}{file}, LOG_POS => $source{position}{pos}),
         map { $_ => $source{options}{$_} } sort keys $source{options}->%*,
     );
-    my $error = await failure_of($self->_change_source($self->dialect->change_sql($channel, $source{by_gtid}, @settings)));
+    my $error =
+        await failure_of($self->_change_source($self->dialect->change_sql($channel, $source{by_gtid}, @settings)));
     $error->{message} =~ s/\Q$source{password}\E/xxx/g if ref $error && length $source{password};
     die $error                                         if $error;
     return;
@@ -116,7 +122,8 @@ async sub hold_write_lock ($self, %options) {
 async sub prepare_write_lock ($self, %options) {
     return if !$self->dialect->needs_lock_to_block && !$options{lenient};
     my $blocker = await $self->extra_connection('blocker');
-    return await $blocker->query('SET SESSION wait_timeout = ' . int 1 + $self->config->{lock_timeout} + 2 * $self->config->{hook_timeout});
+    return await $blocker->query(
+        'SET SESSION wait_timeout = ' . int 1 + $self->config->{lock_timeout} + 2 * $self->config->{hook_timeout});
 }
 
 # Also withdraws a request for either block that is still waiting, and that others would queue behind.
@@ -128,8 +135,9 @@ async sub release_write_lock ($self) {
 }
 
 async sub end_clients ($self, %options) {
-    my $clients = await $self->side_rows($self->dialect->clients_sql($options{only_waiting} ? q{state LIKE 'Waiting for%lock'} : ()));
-    my %is_own  = map { $_ => 1 } $self->own_ids;
+    my $clients = await $self->side_rows(
+        $self->dialect->clients_sql($options{only_waiting} ? q{state LIKE 'Waiting for%lock'} : ()));
+    my %is_own = map { $_ => 1 } $self->own_ids;
     return await $self->kill_threads(CONNECTION => grep { !$is_own{$_} } map { $_->{id} } @$clients);
 }
 
@@ -139,7 +147,8 @@ async sub demote ($self, %options) {
     my $closing = background($self->forbid_writes(%options));
     my $queued  = async sub () {
         return 1 if $closing->is_ready;
-        my $own = await $self->side_rows('SELECT state FROM information_schema.processlist WHERE id = ' . $self->control_id);
+        my $own =
+            await $self->side_rows('SELECT state FROM information_schema.processlist WHERE id = ' . $self->control_id);
         return @$own && ($own->[0]{state} // '') =~ /\AWaiting for .*lock/;
     };
     await poll(5, $queued) or fail(timeout => $self->id . ' did not start to block writes');
@@ -158,21 +167,27 @@ async sub demote ($self, %options) {
 # $wanted has the shape that observe() gives. Turning it off acknowledges any commit that waits.
 async sub set_semisync ($self, $wanted) {
     my $name = sub ($setting) { $self->{real_name}{"rpl_semi_sync_master_$setting"} };
-    return if !$name->('enabled') && !$wanted->{enabled};
+    return                                                         if !$name->('enabled') && !$wanted->{enabled};
     fail(refused => $self->id . ' has no semi-sync source plugin') if !$name->('enabled');
 
-    my @settings = !$wanted->{enabled} ? () : (
+    my @settings =
+        !$wanted->{enabled}
+        ? ()
+        : (
         [timeout              => $wanted->{timeout} =~ /\A(\d+)\z/a],
         [wait_point           => $wanted->{wait_point} eq 'AFTER_SYNC' ? 'AFTER_SYNC' : 'AFTER_COMMIT'],
-        [wait_no_slave        => $wanted->{waits_alone} ? 1 : 0],
+        [wait_no_slave        => $wanted->{waits_alone}                ? 1            : 0],
         [wait_for_slave_count => int $wanted->{acks}],
-    );
+        );
     push @settings, [enabled => $wanted->{enabled} ? 1 : 0];
-    return await $self->change('SET ' . join ', ', map { 'GLOBAL ' . $name->($_->[0]) . " = $_->[1]" } grep { $name->($_->[0]) } @settings);
+    return await $self->change('SET ' . join ', ',
+        map { 'GLOBAL ' . $name->($_->[0]) . " = $_->[1]" } grep { $name->($_->[0]) } @settings);
 }
 
 sub become_acker ($self) {
-    return $self->{real_name}{rpl_semi_sync_slave_enabled} ? $self->set_number(rpl_semi_sync_slave_enabled => 1) : Future->done;
+    return $self->{real_name}{rpl_semi_sync_slave_enabled}
+        ? $self->set_number(rpl_semi_sync_slave_enabled => 1)
+        : Future->done;
 }
 
 sub set_number ($self, $name, $value) {

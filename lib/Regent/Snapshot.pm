@@ -6,7 +6,7 @@ use experimental 'signatures';
 use Future::AsyncAwait;
 
 use Exporter 'import';
-use List::Util qw(any first);
+use List::Util    qw(any first);
 use Regent::Async qw(background settle_all wall_time within);
 use Regent::Config;
 use Regent::Error qw(error_kind error_text fail);
@@ -42,7 +42,7 @@ async sub take ($class, $cluster, %options) {
 sub _read ($cluster, $server, %options) {
     my $patience = $options{patience} // 1;
     return Future->fail(Regent::Error->new(unreachable => 'it was not asked')) if $server->id eq ($options{skip} // '');
-    return Future->fail(Regent::Error->new(timeout => 'it does not answer'))   if $server->busy_for > $patience;
+    return Future->fail(Regent::Error->new(timeout     => 'it does not answer')) if $server->busy_for > $patience;
     my $read = $cluster->lock->log_in($server)->then(sub (@) { $server->observe(%options) });
     return within($patience, $read, 'no answer') if $server->is_connected || !$server->is_silent;
     background($read);
@@ -56,7 +56,7 @@ sub _row ($cluster, $server, $read) {
         $error ? () : $read->result->%*,
         $server->config->%{@PREFERENCES},
         state      => !$error ? 'up' : error_kind($error) eq 'sql' ? 'error' : 'down',
-        error      => $error && error_text($error),
+        error      => $error  && error_text($error),
         locked     => !$error && (!$cluster->lock->is_wanted || $server->is_locked) ? 1 : 0,
         helper     => $node->is_ready ? 1 : 0,
         remembered => $cluster->memory->server($server->id),
@@ -71,7 +71,8 @@ sub _choose_channel ($row, $rows, $servers) {
     for my $channel (@channels) {
         $channel->{on_feed} = index($channel->{user}, FEED_USER) == 0 ? 1 : 0;
         my $source = first { _has_address($_->config, $channel) } $channel->{on_feed} ? () : @$servers;
-        my $known  = first { _is_identified($_->{server_id} ? $_ : $_->{remembered}, $channel, scalar @channels) } @others;
+        my $known =
+            first { _is_identified($_->{server_id} ? $_ : $_->{remembered}, $channel, scalar @channels) } @others;
         $channel->{source} = $source ? $source->id : $known && $known->{id};
     }
     $row->{channel}        = first { $_->{source} } @channels;
@@ -82,8 +83,9 @@ sub _choose_channel ($row, $rows, $servers) {
 sub _has_address ($config, $channel) {
     return 0 if $channel->{port} != $config->{port} && $channel->{port} != ($config->{repl_port} // 0);
     state %resolved;
-    my @names = ($channel->{host}, ($resolved{ $channel->{host} } //= [Regent::Config::addresses_of($channel->{host})])->@*);
-    my %is_own = map { lc() => 1 } grep {defined} @$config{qw(hostname ip repl_host)};
+    my @names =
+        ($channel->{host}, ($resolved{ $channel->{host} } //= [Regent::Config::addresses_of($channel->{host})])->@*);
+    my %is_own = map { lc() => 1 } grep { defined } @$config{qw(hostname ip repl_host)};
     return any { $is_own{ lc() } } @names;
 }
 

@@ -14,7 +14,7 @@ use Regent::Account 'replication_password';
 use Regent::Async qw(failure_of settle_all within);
 use Regent::Decide::Switch 'blockers';
 use Regent::Decide::Topology qw(find_primary is_up);
-use Regent::Error qw(error_text fail);
+use Regent::Error            qw(error_text fail);
 use Regent::Rescue;
 use Regent::Route::Vip;
 
@@ -22,11 +22,14 @@ our @EXPORT_OK = qw(survey identify_process);
 
 async sub survey ($cluster) {
     await $cluster->start_nodes;
-    my $snapshot  = await $cluster->snapshot(patience => 5);
+    my $snapshot = await $cluster->snapshot(patience => 5);
     my ($primary) = find_primary($snapshot);
-    await Future->needs_all(map { _examine($cluster, $snapshot, $_, $primary) } grep { is_up($_) } $snapshot->{servers}->@*);
+    await Future->needs_all(
+        map  { _examine($cluster, $snapshot, $_, $primary) }
+        grep { is_up($_) } $snapshot->{servers}->@*
+    );
     if ($primary && is_up($primary)) {
-        $snapshot->{blockers} = [blockers(await($cluster->server($primary->{id})->activity), 1)];
+        $snapshot->{blockers}       = [blockers(await($cluster->server($primary->{id})->activity), 1)];
         $snapshot->{lacks_password} = await failure_of(replication_password($cluster, $snapshot, $primary->{id}));
     }
     $snapshot->{missing_hooks} = [_missing_hooks($cluster->config)];
@@ -59,19 +62,42 @@ sub _trials ($cluster, $row, $node, $config) {
     my $insist      = sub ($is_fine, $why) { $is_fine ? Future->done : Future->fail("$why\n") };
     return (
         process => $process,
-        kill    => $process->then(sub ($found) { $insist->($found->{can_kill}, 'the SSH user may not signal it') }, sub (@) { Future->done }),
-        boot    => $process->then(sub ($found) { $node->call(boots_read_only => process => $found) })
-            ->on_done(sub ($result) { $row->{boots_read_only} ||= $result->{read_only} })->else_done,
-        $row->{binlog} ? (binlog => $node->call(try_binlog => directories => \@directories, from => $row->{binlog}, server_id => $row->{server_id})) : (),
+        kill    => $process->then(
+            sub ($found) { $insist->($found->{can_kill}, 'the SSH user may not signal it') },
+            sub (@) { Future->done }
+        ),
+        boot => $process->then(sub ($found) {
+            $node->call(boots_read_only => process => $found);
+        })->on_done(sub ($result) {
+            $row->{boots_read_only} ||= $result->{read_only};
+        })->else_done,
+        $row->{binlog}
+        ? (
+            binlog => $node->call(
+                try_binlog => directories => \@directories,
+                from       => $row->{binlog},
+                server_id  => $row->{server_id}
+            )
+            )
+        : (),
         $channel && $channel->{relay} ? (
             relay   => $node->call(try_relay_logs => directory => $row->{relay_dir}, applier => $channel->{relay}),
-            witness => $node->call(probe => $channel->%{qw(host port)}, seconds => 2)->then(sub ($result) { $insist->($result->{answer} ne 'untested', $result->{detail}) }),
-        ) : (),
-        $config->{vip} ? (vip => $node->call(vip_inspect => Regent::Route::Vip::address_of($config))->then(sub ($result) {
-            $row->{has_vip} = $result->{present};
-            $insist->($result->{can_change}, 'the helper does not run as root');
-        })) : (),
-        $config->{self_fence} ? (client => $node->call(find_client => directories => [$config->{client_bindir}, "$row->{basedir}/bin"])) : (),
+            witness => $node->call(probe => $channel->%{qw(host port)}, seconds => 2)->then(sub ($result) {
+                $insist->($result->{answer} ne 'untested', $result->{detail});
+            }),
+            )
+        : (),
+        $config->{vip}
+        ? (
+            vip => $node->call(vip_inspect => Regent::Route::Vip::address_of($config))->then(sub ($result) {
+                $row->{has_vip} = $result->{present};
+                $insist->($result->{can_change}, 'the helper does not run as root');
+            })
+            )
+        : (),
+        $config->{self_fence}
+        ? (client => $node->call(find_client => directories => [$config->{client_bindir}, "$row->{basedir}/bin"]))
+        : (),
     );
 }
 

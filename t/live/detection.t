@@ -2,6 +2,7 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 
+use lib 't/lib';
 use DBI;
 use Test::More;
 use Regent::Test;
@@ -37,7 +38,10 @@ subtest 'a primary that answers with errors is alive' => sub {
     my $box = sandbox(options => { max_connections => 20 });
     my ($primary, @replicas) = $box->databases;
     my $monitor = $box->write_config($box->hook('alert_script'), failure_timeout => 1)->monitor;
-    my $cut_off = sub { $primary->dbh->do("KILL $_") for $primary->column(q{SELECT id FROM information_schema.processlist WHERE user = 'regent'}) };
+    my $cut_off = sub {
+        $primary->dbh->do("KILL $_")
+            for $primary->column(q{SELECT id FROM information_schema.processlist WHERE user = 'regent'});
+    };
 
     $cut_off->();
     wait_until 'the monitor is back', sub { $box->regent('status')->exit_code == 0 };
@@ -48,7 +52,9 @@ subtest 'a primary that answers with errors is alive' => sub {
     outlast_timeout($replicas[0]);
 
     my @crowd;
-    while (my $client = eval { $primary->session('boss', 'app') }) { push @crowd, $client }
+    while (my $client = eval { $primary->session('boss', 'app') }) {
+        push @crowd, $client;
+    }
     $monitor->await_output(qr/alive: .*Too many connections/);
     outlast_timeout($replicas[0]);
     @crowd = ();
@@ -74,14 +80,27 @@ for my $case ([software => 'mariadb', semisync => 1], [software => '8.4', gtid =
         is $record->{verdict}{name}, 'lossless', 'lossless';
         ok Regent::Test::Util::has_ended($primary->pid), 'its process is gone';
         my $winner = $box->database($record->{winner});
-        is_intact($box, writer => $writer, primaries => [$primary, $winner], replicas => [grep { $_ ne $winner } @replicas]);
+        is_intact(
+            $box,
+            writer    => $writer,
+            primaries => [$primary, $winner],
+            replicas  => [grep { $_ ne $winner } @replicas]
+        );
     };
 }
 
 subtest 'with no SSH at all, a GTID cluster still fails over' => sub {
-    my $box = sandbox(software => '8.0', gtid => 1, workers => 4, ssh => 0, semisync => 1, sections => { server3 => { candidate_master => 1 } });
+    my $box = sandbox(
+        software => '8.0',
+        gtid     => 1,
+        workers  => 4,
+        ssh      => 0,
+        semisync => 1,
+        sections => { server3 => { candidate_master => 1 } }
+    );
     my ($primary, $ahead, $candidate) = $box->databases;
-    like $box->regent('check')->stdout, qr/cannot be reached over SSH, so its logs cannot be read/, 'check says what is given up';
+    like $box->regent('check')->stdout, qr/cannot be reached over SSH, so its logs cannot be read/,
+        'check says what is given up';
     my $monitor = $box->write_config(failure_timeout => 2)->monitor;
     my $writer  = $box->writers_everywhere;
     $candidate->sql('STOP SLAVE IO_THREAD');
@@ -100,10 +119,15 @@ subtest 'a primary that is shutting down is waited for' => sub {
     $writer->await_acks(10);
     $primary->shut_down;
     my $record = $box->await_operation('failover');
-    like $monitor->output, qr/stopping: /, 'it was seen stopping';
+    like $monitor->output,                               qr/stopping: /,        'it was seen stopping';
     like $primary->directory->child('error.log')->slurp, qr/Shutdown complete/, 'and was left to finish';
     my $winner = $box->database($record->{winner});
-    is_intact($box, writer => $writer, primaries => [$primary, $winner], replicas => [grep { $_ ne $winner } @replicas]);
+    is_intact(
+        $box,
+        writer    => $writer,
+        primaries => [$primary, $winner],
+        replicas  => [grep { $_ ne $winner } @replicas]
+    );
 };
 
 subtest 'a primary that lacks ackers is stalled, and is not replaced even under ping_type=INSERT' => sub {
@@ -125,11 +149,13 @@ subtest '--observe only says what it would do' => sub {
     my ($primary, @replicas) = $box->databases;
     $box->write_config(map { $box->hook($_) } qw(master_ip_failover_script alert_script report_script));
     my $monitor = $box->start_regent('monitor', '--observe')->await_output(qr/observing/);
-    is $_->value(q{SELECT COALESCE(IS_USED_LOCK('regent'), IS_USED_LOCK('MHA_Master_High_Availability_Monitor'))}), undef, 'no lock' for $box->databases;
+    is $_->value(q{SELECT COALESCE(IS_USED_LOCK('regent'), IS_USED_LOCK('MHA_Master_High_Availability_Monitor'))}),
+        undef, 'no lock'
+        for $box->databases;
     $primary->crash;
     $monitor->await_output(qr/would promote \Q$replicas[0]/)->stop;
     is $_->replication->{Slave_IO_Running}, 'Connecting', 'no change' for @replicas;
-    is scalar($box->hook_calls), 0, 'no hook';
+    is scalar($box->hook_calls),            0,            'no hook';
     ok !-e $box->state_dir, 'no file';
 };
 

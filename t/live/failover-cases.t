@@ -2,6 +2,7 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 
+use lib 't/lib';
 use Test::More;
 use Regent::Test;
 
@@ -27,7 +28,8 @@ subtest 'commits that no replica received are rescued, with GTIDs too; the monit
     is $box->regent('resume')->exit_code, 0, 'resume ends it';
     $box->await_operation(failover => 2);
     is_intact($box, primaries => [$replicas[1]], replicas => [], rows => 30);
-    like $box->regent('history', 'last')->stdout, qr/Timeline:.*open.*Verdict: +lossless/s, 'history shows the steps and the verdict';
+    like $box->regent('history', 'last')->stdout, qr/Timeline:.*open.*Verdict: +lossless/s,
+        'history shows the steps and the verdict';
 };
 
 subtest 'a backlog is applied before the promotion, with progress shown' => sub {
@@ -38,7 +40,9 @@ subtest 'a backlog is applied before the promotion, with progress shown' => sub 
     $blocker->do('FLUSH TABLES WITH READ LOCK');
     $replicas[1]->sql('STOP SLAVE SQL_THREAD');
     insert_rows($primary, 500);
-    wait_until 'all is received', sub { 2 == grep { $_->has_reached($primary, 'received') } @replicas };
+    wait_until 'all is received', sub {
+        2 == grep { $_->has_reached($primary, 'received') } @replicas;
+    };
     $primary->crash;
     $monitor->await_output(qr/has applied up to/);
     ok !$replicas[0]->is_writable, 'the winner stays closed meanwhile';
@@ -63,8 +67,8 @@ for my $ssh (1, 0) {
         $primary->crash;
 
         # With no SSH and no receiver running, there is no second observer, so it takes an operator.
-        if ($ssh) { $box->await_operation('failover') }
-        else      { is $box->regent('failover', '--yes')->exit_code, 10, 'done, unfenced' }
+        if   ($ssh) { $box->await_operation('failover') }
+        else        { is $box->regent('failover', '--yes')->exit_code, 10, 'done, unfenced' }
         is(($box->history)[0]{winner}, "$applied", 'the preferred candidate wins');
         is_intact($box, primaries => [$applied], replicas => [$received], rows => 40);
         is $received->replication->{Using_Gtid}, 'Slave_Pos', 'the replica still uses GTIDs';
@@ -88,11 +92,16 @@ subtest q{the winner's own relay log survives, though both its threads were stop
 
 my %damage = (
     purged => sub ($donor, $first) { unlink $first },
-    holed  => sub ($donor, $first) { $first->edit_raw(sub { substr $_, 2000, 1, ~substr $_, 2000, 1 }) },
+    holed  => sub ($donor, $first) {
+        $first->edit_raw(sub { substr $_, 2000, 1, ~substr $_, 2000, 1 });
+    },
 );
 for my $how (sort keys %damage) {
     subtest "the donor's relay logs are $how" => sub {
-        my $box = sandbox(sections => { server3 => { candidate_master => 1 } }, each => { server2 => { relay_log_purge => 1 } });
+        my $box = sandbox(
+            sections => { server3 => { candidate_master => 1 } },
+            each     => { server2 => { relay_log_purge  => 1 } }
+        );
         my ($primary, $donor, $candidate) = $box->databases;
         like $box->regent('check')->stdout, qr/warning +\Q$donor\E: it purges its relay logs/, 'check warns';
         $donor->sql('SET GLOBAL relay_log_purge = 0');
@@ -158,7 +167,9 @@ for my $what (sort keys %trouble) {
         like $record->{notes}[0], qr/\Q$broken\E is left behind/, 'the replica is named';
         is_intact($box, writer => $writer, primaries => [$primary, $healthy], replicas => []);
 
-        $what eq 'is dead' ? $broken->start : $what eq 'hangs' ? $broken->thaw : $broken->local_sql('DELETE FROM app.writes WHERE id = 0', 'START SLAVE SQL_THREAD');
+              $what eq 'is dead' ? $broken->start
+            : $what eq 'hangs'   ? $broken->thaw
+            :                      $broken->local_sql('DELETE FROM app.writes WHERE id = 0', 'START SLAVE SQL_THREAD');
         is_intact($box, primaries => [$healthy], replicas => [$broken]);
     };
 }
@@ -174,12 +185,12 @@ subtest 'by hand' => sub {
     $primary->crash;
 
     my $plan = $box->regent('failover', '--dry-run', '--json')->json;
-    is $plan->{winner},               "$eligible[0]",       '--dry-run names the winner';
-    is $plan->{passed_over}{$barred}, 'it has no_master=1', 'and the reasons';
+    is $plan->{winner},               "$eligible[0]",                      '--dry-run names the winner';
+    is $plan->{passed_over}{$barred}, 'it has no_master=1',                'and the reasons';
     is $box->regent('failover', '--yes', '--to', 'server2')->exit_code, 1, '--to does not override no_master';
     is $box->regent('failover', { input => "no\n" })->exit_code,        1, 'no means no';
     is $box->regent('failover')->exit_code,                             1, 'and so does silence';
-    is $_->replication->{Slave_IO_Running}, 'Connecting', 'nothing was touched' for $barred, @eligible;
+    is $_->replication->{Slave_IO_Running}, 'Connecting',                  'nothing was touched' for $barred, @eligible;
 
     my $failover = $box->regent('failover', '--to', "$eligible[1]", { input => "yes\n" });
     is $failover->exit_code, 0, 'yes fails over' or diag $failover->output;

@@ -2,6 +2,7 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 
+use lib 't/lib';
 use Regent::Test::Lab;
 use Test::More;
 use Regent::Test;
@@ -9,12 +10,18 @@ use Regent::Test;
 needs('root, iproute2 and nftables', $ENV{REGENT_IN_LAB});
 
 sub lab (%options) {
-    my $box = sandbox(gtid => 1, %options, lab => Regent::Test::Lab->new, settings => { failure_timeout => 2, lock_timeout => 4, ($options{settings} // {})->%* });
+    my $box = sandbox(
+        gtid => 1,
+        %options,
+        lab      => Regent::Test::Lab->new,
+        settings => { failure_timeout => 2, lock_timeout => 4, ($options{settings} // {})->%* }
+    );
     return ($box, $box->lab, $box->databases);
 }
 
 sub isolate ($box, $database) {
-    return $box->lab->cut($database->host, 'both', $box->lab->manager, map { $_->host } grep { $_ ne $database } $box->databases);
+    return $box->lab->cut($database->host, 'both', $box->lab->manager,
+        map { $_->host } grep { $_ ne $database } $box->databases);
 }
 
 sub others ($box, @but) {
@@ -30,15 +37,24 @@ subtest 'cut off from all but its clients, with strict semi-sync' => sub {
     $writer->await_acks(10);
     isolate($box, $primary);
     my $record = $box->await_operation('failover');
-    is_deeply [$record->{fences}[0]{name}, $record->{verdict}{name}], [qw(ackers_frozen lossless)], 'fenced by its ackers, and lossless';
+    is_deeply [$record->{fences}[0]{name}, $record->{verdict}{name}], [qw(ackers_frozen lossless)],
+        'fenced by its ackers, and lossless';
     $lab->heal($primary->host);
     $monitor->await_output(qr/was demoted/);
-    is_intact($box, writer => $writer, primaries => [$primary, $box->database($record->{winner})], replicas => others($box, $primary, $record->{winner}));
+    is_intact(
+        $box,
+        writer    => $writer,
+        primaries => [$primary, $box->database($record->{winner})],
+        replicas  => others($box, $primary, $record->{winner})
+    );
 };
 
 for my $software ('mariadb', '8.4') {
     subtest "$software: cut off, with self_fence=1 and a vip" => sub {
-        my ($box, $lab, $primary) = lab(software => $software, settings => { self_fence => 1, vip => '192.0.2.200/24', vip_interface => 'eth0' });
+        my ($box, $lab, $primary) = lab(
+            software => $software,
+            settings => { self_fence => 1, vip => '192.0.2.200/24', vip_interface => 'eth0' }
+        );
         my $monitor = $box->monitor->await_output(qr/the guard is armed/);
         my $writer  = $box->writers_everywhere;
         $writer->await_acks(10);
@@ -48,8 +64,16 @@ for my $software ('mariadb', '8.4') {
         is $record->{fences}[0]{name}, 'lease_expired', 'the lease is the fence';
         isnt $record->{verdict}{name}, 'lossless',      'which proves nothing';
         $writer->await_acks(10, $winner);
-        is_deeply [$writer->stop->writers], ["$primary", "$winner"], 'the old primary stopped before the new one started';
-        is_deeply [map { scalar grep { $_ eq '192.0.2.200/24' } $lab->addresses($_->host) } $primary, $winner], [0, 1], 'and gave up the address';
+        is_deeply [$writer->stop->writers], ["$primary", "$winner"],
+            'the old primary stopped before the new one started';
+        is_deeply [
+            map {
+                scalar grep { $_ eq '192.0.2.200/24' }
+                    $lab->addresses($_->host)
+            } $primary,
+            $winner
+            ],
+            [0, 1], 'and gave up the address';
     };
 }
 
@@ -68,13 +92,16 @@ subtest 'cut off, with neither' => sub {
     $monitor->await_output(qr/Fence: +unfenced/);
 };
 
-subtest q{the manager's death, freeze or isolation costs a healthy cluster nothing, and the guard undoes its own demotion} => sub {
+subtest
+    q{the manager's death, freeze or isolation costs a healthy cluster nothing, and the guard undoes its own demotion}
+    => sub {
     my ($box, $lab, $primary, @replicas) = lab(settings => { self_fence => 1 });
     my $monitor = $box->monitor->await_output(qr/the guard is armed/);
     my $client  = $primary->session('app', 'app');
     my $id      = 0;
     my $outlast = sub ($what) {
-        ok eval { $client->do('DO SLEEP(6)'); $client->do('INSERT INTO app.writes VALUES (' . --$id . ', NULL)') }, "three leases after $what, one session still writes";
+        ok eval { $client->do('DO SLEEP(6)'); $client->do('INSERT INTO app.writes VALUES (' . --$id . ', NULL)') },
+            "three leases after $what, one session still writes";
     };
     $lab->cut($lab->manager, 'both');
     $outlast->('the manager was cut off');
@@ -87,14 +114,16 @@ subtest q{the manager's death, freeze or isolation costs a healthy cluster nothi
     is scalar($box->history), 0, 'there was no operation';
 
     $lab->cut($primary->host, 'both', map { $_->host } @replicas);
-    ok wait_until('the guard closes it', sub { !$primary->is_writable }), 'without its replicas too, the primary closes';
+    ok wait_until('the guard closes it', sub { !$primary->is_writable }),
+        'without its replicas too, the primary closes';
     $lab->heal($primary->host);
     ok wait_until('the guard reopens it', sub { $primary->is_writable }), 'and reopens when they follow again';
     is_intact($box, primaries => [$primary], replicas => \@replicas, rows => 3);
-};
+    };
 
 subtest 'the abandoned half never gets the address or a hook call' => sub {
-    my ($box, $lab, $primary, $stray, @rest) = lab(size => 4, settings => { vip => '192.0.2.201/24', vip_interface => 'eth0', failover_cooldown => 0 });
+    my ($box, $lab, $primary, $stray, @rest) =
+        lab(size => 4, settings => { vip => '192.0.2.201/24', vip_interface => 'eth0', failover_cooldown => 0 });
     my $monitor = $box->write_config($box->hook('master_ip_failover_script'))->monitor;
     $lab->cut($_->host, 'both', $lab->manager, map { $_->host } @rest) for $primary, $stray;
     my $winner = $box->database($box->await_operation('failover')->{winner});
@@ -109,14 +138,27 @@ subtest 'the abandoned half never gets the address or a hook call' => sub {
     $monitor->await_output(qr/\Q$primary\E cannot be reached/);
     $winner->value('SELECT SLEEP(3)');
     is scalar($box->history('failover')), 1, 'there is no second failover';
-    is scalar(grep { "@$_" !~ /--command=status .*_host=\Q${\ $winner->ip}\E / } ($box->hook_calls)[$calls .. $box->hook_calls - 1]), 0, 'hooks name only the primary';
-    is_deeply [grep { grep {/\.201\//} $lab->addresses($_->host) } $box->databases], [$winner], 'only it has the address';
+    is
+        scalar(grep { "@$_" !~ /--command=status .*_host=\Q${\ $winner->ip}\E / }
+            ($box->hook_calls)[$calls .. $box->hook_calls - 1]), 0, 'hooks name only the primary';
+    is_deeply [
+        grep {
+            grep { /\.201\// }
+                $lab->addresses($_->host)
+        } $box->databases
+        ],
+        [$winner], 'only it has the address';
     ok !$stray->is_writable && !$stray->follows($winner), 'the diverged replica is neither opened nor attached';
 };
 
 for my $vip ('192.0.2.202/24', '2001:db8::202/64') {
     subtest "clients follow the vip $vip through a switch and a power cut" => sub {
-        my ($box, $lab, $first, $second) = lab(semisync => 1, options => { bind_address => '*' }, port => 3306, settings => { vip => $vip, vip_interface => 'eth0' });
+        my ($box, $lab, $first, $second) = lab(
+            semisync => 1,
+            options  => { bind_address => '*' },
+            port     => 3306,
+            settings => { vip => $vip, vip_interface => 'eth0' }
+        );
         my $monitor = $box->monitor;
         my $address = $vip =~ s{(.*)/.*}{index($1, ':') < 0 ? "$1:3306" : "[$1]:3306"}er;
         my $writer  = Regent::Test::Writer->start($box->directory, [[$address]], timeout => 1);
@@ -127,7 +169,13 @@ for my $vip ('192.0.2.202/24', '2001:db8::202/64') {
         my $winner = $box->database($box->await_operation('failover')->{winner});
         $writer->await_acks(10);
         is scalar($writer->stop->missing_on($winner)), 0, 'every acknowledged write is on the third primary';
-        is_deeply [grep { $_ ne $second && grep { $_ eq $vip } $lab->addresses($_->host) } $box->databases], [$winner], 'which has the address';
+        is_deeply [
+            grep {
+                $_ ne $second && grep { $_ eq $vip }
+                    $lab->addresses($_->host)
+            } $box->databases
+            ],
+            [$winner], 'which has the address';
     };
 }
 
@@ -135,7 +183,8 @@ subtest 'a witness that cannot resolve the primary is no witness' => sub {
     my ($box, $lab, $primary, $replica) = lab(size => 2);
     $replica->sql('STOP SLAVE', q{CHANGE MASTER TO MASTER_HOST = 'primary.invalid'}, 'START SLAVE');
     $box->sections->{server1} = { repl_host => 'primary.invalid' };
-    like $box->write_config->regent('check')->stdout, qr/error +\Q$replica\E: its host cannot test the primary.*cannot resolve/, 'check finds it first';
+    like $box->write_config->regent('check')->stdout,
+        qr/error +\Q$replica\E: its host cannot test the primary.*cannot resolve/, 'check finds it first';
     my $monitor = $box->monitor;
     $lab->cut($primary->host, 'both', $lab->manager);
     $monitor->await_output(qr/unknown: .*no second observer/);
@@ -150,7 +199,7 @@ subtest 'a full disk' => sub {
     Regent::Test::Util::run_or_die(qw(mount -t tmpfs -o size=2m none), $disk);
     $primary->shut_down;
     $_->move($disk->child($_->basename)) for $primary->datadir->children(qr/\Abin\./);
-    $disk->child('bin.index')->edit(sub {s{^\./}{$disk/}mg});
+    $disk->child('bin.index')->edit(sub { s{^\./}{$disk/}mg });
     $primary->start(log_bin => "$disk/bin")->local_sql('GRANT ALL ON infra.* TO regent', 'SET GLOBAL read_only = 0');
     $box->await_replicas($primary, @replicas);
 

@@ -2,6 +2,7 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 
+use lib 't/lib';
 use Test::More;
 use Regent::Test;
 
@@ -12,8 +13,12 @@ sub roles ($box) {
 }
 
 sub is_as_configured ($box, $primary, @replicas) {
-    is $_->value('SELECT @@rpl_semi_sync_master_enabled'), $_ == $primary ? 1 : 0, "semi-sync on $_ is as its role needs" for $box->databases;
-    is_deeply [$_->replication->@{qw(Master_User Using_Gtid Connect_Retry)}], ['repl', $box->gtid ? 'Slave_Pos' : 'No', 1], "$_ has its channel settings" for @replicas;
+    is $_->value('SELECT @@rpl_semi_sync_master_enabled'), $_ == $primary ? 1 : 0,
+        "semi-sync on $_ is as its role needs"
+        for $box->databases;
+    is_deeply [$_->replication->@{qw(Master_User Using_Gtid Connect_Retry)}],
+        ['repl', $box->gtid ? 'Slave_Pos' : 'No', 1], "$_ has its channel settings"
+        for @replicas;
     return;
 }
 
@@ -32,7 +37,12 @@ subtest 'the manager is killed after each step of a failover' => sub {
         $monitor = $box->start_regent('monitor')->await_output(qr/failover from \Q$primary\E to \S+: done/);
         my ($winner) = grep { $_->is_writable } @replicas;
         $primary->start;
-        is_intact($box, writer => $writer, primaries => [$primary, $winner], replicas => [grep { $_ ne $winner } $box->databases]);
+        is_intact(
+            $box,
+            writer    => $writer,
+            primaries => [$primary, $winner],
+            replicas  => [grep { $_ ne $winner } $box->databases]
+        );
         is_as_configured($box, roles($box));
         $monitor->stop;
     }
@@ -44,12 +54,21 @@ subtest 'the manager is killed after each step of a switch' => sub {
         my ($old, $new) = roles($box);
         my $writer = $box->writer;
         $writer->await_acks(5);
-        is $box->regent('switch', '--yes', '--to', "$new", { fault => "KILL,$step" })->exit_code, -1, "killed after $step";
+        is $box->regent('switch', '--yes', '--to', "$new", { fault => "KILL,$step" })->exit_code, -1,
+            "killed after $step";
 
         my $is_finished = $step =~ /promote|open|retire|repoint/;
-        my $monitor     = $box->start_regent('monitor')->await_output($is_finished ? qr/switch from .*: done/ : $step eq 'prepare' ? qr/watching/ : qr/switch of .*: undone/);
-        my @primaries   = ($old, $is_finished ? $new : ());
-        is_intact($box, writer => $writer, primaries => \@primaries, replicas => [grep { $_ ne $primaries[-1] } $box->databases]);
+        my $monitor =
+            $box->start_regent('monitor')
+            ->await_output(
+            $is_finished ? qr/switch from .*: done/ : $step eq 'prepare' ? qr/watching/ : qr/switch of .*: undone/);
+        my @primaries = ($old, $is_finished ? $new : ());
+        is_intact(
+            $box,
+            writer    => $writer,
+            primaries => \@primaries,
+            replicas  => [grep { $_ ne $primaries[-1] } $box->databases]
+        );
         is_as_configured($box, roles($box));
         $monitor->stop;
     }
@@ -74,7 +93,8 @@ subtest 'a manager that was paused, and overtaken, changes nothing when it wakes
 
     $box->name('other');
     $box->sections->{server3} = { candidate_master => 1 };
-    my $successor = $box->write_config->start_regent('monitor')->await_output(qr/another Regent manager holds the lock; standing by/);
+    my $successor = $box->write_config->start_regent('monitor')
+        ->await_output(qr/another Regent manager holds the lock; standing by/);
     $primary->crash;
     wait_until 'the first manager is frozen', sub { $sleeper->is_frozen };
     is $box->await_operation('failover')->{winner}, "$winner", 'the second manager takes over';
@@ -83,7 +103,8 @@ subtest 'a manager that was paused, and overtaken, changes nothing when it wakes
     $sleeper->signal('CONT')->await_output(qr/standing by/);
     $successor->stop;
     is $sleeper->exit_code, 20, 'once it has the lock again, the first finds that its journal does not match';
-    is scalar(grep { "@$_" !~ /--command=status/ } ($box->hook_calls)[$calls .. $box->hook_calls - 1]), 0, 'it called no hook';
+    is scalar(grep { "@$_" !~ /--command=status/ } ($box->hook_calls)[$calls .. $box->hook_calls - 1]), 0,
+        'it called no hook';
     insert_rows($winner, 3);
     is_intact($box, primaries => [$winner], replicas => [$first_choice], rows => 3);
 };

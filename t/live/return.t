@@ -2,6 +2,7 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 
+use lib 't/lib';
 use Test::More;
 use Regent::Test;
 
@@ -21,7 +22,8 @@ for my $case ([software => 'mariadb'], [software => '8.0'], [software => '8.4', 
         $monitor->await_output(qr/is back, writable, and was demoted/);
         is $box->await_operation('rejoin')->{outcome}, 'done', 'rejoined';
         is_intact($box, primaries => [$winner], replicas => [$primary, $other], rows => 20);
-        like $box->regent('rejoin', "$winner", '--yes')->output, qr/is the primary/, 'the current primary is never rejoined';
+        like $box->regent('rejoin', "$winner", '--yes')->output, qr/is the primary/,
+            'the current primary is never rejoined';
     };
 }
 
@@ -52,14 +54,18 @@ for my $case ([software => 'mariadb', gtid => 1], [software => '8.4', gtid => 1]
         my $writer  = Regent::Test::Writer->start($box->directory, [([$primary]) x 4]);
         $writer->await_acks(10);
         $_->sql('STOP SLAVE IO_THREAD') for @replicas;
-        wait_until 'all writers wait', sub { 4 == $primary->value(q{SELECT COUNT(*) FROM information_schema.processlist WHERE user = 'app' AND time >= 1}) };
+        wait_until 'all writers wait', sub {
+            4 == $primary->value(
+                q{SELECT COUNT(*) FROM information_schema.processlist WHERE user = 'app' AND time >= 1});
+        };
         $primary->host->stop_sshd;
         $primary->freeze;
         my $record = $box->await_operation('failover');
         is $record->{fences}[0]{name}, 'ackers_frozen', 'it is fenced by its ackers';
         $primary->thaw;
         $monitor->await_output(qr/is back, writable, and was demoted/);
-        is scalar($writer->stop->missing_on($box->database($record->{winner}))), 0, 'no client was told of a write that the new primary lacks';
+        is scalar($writer->stop->missing_on($box->database($record->{winner}))), 0,
+            'no client was told of a write that the new primary lacks';
         ok !$primary->is_writable, 'it is read-only';
     };
 }
@@ -70,7 +76,9 @@ subtest 'a MariaDB primary whose recovery cut its binlog fetches its own transac
     my $monitor = $box->monitor;
     $_->sql('STOP SLAVE IO_THREAD') for $winner, $other;
     my $writer = Regent::Test::Writer->start($box->directory, [[$primary]]);
-    wait_until 'the commit waits', sub { $primary->value(q{SELECT COUNT(*) FROM information_schema.processlist WHERE state LIKE '%semi-sync%ACK%'}) };
+    wait_until 'the commit waits', sub {
+        $primary->value(q{SELECT COUNT(*) FROM information_schema.processlist WHERE state LIKE '%semi-sync%ACK%'});
+    };
     $primary->crash;
     $writer->stop;
     $box->await_operation('failover');
@@ -83,7 +91,13 @@ subtest 'a MariaDB primary whose recovery cut its binlog fetches its own transac
 };
 
 subtest 'within failover_grace, a restart in place is reopened, with its semi-sync' => sub {
-    my $box = sandbox(software => '8.4', gtid => 1, semisync => 1, boots_writable => 1, settings => { failover_grace => 120, boot_read_only => 1 });
+    my $box = sandbox(
+        software       => '8.4',
+        gtid           => 1,
+        semisync       => 1,
+        boots_writable => 1,
+        settings       => { failover_grace => 120, boot_read_only => 1 }
+    );
     my ($primary, @replicas) = $box->databases;
     $_->sql('SET GLOBAL read_only = 1') for @replicas;
     my $monitor = $box->monitor;
@@ -92,13 +106,15 @@ subtest 'within failover_grace, a restart in place is reopened, with its semi-sy
     $writer->await_acks(10);
     $primary->crash;
     $primary->start;
-    is $box->await_operation('reopen')->{outcome},                          'done', 'it booted read-only, and was reopened';
-    is $primary->value(q{SHOW STATUS LIKE 'Rpl_semi_sync_master_status'}), 'ON',   'semi-sync is on again';
+    is $box->await_operation('reopen')->{outcome}, 'done', 'it booted read-only, and was reopened';
+    is $primary->value(q{SHOW STATUS LIKE 'Rpl_semi_sync_master_status'}), 'ON', 'semi-sync is on again';
     is_intact($box, writer => $writer, primaries => [$primary], replicas => \@replicas);
 
     $box->write_config(boot_read_only => 0);
     $monitor->signal('HUP');
-    ok wait_until('it is taken away', sub { !$primary->value('SELECT COUNT(*) FROM performance_schema.persisted_variables') }), 'boot_read_only=0 undoes it';
+    ok wait_until('it is taken away',
+        sub { !$primary->value('SELECT COUNT(*) FROM performance_schema.persisted_variables') }),
+        'boot_read_only=0 undoes it';
 };
 
 subtest 'a primary that restarts with a shorter binlog is not reopened' => sub {

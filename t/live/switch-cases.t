@@ -2,6 +2,7 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 
+use lib 't/lib';
 use DBI;
 use IO::Select;
 use Test::More;
@@ -16,7 +17,8 @@ sub is_as_before ($box, $switch, $reason) {
     is $switch->exit_code, 1, 'the switch exits 1';
     like $switch->output, $reason, 'and says why';
     is waiting_on($primary), 0, 'no statement is left waiting';
-    $primary->session('boss', 'app')->do('INSERT INTO app.writes SELECT COALESCE(MIN(id), 0) - 1000, NULL FROM app.writes');
+    $primary->session('boss', 'app')
+        ->do('INSERT INTO app.writes SELECT COALESCE(MIN(id), 0) - 1000, NULL FROM app.writes');
     ok $primary->is_writable, 'the primary is writable, for a privileged account too';
     return;
 }
@@ -37,10 +39,13 @@ for my $software ('mariadb', '8.4') {
         my $switch = $box->start_regent('switch', '--yes', { fault => 'STOP,prepare' });
         wait_until 'the checks are over', sub { $switch->is_frozen };
         $client->do('UPDATE app.other SET id = 2 WHERE SLEEP(600) = 0', { async => 1 });
-        wait_until 'it runs', sub { $primary->value(q{SELECT COUNT(*) FROM information_schema.processlist WHERE state = 'User sleep'}) };
+        wait_until 'it runs',
+            sub { $primary->value(q{SELECT COUNT(*) FROM information_schema.processlist WHERE state = 'User sleep'}) };
         is_as_before($box, $switch->signal('CONT'), qr/running writes did not finish within switch_timeout/);
         $writer->await_acks(3, $primary);
-        like $box->regent('check')->stdout, qr/a switch would wait for long write: session \d+, app from localhost, \d+ s: UPDATE app\.other/, 'check shows it';
+        like $box->regent('check')->stdout,
+            qr/a switch would wait for long write: session \d+, app from localhost, \d+ s: UPDATE app\.other/,
+            'check shows it';
         $primary->dbh->do("KILL $client->{mysql_thread_id}");
         ok !eval { $client->mysql_async_result }, 'the long statement is ended';
 
@@ -50,12 +55,14 @@ for my $software ('mariadb', '8.4') {
         $brake->do('LOCK TABLES app.other READ');
         $primary->sql('INSERT INTO app.other VALUES (3)');
         is_as_before($box, $switch->signal('CONT'), qr/did not catch up within switch_timeout/);
-        like $box->regent('switch', '--yes', '--wait', 0)->output, qr/held up by:\s+lag: /, 'a lagging candidate is refused beforehand';
+        like $box->regent('switch', '--yes', '--wait', 0)->output, qr/held up by:\s+lag: /,
+            'a lagging candidate is refused beforehand';
         $brake->disconnect;
 
         $box->write_config($box->hook('master_ip_online_change_script', '[ "$1" = --command=start ]'));
         is_as_before($box, $box->regent('switch', '--yes'), qr/master_ip_online_change_script exited with 1/);
-        like "@{ ($box->hook_calls)[-1] }", qr/--command=start .*--new_master_port=${\ $primary->port}/, 'the stop hook is undone with a start for the old primary';
+        like "@{ ($box->hook_calls)[-1] }", qr/--command=start .*--new_master_port=${\ $primary->port}/,
+            'the stop hook is undone with a start for the old primary';
 
         $box->write_config(master_ip_online_change_script => undef);
         $switch = $box->start_regent('switch', '--yes', { fault => 'INT,block' });
@@ -64,17 +71,24 @@ for my $software ('mariadb', '8.4') {
 
         $client = $primary->session('app', 'app');
         $client->do($_) for 'BEGIN', 'INSERT INTO app.other VALUES (4)';
-        wait_until 'the transaction is old enough', sub { $box->regent('switch', '--dry-run')->stdout =~ /open transaction: session \d+, app from localhost/ };
-        is $box->regent('switch', '--yes', '--kill-blockers')->exit_code, 0, '--kill-blockers gets past an open transaction';
+        wait_until 'the transaction is old enough',
+            sub { $box->regent('switch', '--dry-run')->stdout =~ /open transaction: session \d+, app from localhost/ };
+        is $box->regent('switch', '--yes', '--kill-blockers')->exit_code, 0,
+            '--kill-blockers gets past an open transaction';
         is_intact($box, writer => $writer, primaries => [$primary, $candidate], replicas => [$primary, $other]);
     };
 
-    subtest "$software: a writer with every privilege reconnects as fast as it can, and another hammers the candidate" => sub {
+    subtest
+        "$software: a writer with every privilege reconnects as fast as it can, and another hammers the candidate" =>
+        sub {
         my $box = sandbox(software => $software, semisync => 1);
         my ($primary, $candidate, $other) = $box->databases;
         my $address = $box->directory->child('address');
         $address->spew("$primary");
-        $box->write_config($box->hook('master_ip_online_change_script', qq{[ "\$1" = --command=stop ] || { printf $candidate > $address.new; mv $address.new $address; }}));
+        $box->write_config($box->hook(
+            'master_ip_online_change_script',
+            qq{[ "\$1" = --command=stop ] || { printf $candidate > $address.new; mv $address.new $address; }}
+        ));
         my $boss   = $box->writer(3, user => 'boss', address_file => $address, reconnect => 1, pause => 0, retry => 0);
         my $hammer = Regent::Test::Writer->start($box->directory, [[$candidate]], pause => 0, retry => 0);
         $boss->await_acks(20);
@@ -83,15 +97,16 @@ for my $software ('mariadb', '8.4') {
         $hammer->await_acks(5);
         is scalar($hammer->stop->missing_on($candidate)), 0, 'the early writes on the candidate are kept';
         is_intact($box, writer => $boss, primaries => [$primary, $candidate], replicas => [$primary, $other]);
-    };
+        };
 }
 
 subtest '500 clients that reconnect at once' => sub {
     my $box = sandbox(gtid => 1, options => { max_connections => 1200 });
     my ($primary, $candidate, $other) = $box->databases;
     my $writer = $box->writer(2);
-    my $dial   = sub { DBI->connect('dbi:mysql:host=127.0.0.1;port=' . $primary->port, 'app', 'app', { PrintError => 0 }) };
-    my @crowd  = map { $dial->() } 1 .. 500;
+    my $dial =
+        sub { DBI->connect('dbi:mysql:host=127.0.0.1;port=' . $primary->port, 'app', 'app', { PrintError => 0 }) };
+    my @crowd = map { $dial->() } 1 .. 500;
     my ($switch, $reconnects, $id) = ($box->start_regent('switch', '--yes'), 0, 0);
     local $SIG{PIPE} = 'IGNORE';
     my $round = sub {
@@ -112,13 +127,15 @@ subtest 'through a monitor, now and on a schedule' => sub {
     my $monitor = $box->monitor;
     my $writer  = $box->writer;
 
-    like $box->regent('switch', '--yes', '--at', '+1h', { env => { TZ => 'XYZ-3' } })->stdout, qr/Scheduled a switch .* XYZ \(UTC\+0300\)/, 'the time is echoed with its zone';
+    like $box->regent('switch', '--yes', '--at', '+1h', { env => { TZ => 'XYZ-3' } })->stdout,
+        qr/Scheduled a switch .* XYZ \(UTC\+0300\)/, 'the time is echoed with its zone';
     like $box->regent('switch', '--cancel')->stdout, qr/Cancelled/, '--cancel removes it';
-    unlike $box->regent('status')->stdout, qr/Scheduled/, 'from status too';
+    unlike $box->regent('status')->stdout,           qr/Scheduled/, 'from status too';
 
     $box->regent('switch', '--yes', '--at', '+1h');
     my $switch = $box->regent('switch', { input => "yes\n" });
-    like $switch->stdout, qr/^block .*^open .*writes were blocked for \d/ms, 'the steps are shown as the monitor takes them';
+    like $switch->stdout, qr/^block .*^open .*writes were blocked for \d/ms,
+        'the steps are shown as the monitor takes them';
     $monitor->await_output(qr/is dropped: the primary is now \Q$second/);
     like $monitor->output, qr/watching \Q$second/, 'the monitor watches the new primary';
 
@@ -130,10 +147,12 @@ subtest 'through a monitor, now and on a schedule' => sub {
     $box->regent('resume');
     is $box->await_operation(switch => 2)->{outcome}, 'done', 'and is carried out';
     is_intact($box, writer => $writer, primaries => [$first, $second, $third], replicas => [$first, $second]);
-    is_deeply [map { $_->{winner} } $box->regent('history', '--json')->json->{operations}->@*], ["$second", "$third"], 'history lists both';
+    is_deeply [map { $_->{winner} } $box->regent('history', '--json')->json->{operations}->@*], ["$second", "$third"],
+        'history lists both';
 
     $monitor->stop;
-    $box->state_dir->child('state.json')->edit_raw(sub { s/"schedule":null/"schedule":{"at":1000,"primary":"$third"}/ });
+    $box->state_dir->child('state.json')
+        ->edit_raw(sub { s/"schedule":null/"schedule":{"at":1000,"primary":"$third"}/ });
     $box->monitor->await_output(qr/is dropped: it is long overdue/);
 };
 

@@ -41,30 +41,48 @@ sub examine ($cluster) {
 }
 
 sub _without_primary ($survey, $why) {
-    return { severity => 'error', code => 'no_primary', server => undef, text => "cannot tell which server is the primary: $why",
-        remedy => 'List the primary and its replicas in the config, and leave only the primary writable.' },
-        map { { severity => 'error', code => 'unreachable', server => $_->{id}, text => "it cannot be reached: $_->{error}",
-            remedy => 'Check hostname, port, user and password.' } } grep { !is_up($_) } $survey->{servers}->@*;
+    return {
+        severity => 'error',
+        code     => 'no_primary',
+        server   => undef,
+        text     => "cannot tell which server is the primary: $why",
+        remedy   => 'List the primary and its replicas in the config, and leave only the primary writable.'
+        },
+        map { {
+        severity => 'error',
+        code     => 'unreachable',
+        server   => $_->{id},
+        text     => "it cannot be reached: $_->{error}",
+        remedy   => 'Check hostname, port, user and password.'
+        } } grep { !is_up($_) } $survey->{servers}->@*;
 }
 
 sub _about_config ($config) {
     my $unused = $config->unused;
-    return map({ { severity => 'warning', code => 'config', server => undef, text => $_, remedy => '' } } $config->warnings->@*),
-        map { { severity => 'note', code => 'unused_parameter', server => undef, text => "$_ is not needed: $unused->{$_}", remedy => 'It may be removed.' } }
+    return
+        map({ { severity => 'warning', code => 'config', server => undef, text => $_, remedy => '' } }
+        $config->warnings->@*), map { {
+        severity => 'note',
+        code     => 'unused_parameter',
+        server   => undef,
+        text     => "$_ is not needed: $unused->{$_}",
+        remedy   => 'It may be removed.'
+        } }
         sort keys %$unused;
 }
 
 sub _lines ($result) {
-    my @lines = map {
-        (sprintf('%-7s  %s%s', $_->{severity}, $_->{server} ? "$_->{server}: " : '', $_->{text}), $_->{remedy} ? "         $_->{remedy}" : ())
-    } $result->{findings}->@*;
+    my @lines = map { (
+        sprintf('%-7s  %s%s', $_->{severity}, $_->{server} ? "$_->{server}: " : '', $_->{text}),
+        $_->{remedy} ? "         $_->{remedy}" : ()
+    ) } $result->{findings}->@*;
     return @lines if !$result->{primary};
     my ($outlook, $why) = @$result{qw(outlook passed_over)};
     my @summary = (
         Primary => $result->{primary},
         Promote => $result->{winner} ? "$result->{winner}: $result->{reason}" : 'nobody',
         map({ (Not => "$_: $why->{$_}") } sort keys %$why),
-        Fences => join(', ', map {tr/_/ /r} $result->{fences}->@*) || 'none',
+        Fences => join(', ', map { tr/_/ /r } $result->{fences}->@*) || 'none',
         map { (ucfirst tr/_/ /r => $outlook->{$_}) } $outlook ? qw(detection crash power_cut partition) : (),
     );
     push @lines, '' if @lines;

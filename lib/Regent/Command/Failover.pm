@@ -11,7 +11,7 @@ sub changes_cluster ($self) { return 1 }
 
 sub run ($self) {
     return $self->operate(
-        sub ($plan) {"Fail over from $plan->{primary} to $plan->{winner}?"},
+        sub ($plan) { "Fail over from $plan->{primary} to $plan->{winner}?" },
         action      => 'failover',
         to          => $self->server_id($self->option('to')),
         accept_loss => $self->option('accept-loss'),

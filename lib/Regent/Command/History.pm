@@ -22,11 +22,15 @@ sub run ($self, $id = undef) {
         $self->print_result($record, report_subject($cluster->name, $record), report_lines($record));
         return 0;
     }
-    my @rows = map {
-        [@$_{qw(id kind)}, $_->{server} // $_->{primary}, $_->{opened} ? $_->{winner} : $_->{server} ? $_->{primary} : '-',
-            sprintf('%.3f s', $_->{seconds}), $_->{outcome}, $_->{verdict} ? $_->{verdict}{name} : '-']
-    } @records;
-    $self->print_result({ operations => \@records }, @rows ? table(['ID (UTC)', qw(Kind From To Took Outcome Verdict)], @rows) : 'No operations yet.');
+    my @rows = map { [
+        @$_{qw(id kind)},
+        $_->{server} // $_->{primary},
+        $_->{opened} ? $_->{winner} : $_->{server} ? $_->{primary} : '-',
+        sprintf('%.3f s', $_->{seconds}),
+        $_->{outcome}, $_->{verdict} ? $_->{verdict}{name} : '-'
+    ] } @records;
+    $self->print_result({ operations => \@records },
+        @rows ? table(['ID (UTC)', qw(Kind From To Took Outcome Verdict)], @rows) : 'No operations yet.');
     return 0;
 }
 

@@ -11,7 +11,8 @@ use Regent::Service::Monitor;
 sub flags ($self) { return 'observe' }
 
 sub run ($self) {
-    return Regent::Service::Monitor->new(config => $self->config, policy => { observe => $self->option('observe') })->run->get;
+    return Regent::Service::Monitor->new(config => $self->config, policy => { observe => $self->option('observe') })
+        ->run->get;
 }
 
 1;

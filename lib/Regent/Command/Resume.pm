@@ -10,7 +10,8 @@ sub flags ($self) { return qw(yes|y dry-run json) }
 
 sub run ($self) {
     my $result = $self->request(action => 'resume', dry_run => $self->option('dry-run'));
-    $self->print_result($result, $self->option('dry-run') ? 'Would end any pause and cooldown.' : 'Resumed: no pause or cooldown is in force.');
+    $self->print_result($result,
+        $self->option('dry-run') ? 'Would end any pause and cooldown.' : 'Resumed: no pause or cooldown is in force.');
     return 0;
 }
 

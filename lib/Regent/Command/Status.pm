@@ -32,26 +32,46 @@ async sub status ($self, $config) {
     await $cluster->memory->load;
     $status = status_of(await $cluster->snapshot(patience => 3));
     my $journal = await $cluster->store->get('journal');
-    unshift $status->{blockers}->@*, { code => 'unfinished', text => "the $journal->{kind} $journal->{id} is unfinished; a monitor finishes or undoes it" } if $journal;
+    unshift $status->{blockers}->@*,
+        {
+        code => 'unfinished',
+        text => "the $journal->{kind} $journal->{id} is unfinished; a monitor finishes or undoes it"
+        }
+        if $journal;
     $cluster->shut_down;
-    return { %$status, cluster => $config->name, ok => boolean(0), monitor => { state => $monitor ? 'not answering' : 'not running' } };
+    return {
+        %$status,
+        cluster => $config->name,
+        ok      => boolean(0),
+        monitor => { state => $monitor ? 'not answering' : 'not running' }
+    };
 }
 
 sub _lines ($status) {
     my ($monitor, $schedule) = @$status{qw(monitor schedule)};
-    my @rows = map {
-        [@$_{qw(id role state)}, $_->{position} // '-', defined $_->{lag} ? "$_->{lag} s" : '-', $_->{semisync} // '-', join ', ', $_->{notes}->@*]
-    } $status->{servers}->@*;
+    my @rows = map { [
+        @$_{qw(id role state)},
+        $_->{position} // '-',
+        defined $_->{lag} ? "$_->{lag} s" : '-',
+        $_->{semisync} // '-',
+        join ', ', $_->{notes}->@*
+    ] } $status->{servers}->@*;
     return (
         table([qw(Server Role State Position Lag Semi-sync Notes)], @rows),
         '',
-        "Monitor:   $monitor->{state}" . ($monitor->{step} ? ", step $monitor->{step}" : '') . ($monitor->{pid} ? " (pid $monitor->{pid})" : '')
-            . ($monitor->{guard} ? ', guard armed' : ''),
+        "Monitor:   $monitor->{state}"
+            . ($monitor->{step}  ? ", step $monitor->{step}" : '')
+            . ($monitor->{pid}   ? " (pid $monitor->{pid})"  : '')
+            . ($monitor->{guard} ? ', guard armed'           : ''),
         $monitor->{diagnosis} ? "Primary:   $monitor->{diagnosis}{name}: $monitor->{diagnosis}{reason}" : (),
-        $status->{blockers}->@* ? () : "Failover:  would promote $status->{candidate}" . ($monitor->{pid} ? '' : ', if a monitor were running'),
-        map({"Blocked:   $_->{text}"} $status->{blockers}->@*),
-        map({"Blocked if the primary's host is lost: $_->{text}"} $status->{host_loss_blockers}->@*),
-        $schedule ? 'Scheduled: a switch' . ($schedule->{to} ? " to $schedule->{to}" : '') . ' at ' . time_text($schedule->{at}) : (),
+        $status->{blockers}->@*
+        ? ()
+        : "Failover:  would promote $status->{candidate}" . ($monitor->{pid} ? '' : ', if a monitor were running'),
+        map({ "Blocked:   $_->{text}" } $status->{blockers}->@*),
+        map({ "Blocked if the primary's host is lost: $_->{text}" } $status->{host_loss_blockers}->@*),
+        $schedule
+        ? 'Scheduled: a switch' . ($schedule->{to} ? " to $schedule->{to}" : '') . ' at ' . time_text($schedule->{at})
+        : (),
     );
 }
 

@@ -16,15 +16,20 @@ sub flags           ($self) { return qw(to=s at=s cancel kill-blockers wait=s ye
 sub changes_cluster ($self) { return !defined $self->option('at') && !$self->option('cancel') }
 
 sub run ($self) {
-    fail(usage => '--cancel takes neither --at nor --to') if $self->option('cancel') && grep { defined $self->option($_) } qw(at to);
-    return $self->_cancel                                 if $self->option('cancel');
+    fail(usage => '--cancel takes neither --at nor --to')
+        if $self->option('cancel') && grep { defined $self->option($_) } qw(at to);
+    return $self->_cancel if $self->option('cancel');
     my %switch = (
         to            => $self->server_id($self->option('to')),
         kill_blockers => $self->option('kill-blockers'),
         wait          => duration('--wait', $self->option('wait')),
     );
     return $self->_schedule(%switch) if defined $self->option('at');
-    return $self->operate(sub ($plan) {"Switch from $plan->{primary} to $plan->{winner}?"}, action => 'switch', %switch);
+    return $self->operate(
+        sub ($plan) { "Switch from $plan->{primary} to $plan->{winner}?" },
+        action => 'switch',
+        %switch
+    );
 }
 
 sub _schedule ($self, %switch) {
@@ -34,21 +39,32 @@ sub _schedule ($self, %switch) {
         $self->print_result($plan, plan_lines($plan));
         return 1;
     }
-    fail(refused => q{a scheduled switch is carried out by the monitor, and none is running. Start 'regent monitor' first})
+    fail(refused =>
+            q{a scheduled switch is carried out by the monitor, and none is running. Start 'regent monitor' first})
         if !Regent::Service::Control->reach($self->config->state_directory);
 
     my $what = "from $plan->{primary} to " . ($switch{to} // 'the best replica then') . ' at ' . time_text($at);
     $self->confirm("Switch $what?", plan_lines($plan)) if !$self->option('yes') && !$self->option('dry-run');
-    my $result = $self->request(action => 'schedule', schedule => { %switch, at => $at, primary => $plan->{primary} }, dry_run => $self->option('dry-run'));
-    $self->print_result($result, ($self->option('dry-run') ? 'Would schedule' : 'Scheduled') . " a switch $what.",
-        $result->{previous} ? 'It replaces the one at ' . time_text($result->{previous}{at}) . '.' : ());
+    my $result = $self->request(
+        action   => 'schedule',
+        schedule => { %switch, at => $at, primary => $plan->{primary} },
+        dry_run  => $self->option('dry-run')
+    );
+    $self->print_result(
+        $result,
+        ($self->option('dry-run') ? 'Would schedule' : 'Scheduled') . " a switch $what.",
+        $result->{previous} ? 'It replaces the one at ' . time_text($result->{previous}{at}) . '.' : ()
+    );
     return 0;
 }
 
 sub _cancel ($self) {
     my $result = $self->request(action => 'schedule', schedule => undef, dry_run => $self->option('dry-run'));
     my $verb   = $self->option('dry-run') ? 'Would cancel' : 'Cancelled';
-    $self->print_result($result, $result->{previous} ? "$verb the switch at " . time_text($result->{previous}{at}) . '.' : 'No switch is scheduled.');
+    $self->print_result($result,
+        $result->{previous}
+        ? "$verb the switch at " . time_text($result->{previous}{at}) . '.'
+        : 'No switch is scheduled.');
     return 0;
 }
 

@@ -18,7 +18,7 @@ use constant { LARGEST => 1024 * 1024, LONGEST_LINE => 8192, DEFAULT => 'server 
 
 # Returns { sections => [{ name, where, values, places }], warnings }.
 sub read_file ($class, $file) {
-    fail(usage => "$file is a directory; name a config file")     if -d $file;
+    fail(usage => "$file is a directory; name a config file")        if -d $file;
     fail(usage => "$file is larger than 1 MB; is it a config file?") if (-s $file // 0) > LARGEST;
     my $text = eval { path($file)->slurp_raw } // fail(usage => "cannot read the config file $file: $!");
     fail(usage => "$file is not plain text (UTF-16, perhaps); save it as UTF-8") if $text =~ /\0/;
@@ -31,9 +31,9 @@ sub read_text ($class, $text, $origin) {
     for my $line (split /\r\n|\n|\r/, $text) {
         $self->{where} = "$origin line " . ++$number;
         $self->_reject('this line is longer than 8192 bytes') if length $line > LONGEST_LINE;
-        $line =~ s/\A(?:[ \t]|\xc2\xa0)+|[ \t]+\z//g;
+        $line         =~ s/\A(?:[ \t]|\xc2\xa0)+|[ \t]+\z//g;
         next if $line =~ m{\A(?:\z|[#;]|//)};
-        $line =~ /\A\[/ ? $self->_section($line) : $self->_setting($line);
+        $line         =~ /\A\[/ ? $self->_section($line) : $self->_setting($line);
     }
     return { $self->%{qw(sections warnings)} };
 }
@@ -43,7 +43,8 @@ sub _section ($self, $line) {
         or $self->_reject('a section header looks like [server1], alone on its line');
     $self->_reject("[$name] would be read as a server. Did you mean [server default]?")
         if $name ne DEFAULT && $name =~ /\Aserver[\s_-]*defaults?\z/i;
-    $self->_reject("unknown section [$name]. Sections are [server default], [server1], [server2], ... and [binlog1], ...")
+    $self->_reject(
+        "unknown section [$name]. Sections are [server default], [server1], [server2], ... and [binlog1], ...")
         if $name ne DEFAULT && $name !~ /\A(?:server|binlog)\S/;
 
     my ($earlier) = grep { $_->{name} eq $name } $self->{sections}->@*;
@@ -57,7 +58,8 @@ sub _section ($self, $line) {
 sub _setting ($self, $line) {
     my ($name, $text) = $line =~ /\A([\w.-]+)[ \t]*=[ \t]*(.*)\z/a
         or $self->_reject('expected name=value, a [section] or a # comment');
-    my $section   = $self->{section} // $self->_reject("$name stands above the first section. Put [server default] before it.");
+    my $section = $self->{section}
+        // $self->_reject("$name stands above the first section. Put [server default] before it.");
     my $parameter = parameter($name) // $self->_reject("unknown parameter $name." . _suggestion($name));
     $self->_reject("$name has typographic quotes. Use plain ones, or none.")
         if $parameter->{type} ne 'secret' && $text =~ /\A\xe2\x80[\x98\x9c]/;

@@ -26,99 +26,117 @@ sub _one_of (@words) {
 
 # What a value must be, and a reader that gives undef for anything else.
 my %TYPE = (
-    flag    => ['0 or 1',                                  sub ($text) { $FLAG{ lc $text } }],
-    port    => ['a port from 1 to 65535',                  sub ($text) { $text =~ /\A\d+\z/a && $text > 0 && $text < 65_536 ? 0 + $text : undef }],
-    period  => ['a time above 0, such as 0.5, 3s or 2m',   sub ($text) { seconds_in($text) || undef }],
-    seconds => ['a time such as 0, 10s or 1h',             sub ($text) { scalar seconds_in($text) }],
-    limit   => ['a time such as 10s, or off',              sub ($text) { lc $text eq 'off' ? 'off' : scalar seconds_in($text) }],
-    host    => ['a host name or address, without a port',  sub ($text) { $text =~ /\A\[?(\w[\w.-]*|[\da-f.]*:[\da-f.]*:[\da-f:.]*)\]?\z/ai ? $1 : undef }],
-    vip     => ['an address such as 192.0.2.10/24',        sub ($text) { $text =~ m{\A(?:\d+(?:\.\d+){3}|[\da-f]*:[\da-f:]+)(?:/\d{1,3})?\z}ai ? $text : undef }],
-    ping    => _one_of(qw(SELECT CONNECT INSERT)),
-    level   => _one_of(qw(debug info notice warning warn error err critical crit alert emergency emerg)),
-    map { $_ => ['text', sub ($text) {$text}] } qw(text command secret),
+    flag => ['0 or 1', sub ($text) { $FLAG{ lc $text } }],
+    port => [
+        'a port from 1 to 65535',
+        sub ($text) { $text =~ /\A\d+\z/a && $text > 0 && $text < 65_536 ? 0 + $text : undef }
+    ],
+    period  => ['a time above 0, such as 0.5, 3s or 2m', sub ($text) { seconds_in($text) || undef }],
+    seconds => ['a time such as 0, 10s or 1h',           sub ($text) { scalar seconds_in($text) }],
+    limit   => ['a time such as 10s, or off', sub ($text) { lc $text eq 'off' ? 'off' : scalar seconds_in($text) }],
+    host    => [
+        'a host name or address, without a port',
+        sub ($text) { $text =~ /\A\[?(\w[\w.-]*|[\da-f.]*:[\da-f.]*:[\da-f:.]*)\]?\z/ai ? $1 : undef }
+    ],
+    vip => [
+        'an address such as 192.0.2.10/24',
+        sub ($text) { $text =~ m{\A(?:\d+(?:\.\d+){3}|[\da-f]*:[\da-f:]+)(?:/\d{1,3})?\z}ai ? $text : undef }
+    ],
+    ping  => _one_of(qw(SELECT CONNECT INSERT)),
+    level => _one_of(qw(debug info notice warning warn error err critical crit alert emergency emerg)),
+    map {
+        $_ => ['text', sub ($text) { $text }]
+    } qw(text command secret),
 );
 
 # `own` parameters belong to one server and are not inherited. `unused` ones are MHA's, accepted for the given reason.
 my %PARAMETER = (
-    (pairmap { $a => { type => $b->[0], default => $b->[1], own => 1 } } (
-        hostname         => ['host'],
-        ip               => ['host'],
-        ssh_host         => ['host'],
-        repl_host        => ['host'],
-        repl_port        => ['port'],
-        node_label       => ['text'],
-        candidate_master => [flag => 0],
-        no_master        => [flag => 0],
-        ignore_fail      => [flag => 0],
-    )),
-    (pairmap { $a => { type => $b->[0], default => $b->[1] } } (
-        port                   => [port => 3306],
-        user                   => [text => 'root'],
-        password               => ['secret'],
-        password_file          => ['text'],
-        repl_user              => ['text'],
-        repl_password          => ['secret'],
-        repl_password_file     => ['text'],
-        ssl                    => ['flag'],
-        ssl_ca                 => ['text'],
-        ssl_cert               => ['text'],
-        ssl_key                => ['text'],
-        ssl_verify_server_cert => [flag => 1],
-        ssh                    => [flag => 1],
-        ssh_user               => ['text'],
-        ssh_port               => ['port'],
-        ssh_options            => ['command'],
-        ssh_sudo               => [flag   => 0],
-        ssh_connection_timeout => [period => 5],
-        master_binlog_dir      => ['text'],
-        master_pid_file        => ['text'],
-        remote_workdir         => [text => '/var/tmp'],
-        client_bindir          => ['text'],
-        manager_workdir        => ['text'],
-        manager_log            => ['text'],
-        log_level              => [level   => 'info'],
-        ping_interval          => [period  => 1],
-        ping_type              => [ping    => 'SELECT'],
-        failure_timeout        => ['period'],
-        failover_grace         => [seconds => 0],
-        failover_cooldown      => [seconds => 3600],
-        shutdown_timeout       => [period  => 300],
-        catch_up_timeout       => [period  => 600],
-        repoint_timeout        => [period  => 30],
-        hook_timeout           => [period  => 30],
-        lock_timeout           => [period  => 10],
-        switch_timeout         => [period  => 2],
-        max_loss               => [limit   => 10],
-        require_fence          => [flag    => 0],
-        auto_rejoin            => [flag    => 1],
-        self_fence             => [flag    => 0],
-        boot_read_only         => [flag    => 0],
-        vip                    => ['vip'],
-        vip_interface          => ['text'],
-        site                   => ['text'],
-        cross_site             => [flag => 0],
-        check_repl_delay       => [flag => 1],
-        check_repl_filter      => [flag => 1],
-        latest_priority        => [flag => 1],
-        multi_tier_slave       => [flag => 0],
-        skip_reset_slave       => [flag => 0],
-        map { $_ => ['command'] } qw(
-            master_ip_failover_script master_ip_online_change_script shutdown_script report_script
-            secondary_check_script alert_script init_conf_load_script
-        ),
-    )),
-    (pairmap { $a => { type => 'text', unused => $b } } (
-        ssh_ip              => 'the address comes from ssh_host',
-        skip_init_ssh_check => 'database hosts need no SSH to each other',
-        use_gtid_auto_pos   => 'each replica keeps the way that it replicates now',
-        handle_raw_binlog   => q{missing events are applied by the server's own applier},
-        disable_log_bin     => 'missing events are logged as any replicated event is',
-        client_libdir       => 'no client library is needed on the database hosts',
-    )),
+    (
+        pairmap { $a => { type => $b->[0], default => $b->[1], own => 1 } } (
+            hostname         => ['host'],
+            ip               => ['host'],
+            ssh_host         => ['host'],
+            repl_host        => ['host'],
+            repl_port        => ['port'],
+            node_label       => ['text'],
+            candidate_master => [flag => 0],
+            no_master        => [flag => 0],
+            ignore_fail      => [flag => 0],
+        )
+    ),
+    (
+        pairmap { $a => { type => $b->[0], default => $b->[1] } } (
+            port                   => [port => 3306],
+            user                   => [text => 'root'],
+            password               => ['secret'],
+            password_file          => ['text'],
+            repl_user              => ['text'],
+            repl_password          => ['secret'],
+            repl_password_file     => ['text'],
+            ssl                    => ['flag'],
+            ssl_ca                 => ['text'],
+            ssl_cert               => ['text'],
+            ssl_key                => ['text'],
+            ssl_verify_server_cert => [flag => 1],
+            ssh                    => [flag => 1],
+            ssh_user               => ['text'],
+            ssh_port               => ['port'],
+            ssh_options            => ['command'],
+            ssh_sudo               => [flag   => 0],
+            ssh_connection_timeout => [period => 5],
+            master_binlog_dir      => ['text'],
+            master_pid_file        => ['text'],
+            remote_workdir         => [text => '/var/tmp'],
+            client_bindir          => ['text'],
+            manager_workdir        => ['text'],
+            manager_log            => ['text'],
+            log_level              => [level  => 'info'],
+            ping_interval          => [period => 1],
+            ping_type              => [ping   => 'SELECT'],
+            failure_timeout        => ['period'],
+            failover_grace         => [seconds => 0],
+            failover_cooldown      => [seconds => 3600],
+            shutdown_timeout       => [period  => 300],
+            catch_up_timeout       => [period  => 600],
+            repoint_timeout        => [period  => 30],
+            hook_timeout           => [period  => 30],
+            lock_timeout           => [period  => 10],
+            switch_timeout         => [period  => 2],
+            max_loss               => [limit   => 10],
+            require_fence          => [flag    => 0],
+            auto_rejoin            => [flag    => 1],
+            self_fence             => [flag    => 0],
+            boot_read_only         => [flag    => 0],
+            vip                    => ['vip'],
+            vip_interface          => ['text'],
+            site                   => ['text'],
+            cross_site             => [flag => 0],
+            check_repl_delay       => [flag => 1],
+            check_repl_filter      => [flag => 1],
+            latest_priority        => [flag => 1],
+            multi_tier_slave       => [flag => 0],
+            skip_reset_slave       => [flag => 0],
+            map { $_ => ['command'] }
+                qw(
+                master_ip_failover_script master_ip_online_change_script shutdown_script report_script
+                secondary_check_script alert_script init_conf_load_script
+                ),
+        )
+    ),
+    (
+        pairmap { $a => { type => 'text', unused => $b } } (
+            ssh_ip              => 'the address comes from ssh_host',
+            skip_init_ssh_check => 'database hosts need no SSH to each other',
+            use_gtid_auto_pos   => 'each replica keeps the way that it replicates now',
+            handle_raw_binlog   => q{missing events are applied by the server's own applier},
+            disable_log_bin     => 'missing events are logged as any replicated event is',
+            client_libdir       => 'no client library is needed on the database hosts',
+        )
+    ),
 );
 
-sub parameter       ($name) { return $PARAMETER{$name} }
-sub parameter_names ()      { return keys %PARAMETER }
+sub parameter ($name)  { return $PARAMETER{$name} }
+sub parameter_names () { return keys %PARAMETER }
 
 sub defaults () {
     return { map { defined $PARAMETER{$_}{default} ? ($_ => $PARAMETER{$_}{default}) : () } keys %PARAMETER };

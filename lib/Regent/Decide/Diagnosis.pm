@@ -7,7 +7,7 @@ use experimental 'signatures';
 # What is wrong with a primary that missed a ping. The names are the same in the log, the JSON and the docs.
 
 use Exporter 'import';
-use List::Util qw(all any first);
+use List::Util               qw(all any first);
 use Regent::Decide::Topology qw(followers has_restarted is_up);
 use Regent::Position 'gtids';
 use Regent::Position::File qw(position_text);
@@ -32,9 +32,10 @@ sub _without_grace ($snapshot, $primary, $evidence) {
     my ($answer, $process) = ($evidence->{probe}{answer}, $evidence->{process});
     my @witnesses = $evidence->{witnesses}->@*;
     my $hearing   = first { $_->{answer} eq 'alive' } @witnesses;
-    return _wait(alive => 'it answers the manager')             if $answer eq 'alive';
+    return _wait(alive => 'it answers the manager')                   if $answer eq 'alive';
     return _wait(alive => "it answers on the host of $hearing->{id}") if $hearing;
-    return _act(crashed => 'it refuses connections and its process is gone') if $answer eq 'refused' && $process eq 'gone';
+    return _act(crashed => 'it refuses connections and its process is gone')
+        if $answer eq 'refused' && $process eq 'gone';
     return _wait(alive => "$evidence->{receiving}[0] still receives from it") if $evidence->{receiving}->@*;
 
     my @observers = _observers($evidence);
@@ -43,13 +44,15 @@ sub _without_grace ($snapshot, $primary, $evidence) {
             my $deadline = $snapshot->{settings}{shutdown_timeout};
             return _wait(stopping => 'it refuses connections, but its process is there: it is stopping or starting')
                 if $evidence->{quiet_for} < $deadline;
-            return _wait(stopping => "its process has neither ended nor answered for $deadline s. It may be flushing, so Regent"
+            return _wait(
+                stopping => "its process has neither ended nor answered for $deadline s. It may be flushing, so Regent"
                     . ' does not kill it: end it, and the failover follows');
         }
         my @replicas = followers($snapshot, $primary->{id});
         my @lost     = grep { $_->{channel}{receiver} eq 'connecting' } @replicas;
         return _wait(stopping => 'it refuses connections, but a replica is still attached')
-            if any { $_->{channel}{receiver} eq 'running' } @replicas and $evidence->{quiet_for} < $snapshot->{settings}{shutdown_timeout};
+            if any { $_->{channel}{receiver} eq 'running' } @replicas
+            and $evidence->{quiet_for} < $snapshot->{settings}{shutdown_timeout};
         return _act(crashed => 'it refuses connections and every replica has lost it') if @lost || @observers;
     }
 
@@ -70,13 +73,17 @@ sub _observers ($evidence) {
 sub diagnose_restart ($snapshot, $primary, $binlog_sizes) {
     my $written = gtids($primary, $primary->{gtids})->written_by($primary);
     for my $replica (followers($snapshot, $primary->{id})) {
-        for my $received (grep {defined} map { $_ && $_->{received} } $replica->{channel}, _earlier_channel($replica)) {
+        for my $received (grep { defined } map { $_ && $_->{received} } $replica->{channel}, _earlier_channel($replica))
+        {
             my $size = $binlog_sizes->{ $received->{file} } // next;
-            return _act(rewound => "it restarted with a binlog that ends before ${\ position_text($received)}, which $replica->{id} has")
-                if $received->{pos} > $size;
+            return _act(rewound =>
+                    "it restarted with a binlog that ends before ${\ position_text($received)}, which $replica->{id} has"
+            ) if $received->{pos} > $size;
         }
-        my $lost = gtids($primary, $replica->{gtids}, $replica->{channel}{gtid_received})->written_by($primary)->minus($written);
-        return _act(rewound => "it restarted without ${\ $lost->text}, which $replica->{id} has") if !$lost->is_empty && $primary->{read_only};
+        my $lost = gtids($primary, $replica->{gtids}, $replica->{channel}{gtid_received})->written_by($primary)
+            ->minus($written);
+        return _act(rewound => "it restarted without ${\ $lost->text}, which $replica->{id} has")
+            if !$lost->is_empty && $primary->{read_only};
     }
     return _wait(restarted => 'it restarted in place');
 }
@@ -93,10 +100,12 @@ sub diagnose_stall ($settings, $evidence) {
     my @waiting = grep { $_->{time} >= $timeout } $evidence->{sessions}->@*;
     my $for_ack = any { ($_->{state} // '') =~ /semi-sync ACK/i } $evidence->{sessions}->@*;
     my $writing = $evidence->{write_failing_for} >= $timeout;
-    return _wait(stalled => 'commits wait for a semi-sync acknowledgement that no replica gives') if $for_ack && (@waiting || $writing);
+    return _wait(stalled => 'commits wait for a semi-sync acknowledgement that no replica gives')
+        if $for_ack && (@waiting || $writing);
 
     my $stuck = $evidence->{stuck_for} >= $timeout
-        && ($evidence->{unreadable} || any { ($_->{state} // '') =~ /commit|query end|free space|binlog|to disk/i } @waiting);
+        && ($evidence->{unreadable}
+        || any { ($_->{state} // '') =~ /commit|query end|free space|binlog|to disk/i } @waiting);
     return if !$stuck && !$writing;
     my $reason = 'it answers but cannot commit; its disk may be full or stalled';
     return $writing ? _act(stalled => $reason) : _wait(stalled => $reason);

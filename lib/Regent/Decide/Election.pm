@@ -7,9 +7,9 @@ use experimental 'signatures';
 # Which replica is promoted, and why each of the others is not.
 
 use Exporter 'import';
-use List::Util qw(any first min);
+use List::Util               qw(any first min);
 use Regent::Decide::Topology qw(errant_transactions followers is_deposed is_up known source_of);
-use Regent::Position::File qw(compare_positions furthest reaches);
+use Regent::Position::File   qw(compare_positions furthest reaches);
 
 our @EXPORT_OK = qw(elect progress_of);
 
@@ -22,43 +22,56 @@ sub progress_of ($row) { return furthest($row->{channel}->@{qw(received executed
 # tail (its binlog can be read), lossy (a replica that cannot catch up may still win).
 sub elect ($snapshot, $primary, %request) {
     my @replicas = followers($snapshot, $primary->{id});
-    my %context  = (%request, snapshot => $snapshot, primary => $primary, replicas => \@replicas,
-        latest => furthest(map { progress_of($_) } @replicas));
+    my %context  = (
+        %request,
+        snapshot => $snapshot,
+        primary  => $primary,
+        replicas => \@replicas,
+        latest   => furthest(map { progress_of($_) } @replicas)
+    );
     my (%passed_over, @eligible);
     for my $row (grep { $_ != $primary } $snapshot->{servers}->@*) {
         my $bar = _bar($row, \%context);
-        $bar ? $passed_over{ $row->{id} } = $bar : push @eligible, { row => $row, merits => [_merits($row, \%context)] };
+        $bar ? $passed_over{ $row->{id} } = $bar : push @eligible,
+            { row => $row, merits => [_merits($row, \%context)] };
     }
 
     my $best = shift @eligible // return { passed_over => \%passed_over };
     my @losers;
     for my $rival (@eligible) {
         my $deciding = _deciding($best, $rival);
-        ($best, $rival) = ($rival, $best) if defined $deciding && $rival->{merits}[$deciding][0] > $best->{merits}[$deciding][0];
+        ($best, $rival) = ($rival, $best)
+            if defined $deciding && $rival->{merits}[$deciding][0] > $best->{merits}[$deciding][0];
         push @losers, $rival;
     }
     for my $loser (@losers) {
         my $deciding = _deciding($best, $loser);
-        $passed_over{ $loser->{row}{id} } = defined $deciding ? $loser->{merits}[$deciding][1] : 'it comes later in the config';
+        $passed_over{ $loser->{row}{id} } =
+            defined $deciding ? $loser->{merits}[$deciding][1] : 'it comes later in the config';
     }
-    return { winner => $best->{row}{id}, reason => _reason($best->{row}, \%context, scalar @losers), passed_over => \%passed_over };
+    return {
+        winner      => $best->{row}{id},
+        reason      => _reason($best->{row}, \%context, scalar @losers),
+        passed_over => \%passed_over
+    };
 }
 
 sub _bar ($row, $context) {
     my ($snapshot, $primary, $to) = @$context{qw(snapshot primary to)};
     my $channel = $row->{channel};
-    return $context->{excluded}{ $row->{id} }        if $context->{excluded}{ $row->{id} };
-    return "$to was asked for"                       if $to && $to ne $row->{id};
-    return "it cannot be reached: $row->{error}"     if !is_up($row);
-    return 'it is a deposed primary'                 if is_deposed($snapshot, $row->{id});
+    return $context->{excluded}{ $row->{id} }          if $context->{excluded}{ $row->{id} };
+    return "$to was asked for"                         if $to && $to ne $row->{id};
+    return "it cannot be reached: $row->{error}"       if !is_up($row);
+    return 'it is a deposed primary'                   if is_deposed($snapshot, $row->{id});
     return "it does not replicate from $primary->{id}" if source_of($row) ne $primary->{id};
-    return 'it has no_master=1'                      if $row->{no_master};
-    return 'its binary log is off'                   if !$row->{log_bin};
-    return "it is delayed by $channel->{delay} s"    if $channel->{delay};
-    return "its applier stopped with error $channel->{applier_error}{code}" if $channel->{applier_error} && $channel->{applier} ne 'running';
-    return 'this manager does not hold its lock'     if !$row->{locked};
+    return 'it has no_master=1'                        if $row->{no_master};
+    return 'its binary log is off'                     if !$row->{log_bin};
+    return "it is delayed by $channel->{delay} s"      if $channel->{delay};
+    return "its applier stopped with error $channel->{applier_error}{code}"
+        if $channel->{applier_error} && $channel->{applier} ne 'running';
+    return 'this manager does not hold its lock'                       if !$row->{locked};
     return 'it is behind, and without SSH or GTIDs it cannot catch up' if !_can_catch_up($row, $context);
-    return if $to;
+    return                                                             if $to;
 
     my $oldest = min map { _series($_) } $context->{replicas}->@*;
     return "it runs $row->{version}, which older replicas cannot follow" if _series($row) > $oldest;
@@ -81,14 +94,20 @@ sub _merits ($row, $context) {
     my $semisync = known($primary)->{semisync} // {};
     my $behind   = grep { compare_positions(progress_of($_), progress_of($row)) > 0 } $context->{replicas}->@*;
     return (
-        [$errant->is_empty ? 1 : 0,                                    'it has errant transactions: ' . $errant->text],
-        [$row->{channel}{received} ? 1 : 0,                            'it has not connected to the primary since it started'],
-        [!$context->{tail} || $row->{helper} ? 1 : 0,                  q{without SSH it cannot be given the end of the primary's binlog}],
+        [$errant->is_empty         ? 1 : 0, 'it has errant transactions: ' . $errant->text],
+        [$row->{channel}{received} ? 1 : 0, 'it has not connected to the primary since it started'],
+        [
+            !$context->{tail} || $row->{helper} ? 1 : 0,
+            q{without SSH it cannot be given the end of the primary's binlog}
+        ],
         [!$semisync->{enabled} || $row->{semisync}{available} ? 1 : 0, 'it lacks the semi-sync source plugin'],
-        [($row->{site} // '') eq ($primary->{site} // '') ? 1 : 0,     'it is in another site'],
-        [_has_large_backlog($row, $context) ? 0 : 1,                   'it has more than 100 MB to apply'],
-        [$row->{candidate_master},                                     'another server has candidate_master=1'],
-        [$snapshot->{settings}{latest_priority} && !$context->{live} ? -$behind : 0, 'another server has received more'],
+        [($row->{site} // '') eq ($primary->{site} // '')     ? 1 : 0, 'it is in another site'],
+        [_has_large_backlog($row, $context)                   ? 0 : 1, 'it has more than 100 MB to apply'],
+        [$row->{candidate_master}, 'another server has candidate_master=1'],
+        [
+            $snapshot->{settings}{latest_priority} && !$context->{live} ? -$behind : 0,
+            'another server has received more'
+        ],
     );
 }
 
@@ -103,10 +122,10 @@ sub _deciding ($one, $other) {
 }
 
 sub _reason ($row, $context, $rivals) {
-    return 'it was asked for'             if $context->{to};
-    return 'it has candidate_master=1'    if $row->{candidate_master};
+    return 'it was asked for'                if $context->{to};
+    return 'it has candidate_master=1'       if $row->{candidate_master};
     return 'it is the only eligible replica' if !$rivals;
-    return 'no replica has received more' if !$context->{live} && reaches(progress_of($row), $context->{latest});
+    return 'no replica has received more'    if !$context->{live} && reaches(progress_of($row), $context->{latest});
     return 'it is the first of the best eligible replicas';
 }
 

@@ -7,7 +7,7 @@ use experimental 'signatures';
 # Whether a failover may go ahead, and to whom. `check`, `status`, --dry-run and the failover itself all ask here.
 
 use Exporter 'import';
-use List::Util qw(first);
+use List::Util               qw(first);
 use Regent::Decide::Election qw(elect progress_of);
 use Regent::Decide::SemiSync 'acknowledgements';
 use Regent::Decide::Topology qw(followers is_deposed is_up is_writer known row_of voters);
@@ -33,7 +33,8 @@ sub plan_failover ($snapshot, $primary, %request) {
 
     my @rules = (\&_no_candidate, \&_other_writer, \&_clustered, \&_no_fence);
     push @rules, \&_paused, \&_cooldown, \&_no_quorum if !$request{manual};
-    push @rules, \&_lone_acker, \&_too_much_loss      if !$request{accept_loss} && !($host->{binlog} && $host->{binlog_whole});
+    push @rules, \&_lone_acker, \&_too_much_loss
+        if !$request{accept_loss} && !($host->{binlog} && $host->{binlog_whole});
     $plan->{refusals} = [map { $_->($snapshot, $primary, $plan, \%request) } @rules];
     return $plan;
 }
@@ -51,7 +52,8 @@ sub holders_of_more ($replicas, $winner, $end, $whole) {
         my $origin  = { server_id => $channel->{source_id}, uuid => $channel->{source_uuid} };
         my $held    = gtids($_, $_->{gtids}, $channel->{gtid_received})->written_by($origin);
         $_->{flavor} eq $winner->{flavor} && !gtids($winner, $winner->{gtids})->contains($held)
-            || !($channel->{by_gtid} && $channel->{source_id}) && !reaches($end, $whole->{ $_->{id} } // progress_of($_));
+            || !($channel->{by_gtid} && $channel->{source_id})
+            && !reaches($end, $whole->{ $_->{id} } // progress_of($_));
     } @$replicas;
 }
 
@@ -70,46 +72,60 @@ sub _refusal ($code, $text) { return { code => $code, text => $text } }
 sub _no_candidate ($snapshot, $primary, $plan, $request) {
     return if $plan->{winner};
     my $why = $plan->{passed_over};
-    return _refusal(no_candidate => "$request->{to} cannot be promoted: " . ($why->{ $request->{to} } // 'it is the failed primary'))
+    return _refusal(no_candidate => "$request->{to} cannot be promoted: "
+            . ($why->{ $request->{to} } // 'it is the failed primary'))
         if $request->{to};
-    return _refusal(no_candidate => 'no replica can be promoted: ' . join '; ', map {"$_: $why->{$_}"} sort keys %$why);
+    return _refusal(
+        no_candidate => 'no replica can be promoted: ' . join '; ',
+        map { "$_: $why->{$_}" } sort keys %$why
+    );
 }
 
 sub _other_writer ($snapshot, $primary, @) {
-    my $other = first { $_ != $primary && !$_->{channel} && is_writer($snapshot, $_) && !is_deposed($snapshot, $_->{id}) }
+    my $other =
+        first { $_ != $primary && !$_->{channel} && is_writer($snapshot, $_) && !is_deposed($snapshot, $_->{id}) }
         $snapshot->{servers}->@*;
     return if !$other;
-    return _refusal(other_writer => "$other->{id} is writable and no replica, so it may already be a primary. Make it read-only, or attach it");
+    return _refusal(other_writer =>
+            "$other->{id} is writable and no replica, so it may already be a primary. Make it read-only, or attach it");
 }
 
 sub _clustered ($snapshot, @) {
     my $member = first { $_->{clustered} } $snapshot->{servers}->@*;
     return if !$member;
-    return _refusal(clustered => "$member->{id} belongs to $member->{clustered}, which elects its own writers. Regent manages plain replication only");
+    return _refusal(clustered =>
+            "$member->{id} belongs to $member->{clustered}, which elects its own writers. Regent manages plain replication only"
+    );
 }
 
 sub _no_fence ($snapshot, $primary, $plan, $) {
     return if !$snapshot->{settings}{require_fence} || grep { $_ ne 'lease_expired' } $plan->{fences}->@*;
-    return _refusal(no_fence => "require_fence is set, and nothing can prove that $primary->{id} takes no writes. Stop it, or set shutdown_script");
+    return _refusal(no_fence =>
+            "require_fence is set, and nothing can prove that $primary->{id} takes no writes. Stop it, or set shutdown_script"
+    );
 }
 
 sub _paused ($snapshot, @) {
     my $paused = $snapshot->{memory}{paused};
     return if !$paused || $paused->{until} && $paused->{until} <= $snapshot->{time};
-    return _refusal(paused => 'Regent is paused' . ($paused->{reason} ? " ($paused->{reason})" : '') . q{. 'regent resume' ends that});
+    return _refusal(paused => 'Regent is paused'
+            . ($paused->{reason} ? " ($paused->{reason})" : '')
+            . q{. 'regent resume' ends that});
 }
 
 sub _cooldown ($snapshot, @) {
     my ($previous, $cooldown) = ($snapshot->{memory}{last_failover}, $snapshot->{settings}{failover_cooldown});
     return if !$previous || !$cooldown || $snapshot->{time} >= $previous + $cooldown;
-    return _refusal(cooldown => "the last failover was less than $cooldown s ago (failover_cooldown), and the same cause may"
+    return _refusal(
+        cooldown => "the last failover was less than $cooldown s ago (failover_cooldown), and the same cause may"
             . q{ crash each new primary. 'regent resume' ends the cooldown});
 }
 
 sub _no_quorum ($snapshot, $primary, $plan, $) {
     my $held = grep { row_of($snapshot, $_)->{locked} } $plan->{voters}->@*;
     return if $held >= $plan->{votes};
-    return _refusal(no_quorum => "$held of ${\ scalar $plan->{voters}->@*} voters can be reached, and $plan->{votes} are needed. Bring them"
+    return _refusal(no_quorum =>
+            "$held of ${\ scalar $plan->{voters}->@*} voters can be reached, and $plan->{votes} are needed. Bring them"
             . q{ back, mark them ignore_fail=1, or run 'regent failover'});
 }
 
@@ -122,12 +138,17 @@ sub _lone_acker ($snapshot, $primary, $plan, $) {
 
 sub _too_much_loss ($snapshot, $primary, $plan, $request) {
     my ($memory, $limit) = ($snapshot->{memory}, $snapshot->{settings}{max_loss});
-    return if $limit eq 'off' || !$plan->{winner} || $plan->{semisync}{proves_nothing_lost} || ($memory->{primary} // '') ne $primary->{id};
+    return
+           if $limit eq 'off'
+        || !$plan->{winner}
+        || $plan->{semisync}{proves_nothing_lost}
+        || ($memory->{primary} // '') ne $primary->{id};
     my $old  = first { $_->[0] <= $memory->{last_contact} - $limit } reverse $memory->{samples}->@*;
     my $best = furthest(map { progress_of($_) } followers($snapshot, $primary->{id}));
     return if !$old || reaches($best, $old->[1]);
     return _refusal(max_loss => "more than $limit s of writes would be lost (max_loss): no replica has received up to "
-            . position_text($old->[1]) . q{. Bring the primary's host back, or run 'regent failover --accept-loss'});
+            . position_text($old->[1])
+            . q{. Bring the primary's host back, or run 'regent failover --accept-loss'});
 }
 
 1;

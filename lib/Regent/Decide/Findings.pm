@@ -18,30 +18,61 @@ our @EXPORT_OK = qw(findings);
 my %RANK = (error => 0, warning => 1, note => 2);
 
 my %ABILITY = (
-    ssh => [warning => 'its host cannot be reached over SSH, so its logs cannot be read, it cannot be fed, and its process cannot be seen or killed',
-        'Give the manager a key for ssh_user on this host.'],
-    binlog  => [warning => 'its binlog cannot be read, so commits that no replica received are lost if it crashes as the primary',
-        'Let ssh_user read the binlogs, or set ssh_sudo=1 or master_binlog_dir.'],
-    relay   => [warning => 'its relay logs cannot be read, so it cannot give other replicas what they lack', 'Let ssh_user read them, or set ssh_sudo=1.'],
-    process => [warning => 'its process cannot be seen, so a crash is known only from the replicas', 'Let ssh_user read the pid file, or set ssh_sudo=1.'],
-    kill    => [warning => 'its process cannot be killed if it hangs', q{Use the server's own user as ssh_user, or set ssh_sudo=1.}],
-    witness => [error   => 'its host cannot test the primary, so it is no witness', q{Make the primary's name resolve on this host.}],
-    vip     => [error   => 'the vip cannot be moved on its host', 'Check vip_interface, and use ssh_user=root or ssh_sudo=1.'],
-    client  => [error   => 'the guard cannot run on its host',    'Install the command-line client, or set client_bindir.'],
+    ssh => [
+        warning =>
+            'its host cannot be reached over SSH, so its logs cannot be read, it cannot be fed, and its process cannot be seen or killed',
+        'Give the manager a key for ssh_user on this host.'
+    ],
+    binlog => [
+        warning =>
+            'its binlog cannot be read, so commits that no replica received are lost if it crashes as the primary',
+        'Let ssh_user read the binlogs, or set ssh_sudo=1 or master_binlog_dir.'
+    ],
+    relay => [
+        warning => 'its relay logs cannot be read, so it cannot give other replicas what they lack',
+        'Let ssh_user read them, or set ssh_sudo=1.'
+    ],
+    process => [
+        warning => 'its process cannot be seen, so a crash is known only from the replicas',
+        'Let ssh_user read the pid file, or set ssh_sudo=1.'
+    ],
+    kill => [
+        warning => 'its process cannot be killed if it hangs',
+        q{Use the server's own user as ssh_user, or set ssh_sudo=1.}
+    ],
+    witness => [
+        error => 'its host cannot test the primary, so it is no witness',
+        q{Make the primary's name resolve on this host.}
+    ],
+    vip =>
+        [error => 'the vip cannot be moved on its host', 'Check vip_interface, and use ssh_user=root or ssh_sudo=1.'],
+    client => [error => 'the guard cannot run on its host', 'Install the command-line client, or set client_bindir.'],
 );
 
 # $plans comes from Regent::Decide::Status::rehearse.
 sub findings ($survey, $primary, $plans) {
     my @rows     = $survey->{servers}->@*;
     my @findings = (
-        map({ _finding(error   => $_->{code}, undef, "a failover would be refused: $_->{text}", '') } $plans->{crash}{refusals}->@*),
-        map({ _finding(warning => $_->{code}, undef, "if the primary's host is lost, a failover would be refused: $_->{text}", '') }
-            grep { my $code = $_->{code}; !any { $_->{code} eq $code } $plans->{crash}{refusals}->@* } $plans->{host_loss}{refusals}->@*),
+        map({ _finding(error => $_->{code}, undef, "a failover would be refused: $_->{text}", '') }
+            $plans->{crash}{refusals}->@*),
+        map({ _finding(
+                    warning => $_->{code},
+                    undef, "if the primary's host is lost, a failover would be refused: $_->{text}", ''
+            ) }
+            grep {
+                my $code = $_->{code};
+                !any { $_->{code} eq $code } $plans->{crash}{refusals}->@*
+            } $plans->{host_loss}{refusals}->@*),
         map({ _unreachable($survey, $_, $primary) } grep { !is_up($_) } @rows),
-        map({ (_abilities($_), _any_server($survey, $_), $_ == $primary ? _primary($survey, $_) : _replica($survey, $_, $primary)) } grep { is_up($_) } @rows),
+        map({ (
+                _abilities($_),
+                _any_server($survey, $_),
+                $_ == $primary ? _primary($survey, $_) : _replica($survey, $_, $primary)
+        ) } grep { is_up($_) } @rows),
         _cluster($survey, $primary),
     );
-    my @sorted = map { $findings[$_] } sort { $RANK{ $findings[$a]{severity} } <=> $RANK{ $findings[$b]{severity} } || $a <=> $b } 0 .. $#findings;
+    my @sorted = map { $findings[$_] }
+        sort { $RANK{ $findings[$a]{severity} } <=> $RANK{ $findings[$b]{severity} } || $a <=> $b } 0 .. $#findings;
     return @sorted;
 }
 
@@ -50,15 +81,26 @@ sub _finding ($severity, $code, $row, $text, $remedy) {
 }
 
 sub _unreachable ($survey, $row, $primary) {
-    return _finding(error => 'primary_down', $row, "the primary cannot be reached: $row->{error}", q{If it is dead, run 'regent failover'.}) if $row == $primary;
+    return _finding(
+        error => 'primary_down',
+        $row, "the primary cannot be reached: $row->{error}", q{If it is dead, run 'regent failover'.}
+    ) if $row == $primary;
     my $is_expected = $row->{ignore_fail} || is_deposed($survey, $row->{id});
-    return _finding($is_expected ? 'warning' : 'error', 'unreachable', $row, "it cannot be reached: $row->{error}",
-        $row->{state} eq 'error' ? 'Check user, password and the grants in docs/servers.md.' : 'Start it, or take it out of the config.');
+    return _finding(
+        $is_expected ? 'warning' : 'error',
+        'unreachable',
+        $row,
+        "it cannot be reached: $row->{error}",
+        $row->{state} eq 'error'
+        ? 'Check user, password and the grants in docs/servers.md.'
+        : 'Start it, or take it out of the config.'
+    );
 }
 
 sub _abilities ($row) {
     my $missing = $row->{abilities} // {};
-    return map { _finding($ABILITY{$_}[0], "no_$_", $row, "$ABILITY{$_}[1] ($missing->{$_})", $ABILITY{$_}[2]) } sort keys %$missing;
+    return map { _finding($ABILITY{$_}[0], "no_$_", $row, "$ABILITY{$_}[1] ($missing->{$_})", $ABILITY{$_}[2]) }
+        sort keys %$missing;
 }
 
 sub _any_server ($survey, $row) {
@@ -68,59 +110,126 @@ sub _any_server ($survey, $row) {
     my @privileged   = ($row->{privileged_accounts} // [])->@*;
     return (
         $may_lead && !$row->{boots_read_only} && !$will_persist
-        ? _finding(warning => 'boots_writable', $row, 'it may start writable, and a supervisor may restart it just after it was replaced',
-            'Put read_only=1 in its option file' . ($row->{flavor} eq 'mysql' ? ', or set boot_read_only=1.' : '.')) : (),
+        ? _finding(
+            warning => 'boots_writable',
+            $row, 'it may start writable, and a supervisor may restart it just after it was replaced',
+            'Put read_only=1 in its option file' . ($row->{flavor} eq 'mysql' ? ', or set boot_read_only=1.' : '.')
+            )
+        : (),
         $may_lead && ($row->{sync_binlog} != 1 || $row->{flush_at_commit} != 1)
-        ? _finding(warning => 'not_durable', $row, 'a power cut can take commits from it, and it could not be rejoined afterwards',
-            'Set sync_binlog=1 and innodb_flush_log_at_trx_commit=1.') : (),
-        @privileged ? _finding(note => 'privileged', $row, 'read_only does not stop ' . join(', ', @privileged), 'Let applications use other accounts.') : (),
+        ? _finding(
+            warning => 'not_durable',
+            $row, 'a power cut can take commits from it, and it could not be rejoined afterwards',
+            'Set sync_binlog=1 and innodb_flush_log_at_trx_commit=1.'
+            )
+        : (),
+        @privileged
+        ? _finding(
+            note => 'privileged',
+            $row, 'read_only does not stop ' . join(', ', @privileged), 'Let applications use other accounts.'
+            )
+        : (),
     );
 }
 
 sub _primary ($survey, $row) {
     my $semisync = $row->{semisync};
     return (
-        $row->{read_only} ? _finding(error => 'primary_read_only', $row, 'the primary is read-only', 'Set read_only=0 if it is meant to take writes.') : (),
-        $survey->{settings}{vip} && defined $row->{has_vip} && !$row->{has_vip}
-        ? _finding(warning => 'vip_absent', $row, 'the primary does not have the vip', 'A monitor adds it when it starts.') : (),
-        $semisync->{enabled} && $semisync->{clients} < $semisync->{acks}
-        ? _finding(error => 'too_few_ackers', $row, "$semisync->{clients} of the $semisync->{acks} semi-sync ackers that it needs are attached",
-            'Enable semi-sync on the replicas, and restart their receivers.') : (),
-        $semisync->{enabled} && !never_falls_back($semisync)
-        ? _finding(warning => 'semisync_falls_back', $row, 'semi-sync can fall back to asynchronous, so it proves nothing',
-            'Set its timeout to 86400000 ms or more, and wait_no_slave (wait_no_replica) to ON.') : (),
-        $semisync->{enabled} && $semisync->{wait_point} ne 'AFTER_SYNC'
-        ? _finding(warning => 'semisync_after_commit', $row, 'other sessions see a commit before it is acknowledged, so semi-sync is no fence',
-            'Set its wait_point to AFTER_SYNC.') : (),
-        map { _finding(note => 'switch_blocker', $row, 'a switch would wait for ' . blocker_text($_), 'Let it end, or switch with --kill-blockers.') }
-            ($survey->{blockers} // [])->@*,
+        $row->{read_only} ? _finding(
+            error => 'primary_read_only',
+            $row, 'the primary is read-only', 'Set read_only=0 if it is meant to take writes.'
+        ) : (),
+        $survey->{settings}{vip} && defined $row->{has_vip} && !$row->{has_vip} ? _finding(
+            warning => 'vip_absent',
+            $row, 'the primary does not have the vip', 'A monitor adds it when it starts.'
+        ) : (),
+        $semisync->{enabled} && $semisync->{clients} < $semisync->{acks} ? _finding(
+            error => 'too_few_ackers',
+            $row, "$semisync->{clients} of the $semisync->{acks} semi-sync ackers that it needs are attached",
+            'Enable semi-sync on the replicas, and restart their receivers.'
+        ) : (),
+        $semisync->{enabled} && !never_falls_back($semisync) ? _finding(
+            warning => 'semisync_falls_back',
+            $row, 'semi-sync can fall back to asynchronous, so it proves nothing',
+            'Set its timeout to 86400000 ms or more, and wait_no_slave (wait_no_replica) to ON.'
+        ) : (),
+        $semisync->{enabled} && $semisync->{wait_point} ne 'AFTER_SYNC' ? _finding(
+            warning => 'semisync_after_commit',
+            $row, 'other sessions see a commit before it is acknowledged, so semi-sync is no fence',
+            'Set its wait_point to AFTER_SYNC.'
+        ) : (),
+        map {
+            _finding(
+                note => 'switch_blocker',
+                $row, 'a switch would wait for ' . blocker_text($_), 'Let it end, or switch with --kill-blockers.'
+            )
+        } ($survey->{blockers} // [])->@*,
     );
 }
 
 sub _replica ($survey, $row, $primary) {
-    my $channel = $row->{channel} // return _finding(error => 'not_replicating', $row, 'it does not replicate from this cluster', "Run 'regent rejoin $row->{id}'.");
+    my $channel = $row->{channel} // return _finding(
+        error => 'not_replicating',
+        $row, 'it does not replicate from this cluster', "Run 'regent rejoin $row->{id}'."
+    );
     my $errant  = errant_transactions($survey, $row, $primary);
-    my ($error) = grep {defined} @$channel{qw(applier_error receiver_error)};
+    my ($error) = grep { defined } @$channel{qw(applier_error receiver_error)};
     my $stopped = $channel->{applier} ne 'running' || $channel->{receiver} ne 'running';
     return (
         $stopped && is_up($primary)
-        ? _finding(error => 'replication_stopped', $row, 'its replication is not running' . ($error ? " (error $error->{code}: $error->{text})" : ''),
-            'Mend the cause, and start it.') : (),
+        ? _finding(
+            error => 'replication_stopped',
+            $row, 'its replication is not running' . ($error ? " (error $error->{code}: $error->{text})" : ''),
+            'Mend the cause, and start it.'
+            )
+        : (),
         source_of($row) ne $primary->{id} && !$row->{multi_tier_slave}
-        ? _finding(warning => 'second_tier', $row, 'it replicates from ' . source_of($row) . ', so it is never promoted',
-            "Run 'regent rejoin $row->{id}', or set multi_tier_slave=1 if that is intended.") : (),
-        $errant->is_empty ? () : _finding(warning => 'errant', $row, 'it has transactions that the primary lacks: ' . $errant->text, q{Run 'regent repair --errant'.}),
-        $row->{read_only} ? () : _finding(warning => 'replica_writable', $row, 'it is a writable replica', 'Set read_only=1.'),
-        $row->{log_bin} || $row->{no_master} ? () : _finding(warning => 'no_binlog', $row, 'its binary log is off, so it cannot be promoted', 'Turn log_bin on, or set no_master=1.'),
+        ? _finding(
+            warning => 'second_tier',
+            $row, 'it replicates from ' . source_of($row) . ', so it is never promoted',
+            "Run 'regent rejoin $row->{id}', or set multi_tier_slave=1 if that is intended."
+            )
+        : (),
+        $errant->is_empty ? () : _finding(
+            warning => 'errant',
+            $row, 'it has transactions that the primary lacks: ' . $errant->text, q{Run 'regent repair --errant'.}
+        ),
+        $row->{read_only}
+        ? ()
+        : _finding(warning => 'replica_writable', $row, 'it is a writable replica', 'Set read_only=1.'),
+        $row->{log_bin} || $row->{no_master} ? () : _finding(
+            warning => 'no_binlog',
+            $row, 'its binary log is off, so it cannot be promoted', 'Turn log_bin on, or set no_master=1.'
+        ),
         $row->{relay_log_purge} && !($channel->{by_gtid} && $row->{log_updates})
-        ? _finding(warning => 'relay_log_purge', $row, q{it purges its relay logs, so a lagging replica may be left behind if the primary's host is lost},
-            q{Set relay_log_purge=0, and run 'regent-node purge-relay-logs' from cron.}) : (),
-        $row->{has_vip} ? _finding(error => 'vip_on_replica', $row, 'it has the vip, but is not the primary', 'Remove the address from this host.') : (),
-        $row->{semisync}{enabled} && $row->{log_updates} && never_falls_back($row->{semisync}) && !$row->{semisync}{clients}
-        ? _finding(error => 'replica_waits_for_acks', $row, 'semi-sync is on for its own commits, so its applier waits for ever',
-            'Turn the source side of semi-sync off on replicas; Regent turns it on at a promotion.') : (),
+        ? _finding(
+            warning => 'relay_log_purge',
+            $row, q{it purges its relay logs, so a lagging replica may be left behind if the primary's host is lost},
+            q{Set relay_log_purge=0, and run 'regent-node purge-relay-logs' from cron.}
+            )
+        : (),
+        $row->{has_vip}
+        ? _finding(
+            error => 'vip_on_replica',
+            $row, 'it has the vip, but is not the primary', 'Remove the address from this host.'
+            )
+        : (),
+        $row->{semisync}{enabled}
+            && $row->{log_updates}
+            && never_falls_back($row->{semisync})
+            && !$row->{semisync}{clients}
+        ? _finding(
+            error => 'replica_waits_for_acks',
+            $row, 'semi-sync is on for its own commits, so its applier waits for ever',
+            'Turn the source side of semi-sync off on replicas; Regent turns it on at a promotion.'
+            )
+        : (),
         ($primary->{semisync} // {})->{enabled} && !$row->{semisync}{available} && !$row->{no_master}
-        ? _finding(warning => 'no_semisync_plugin', $row, 'as the primary it could not use semi-sync', 'Install the semi-sync source plugin.') : (),
+        ? _finding(
+            warning => 'no_semisync_plugin',
+            $row, 'as the primary it could not use semi-sync', 'Install the semi-sync source plugin.'
+            )
+        : (),
     );
 }
 
@@ -128,20 +237,38 @@ sub _cluster ($survey, $primary) {
     my @up       = grep { is_up($_) } $survey->{servers}->@*;
     my @replicas = followers($survey, $primary->{id});
     my @filters  = uniq map { $_->{channel}{filters} } grep { !$_->{no_master} } @replicas;
-    my @logged   = uniq map { $_->{binlog_filters} } grep { $_->{log_bin} && !$_->{no_master} } @up;
+    my @logged   = uniq map { $_->{binlog_filters} } grep   { $_->{log_bin} && !$_->{no_master} } @up;
     return (
-        uniq(map { $_->{server_id} } @up) < @up ? _finding(error => 'same_server_id', undef, 'two servers share a server_id', 'Give each its own.') : (),
-        uniq(map { $_->{flavor} } @up) > 1
-        ? _finding(error => 'mixed_families', undef, 'MariaDB and MySQL are mixed, and cannot stand in for each other', 'Set no_master=1 on the odd ones, and move them by hand.') : (),
-        $survey->{settings}{check_repl_filter} && (@filters > 1 || @logged > 1)
-        ? _finding(error => 'filters_differ', undef, 'the servers that may be promoted have different replication or binlog filters',
-            'Make them equal, set no_master=1 on the filtered ones, or set check_repl_filter=0.') : (),
-        @replicas && !$primary->{local} && !(any { !$_->{local} } @replicas)
-        ? _finding(warning => 'no_witness', undef, q{every replica shares the manager's host, so a silent primary is never failed over}, 'Run the manager on a host of its own.') : (),
-        $survey->{lacks_password}
-        ? _finding(warning => 'no_repl_password', undef, 'the replication password cannot be read, so a switch or a rejoin would be refused', 'Set repl_password.') : (),
-        map { _finding(error => 'hook_missing', undef, "$_->{name} names $_->{program}, which is not an executable file", 'Correct the path, or make it executable.') }
-            ($survey->{missing_hooks} // [])->@*,
+          uniq(map { $_->{server_id} } @up) < @up
+        ? _finding(error => 'same_server_id', undef, 'two servers share a server_id', 'Give each its own.')
+        : (),
+        uniq(map { $_->{flavor} } @up) > 1 ? _finding(
+            error => 'mixed_families',
+            undef, 'MariaDB and MySQL are mixed, and cannot stand in for each other',
+            'Set no_master=1 on the odd ones, and move them by hand.'
+        ) : (),
+        $survey->{settings}{check_repl_filter} && (@filters > 1 || @logged > 1) ? _finding(
+            error => 'filters_differ',
+            undef, 'the servers that may be promoted have different replication or binlog filters',
+            'Make them equal, set no_master=1 on the filtered ones, or set check_repl_filter=0.'
+        ) : (),
+        @replicas && !$primary->{local} && !(any { !$_->{local} } @replicas) ? _finding(
+            warning => 'no_witness',
+            undef, q{every replica shares the manager's host, so a silent primary is never failed over},
+            'Run the manager on a host of its own.'
+        ) : (),
+        $survey->{lacks_password} ? _finding(
+            warning => 'no_repl_password',
+            undef, 'the replication password cannot be read, so a switch or a rejoin would be refused',
+            'Set repl_password.'
+        ) : (),
+        map {
+            _finding(
+                error => 'hook_missing',
+                undef, "$_->{name} names $_->{program}, which is not an executable file",
+                'Correct the path, or make it executable.'
+            )
+        } ($survey->{missing_hooks} // [])->@*,
     );
 }
 

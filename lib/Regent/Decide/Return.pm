@@ -17,19 +17,24 @@ our @EXPORT_OK = qw(why_not_reopen judge_rejoin);
 
 # A majority that still follows it shows that nobody has been promoted in its place.
 sub why_not_reopen ($snapshot, $primary) {
-    my $writer = first { $_ != $primary && !$_->{channel} && is_writer($snapshot, $_) && !is_deposed($snapshot, $_->{id}) }
+    my $writer =
+        first { $_ != $primary && !$_->{channel} && is_writer($snapshot, $_) && !is_deposed($snapshot, $_->{id}) }
         $snapshot->{servers}->@*;
     return "$writer->{id} is writable too" if $writer;
 
     my @voters = voters($snapshot, $primary->{id});
-    my @loyal  = grep { $_->{locked} && (source_of($_) eq $primary->{id} || $_->{channel} && $snapshot->{memory}{behind}{ $_->{id} }) } @voters;
+    my @loyal  = grep {
+        $_->{locked} && (source_of($_) eq $primary->{id} || $_->{channel} && $snapshot->{memory}{behind}{ $_->{id} })
+    } @voters;
     my $needed = votes_needed(scalar @voters, 0);
     return scalar(@loyal) . ' of ' . @voters . " voters follow it, and $needed are needed" if @loyal < $needed;
 
     # MariaDB with semi-sync cuts its binlog back when it recovers.
-    my $may_have_lost = $primary->{sync_binlog} != 1 || $primary->{flavor} eq 'mariadb' && $primary->{semisync}{acknowledges};
-    my $absent        = first { !is_up($_) } @voters;
-    return "$absent->{id} cannot be reached, and may have more than the primary's binlog still holds" if $absent && $may_have_lost;
+    my $may_have_lost =
+        $primary->{sync_binlog} != 1 || $primary->{flavor} eq 'mariadb' && $primary->{semisync}{acknowledges};
+    my $absent = first { !is_up($_) } @voters;
+    return "$absent->{id} cannot be reached, and may have more than the primary's binlog still holds"
+        if $absent && $may_have_lost;
     return;
 }
 
@@ -37,22 +42,29 @@ sub why_not_reopen ($snapshot, $primary) {
 # %found: later (transactions in its binlog after the journalled end), cut_short (its binlog ends before that), rebooted.
 # Gives { refusal, extra } or { fetch_own }.
 sub judge_rejoin ($returned, $primary, $promotion, %found) {
-    my $has_gtids = $returned->{flavor} eq $primary->{flavor} && ($returned->{flavor} eq 'mariadb' || $returned->{gtid_mode} eq 'ON');
+    my $has_gtids = $returned->{flavor} eq $primary->{flavor}
+        && ($returned->{flavor} eq 'mariadb' || $returned->{gtid_mode} eq 'ON');
     my ($extra, $fewer) = $has_gtids ? _compare_gtids($returned, $primary, $promotion) : ();
-    $extra ||= 'transactions from ' . $found{later}[0] . ' on' if ($found{later} // [])->@*;
+    $extra ||= 'transactions from ' . $found{later}[0] . ' on'                      if ($found{later} // [])->@*;
     return { extra => $extra, refusal => "it has $extra, which the primary lacks" } if $extra;
 
     my $before = $promotion ? $promotion->{last_seen} : $returned;
-    return { refusal => 'its host may have rebooted without sync_binlog=1 and innodb_flush_log_at_trx_commit=1, so its data may differ from its binlog' }
+    return { refusal =>
+            'its host may have rebooted without sync_binlog=1 and innodb_flush_log_at_trx_commit=1, so its data may differ from its binlog'
+        }
         if $found{rebooted} && (($before->{sync_binlog} // 0) != 1 || ($before->{flush_at_commit} // 0) != 1);
 
     if (!$has_gtids) {
-        return { refusal => 'without GTIDs, it can only follow the primary that replaced it, at the position recorded then' }
+        return {
+            refusal => 'without GTIDs, it can only follow the primary that replaced it, at the position recorded then' }
             if !$promotion || $promotion->{winner} ne $primary->{id} || !$found{later};
-        return { refusal => 'its binlog ends before ' . position_text($promotion->{end}) . ', and without GTIDs it cannot fetch the rest' }
+        return {  refusal => 'its binlog ends before '
+                . position_text($promotion->{end})
+                . ', and without GTIDs it cannot fetch the rest' }
             if $found{cut_short};
     }
-    return { refusal => "it lacks its own transactions $fewer, and the primary's binlog does not have them" } if $fewer && !$primary->{log_updates};
+    return { refusal => "it lacks its own transactions $fewer, and the primary's binlog does not have them" }
+        if $fewer && !$primary->{log_updates};
     return { fetch_own => $fewer };
 }
 

@@ -36,20 +36,22 @@ sub acknowledgements ($snapshot, $primary) {
     my @required  = grep { !$_->{ignore_fail} } @doubtful;
     my $strict    = $semisync && never_falls_back($semisync);
     return {
-        in_use         => 1,
-        needed         => $needed,
-        ackers         => [map { $_->{id} } @possible],
-        doubtful       => [map { $_->{id} } @required],
-        may_hold_alone => @required && @doubtful + $strangers >= $needed ? 1 : 0,
-        proves_nothing_lost => $strict && @doubtful + $strangers < $needed ? 1 : 0,
-        fences              => $strict && $semisync->{wait_point} eq 'AFTER_SYNC' && @unfrozen + $strangers < $needed ? 1 : 0,
+        in_use              => 1,
+        needed              => $needed,
+        ackers              => [map { $_->{id} } @possible],
+        doubtful            => [map { $_->{id} } @required],
+        may_hold_alone      => @required && @doubtful + $strangers >= $needed ? 1 : 0,
+        proves_nothing_lost => $strict   && @doubtful + $strangers < $needed  ? 1 : 0,
+        fences => $strict && $semisync->{wait_point} eq 'AFTER_SYNC' && @unfrozen + $strangers < $needed ? 1 : 0,
     };
 }
 
 # A server of which nothing is known may be an acker.
 sub _may_acknowledge ($snapshot, $row, $primary) {
-    return 0 if is_deposed($snapshot, $row->{id}) || $snapshot->{memory}{behind}{ $row->{id} } && source_of($row) ne $primary->{id};
-    my @views = grep {defined} is_up($row) ? $row : (), $row->{remembered};
+    return 0
+        if is_deposed($snapshot, $row->{id})
+        || $snapshot->{memory}{behind}{ $row->{id} } && source_of($row) ne $primary->{id};
+    my @views = grep { defined } is_up($row) ? $row : (), $row->{remembered};
     return !@views || grep { $_->{semisync}{acknowledges} && source_of($_) eq $primary->{id} } @views;
 }
 

@@ -15,24 +15,33 @@ our @EXPORT_OK = qw(plan_switch blockers blocker_text);
 
 sub plan_switch ($snapshot, $primary, %request) {
     my $plan = {
-        elect($snapshot, $primary, to => $request{to}, live => 1, excluded => _not_replicating($snapshot, $primary))->%*,
+        elect($snapshot, $primary, to => $request{to}, live => 1, excluded => _not_replicating($snapshot, $primary))
+            ->%*,
         primary  => $primary->{id},
         replicas => [map { $_->{id} } grep { $_->{locked} } followers($snapshot, $primary->{id})],
     };
-    $plan->{refusals} = [map { { code => $_->[0], text => $_->[1] } } _refusals($snapshot, $primary, $plan, $request{to})];
+    $plan->{refusals} =
+        [map { { code => $_->[0], text => $_->[1] } } _refusals($snapshot, $primary, $plan, $request{to})];
     return $plan;
 }
 
 sub _not_replicating ($snapshot, $primary) {
-    my @stopped = grep { $_->{channel}{receiver} ne 'running' || $_->{channel}{applier} ne 'running' } followers($snapshot, $primary->{id});
+    my @stopped = grep { $_->{channel}{receiver} ne 'running' || $_->{channel}{applier} ne 'running' }
+        followers($snapshot, $primary->{id});
     return { map { $_->{id} => 'its replication is not running' } @stopped };
 }
 
 sub _refusals ($snapshot, $primary, $plan, $to) {
-    return [primary_down => "$primary->{id} cannot be reached: $primary->{error}. For a dead primary, use 'regent failover'"] if !is_up($primary);
+    return [
+        primary_down => "$primary->{id} cannot be reached: $primary->{error}. For a dead primary, use 'regent failover'"
+        ]
+        if !is_up($primary);
     return [no_candidate => "$to is the primary already"] if $to && $to eq $primary->{id};
     my $why = $plan->{passed_over};
-    return [no_candidate => $to ? "$to cannot be promoted: $why->{$to}" : 'no replica can be promoted: ' . join '; ', map {"$_: $why->{$_}"} sort keys %$why]
+    return [
+        no_candidate => $to ? "$to cannot be promoted: $why->{$to}" : 'no replica can be promoted: ' . join '; ',
+        map { "$_: $why->{$_}" } sort keys %$why
+        ]
         if !$plan->{winner};
 
     my $winner = row_of($snapshot, $plan->{winner});
@@ -40,10 +49,14 @@ sub _refusals ($snapshot, $primary, $plan, $to) {
     my $member = first { $_->{clustered} } $snapshot->{servers}->@*;
     my $writer = first { $_ != $primary && !$_->{channel} && is_writer($snapshot, $_) } $snapshot->{servers}->@*;
     return (
-        $member ? [clustered    => "$member->{id} belongs to $member->{clustered}. Regent manages plain replication only"]  : (),
+        $member ? [clustered => "$member->{id} belongs to $member->{clustered}. Regent manages plain replication only"]
+        : (),
         $writer ? [other_writer => "$writer->{id} is writable and no replica. Make it read-only, or attach it"] : (),
-        $errant->is_empty || $snapshot->{settings}{tolerant} ? () : [errant => "$winner->{id} has errant transactions (${\ $errant->text}). See 'regent check'"],
-        $primary->{semisync}{enabled} && !$winner->{semisync}{available} ? [no_semisync => "$winner->{id} lacks the semi-sync source plugin. Install it"] : (),
+        $errant->is_empty || $snapshot->{settings}{tolerant} ? ()
+        : [errant => "$winner->{id} has errant transactions (${\ $errant->text}). See 'regent check'"],
+        $primary->{semisync}{enabled} && !$winner->{semisync}{available}
+        ? [no_semisync => "$winner->{id} lacks the semi-sync source plugin. Install it"]
+        : (),
     );
 }
 
@@ -54,15 +67,22 @@ sub blockers ($activity, $seconds) {
         my $transaction = $activity->{transactions}{ $session->{id} };
         my $statement   = $session->{command} eq 'Sleep' ? undef : $session->{info};
         my $is_waiting  = ($session->{state} // '') =~ /\AWaiting for .*lock/;
-        my ($kind, $age)
-            = $activity->{locks}{ $session->{id} }                                  ? ("lock on $activity->{locks}{$session->{id}}", $session->{time})
-            : $statement && $session->{time} >= $seconds && _writes($statement)     ? ($is_waiting ? 'waiting write' : 'long write', $session->{time})
-            : $transaction && $transaction->{writes} && $transaction->{age} > $seconds ? ('open transaction', $transaction->{age})
-            :                                                                         next;
-        push @blockers, {
-            id => 0 + $session->{id}, kind => $kind, age => 0 + $age, $session->%{qw(user host)},
+        my ($kind, $age) =
+            $activity->{locks}{ $session->{id} }
+            ? ("lock on $activity->{locks}{$session->{id}}", $session->{time})
+            : $statement && $session->{time} >= $seconds && _writes($statement)
+            ? ($is_waiting ? 'waiting write' : 'long write', $session->{time})
+            : $transaction && $transaction->{writes} && $transaction->{age} > $seconds
+            ? ('open transaction', $transaction->{age})
+            : next;
+        push @blockers,
+            {
+            id   => 0 + $session->{id},
+            kind => $kind,
+            age  => 0 + $age,
+            $session->%{qw(user host)},
             statements => [($activity->{statements}{ $session->{id} } // [])->@*, $statement // ()],
-        };
+            };
     }
     return (@blockers, map { { kind => "lock on $_", statements => [] } } $activity->{locked_tables}->@*);
 }
@@ -70,7 +90,8 @@ sub blockers ($activity, $seconds) {
 sub blocker_text ($blocker) {
     return "$blocker->{kind}, by a session that the server does not name" if !$blocker->{id};
     my $statements = join '; ', map { _without_passwords(s/\s+/ /gr) } $blocker->{statements}->@*;
-    return "$blocker->{kind}: session $blocker->{id}, $blocker->{user} from $blocker->{host}, $blocker->{age} s" . ($statements && ": $statements");
+    return "$blocker->{kind}: session $blocker->{id}, $blocker->{user} from $blocker->{host}, $blocker->{age} s"
+        . ($statements && ": $statements");
 }
 
 sub _without_passwords ($statement) { return $statement =~ s/\b(IDENTIFIED|\w*PASSWORD)\b.*/$1 .../sir }

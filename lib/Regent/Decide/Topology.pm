@@ -10,14 +10,15 @@ use Exporter 'import';
 use List::Util qw(any first);
 use Regent::Position 'gtids';
 
-our @EXPORT_OK = qw(row_of is_up known source_of followers voters is_deposed is_writer find_primary has_restarted errant_transactions);
+our @EXPORT_OK =
+    qw(row_of is_up known source_of followers voters is_deposed is_writer find_primary has_restarted errant_transactions);
 
 sub row_of ($snapshot, $id) {
     return first { $_->{id} eq $id } $snapshot->{servers}->@*;
 }
 
 sub is_up     ($row) { return $row->{state} eq 'up' }
-sub known     ($row) { return is_up($row) ? $row : $row->{remembered} // {} }
+sub known     ($row) { return is_up($row)     ? $row                    : $row->{remembered} // {} }
 sub source_of ($row) { return $row->{channel} ? $row->{channel}{source} : '' }
 
 sub followers ($snapshot, $id) {
@@ -36,13 +37,18 @@ sub is_deposed ($snapshot, $id) {
 }
 
 sub voters ($snapshot, $primary_id) {
-    return grep { $_->{id} ne $primary_id && !$_->{ignore_fail} && !is_deposed($snapshot, $_->{id}) } $snapshot->{servers}->@*;
+    return
+        grep { $_->{id} ne $primary_id && !$_->{ignore_fail} && !is_deposed($snapshot, $_->{id}) }
+        $snapshot->{servers}->@*;
 }
 
 # Writable, and nobody's replica, except in a ring of two or over a channel that is merely left over.
 sub is_writer ($snapshot, $row) {
     return 0 if !is_up($row) || $row->{read_only};
-    return !$row->{channel} || _is_dormant($snapshot, $row) || source_of(row_of($snapshot, source_of($row))) eq $row->{id};
+    return
+           !$row->{channel}
+        || _is_dormant($snapshot, $row)
+        || source_of(row_of($snapshot, source_of($row))) eq $row->{id};
 }
 
 # Returns the primary's row, or undef and the reason. What is remembered stands until the servers contradict it.
@@ -58,12 +64,13 @@ sub find_primary ($snapshot) {
         return $leaders[0] if @leaders == 1 && source_of($remembered) eq $leaders[0]{id};
         return $remembered if $following || !$remembered->{channel} || _is_stopped($remembered);
     }
-    return $leaders[0] if @leaders == 1;
+    return $leaders[0]                                                                  if @leaders == 1;
     return (undef, 'several servers are writable and have replicas: ' . _ids(@leaders)) if @leaders;
 
     my @tops = grep { !$_->{channel} && followers($snapshot, $_->{id}) } @rows;
     return $tops[0] if @tops == 1 && !@writers;
-    return (undef, 'the replicas follow ' . _ids(@tops) . (@writers ? ', but ' . _ids(@writers) . ' is writable' : '')) if @tops;
+    return (undef, 'the replicas follow ' . _ids(@tops) . (@writers ? ', but ' . _ids(@writers) . ' is writable' : ''))
+        if @tops;
     return (undef, 'no server can be reached') if !any { is_up($_) } @rows;
     return (undef, 'no configured server is the source of another');
 }
@@ -82,7 +89,8 @@ sub errant_transactions ($snapshot, $row, $primary) {
 
     # A MariaDB primary that logs no replicated events forgets what its predecessors wrote.
     $errant = $errant->written_by($row);
-    return $row->{flavor} eq 'mariadb' && !$source->{log_updates} && $row->{channel}
+    return
+          $row->{flavor} eq 'mariadb' && !$source->{log_updates} && $row->{channel}
         ? $errant->minus(gtids($row, $row->{gtid_applied}))->beyond(gtids($row, $snapshot->{memory}{inherited}))
         : $errant;
 }

@@ -41,9 +41,15 @@ sub change_sql ($self, $channel, $by_gtid, @settings) {
 # With both threads stopped, a replica that uses GTIDs discards its relay log when either starts. Leaving GTID
 # mode at the applier's place is the one way to keep it.
 sub keep_relay_log_sql ($self, $channel) {
-    return if !$channel->{by_gtid} || $channel->{receiver} ne 'stopped' || $channel->{applier} ne 'stopped' || !$channel->{received};
-    return ('CHANGE MASTER ? TO MASTER_USE_GTID = no, RELAY_LOG_FILE = ?, RELAY_LOG_POS = ' . (0 + $channel->{relay}{pos}),
-        $channel->{name}, $channel->{relay}{file});
+    return
+           if !$channel->{by_gtid}
+        || $channel->{receiver} ne 'stopped'
+        || $channel->{applier} ne 'stopped'
+        || !$channel->{received};
+    return (
+        'CHANGE MASTER ? TO MASTER_USE_GTID = no, RELAY_LOG_FILE = ?, RELAY_LOG_POS = ' . (0 + $channel->{relay}{pos}),
+        $channel->{name}, $channel->{relay}{file}
+    );
 }
 
 # A former primary goes on from its own last writes, which gtid_slave_pos does not include.
@@ -53,29 +59,35 @@ sub adopt_gtids_sql ($self, $gtids) {
 
 # read_only lets privileged accounts through. tx_read_only stops those too, in every new session that does not
 # lift it on purpose. It stops the applier as well, so it has to go before the server replicates.
-sub seal_sql      ($self)          { return 'SET GLOBAL tx_read_only = 1' }
-sub unseal_sql         ($self) { return 'SET GLOBAL tx_read_only = 0' }
-sub seal_stops_applier ($self) { return 1 }
-sub read_only_sql ($self)          { return 'SET GLOBAL read_only = 1' }
-sub open_sql      ($self)          { return 'SET GLOBAL tx_read_only = 0, GLOBAL read_only = 0' }
-sub needs_lock_to_block ($self)    { return 1 }
+sub seal_sql            ($self) { return 'SET GLOBAL tx_read_only = 1' }
+sub unseal_sql          ($self) { return 'SET GLOBAL tx_read_only = 0' }
+sub seal_stops_applier  ($self) { return 1 }
+sub read_only_sql       ($self) { return 'SET GLOBAL read_only = 1' }
+sub open_sql            ($self) { return 'SET GLOBAL tx_read_only = 0, GLOBAL read_only = 0' }
+sub needs_lock_to_block ($self) { return 1 }
 
 sub replication_threads_sql ($self, $channel) {
-    return q{SELECT id, state, CASE command WHEN 'Slave_IO' THEN 'receiver' WHEN 'Slave_SQL' THEN 'applier' ELSE 'worker' END AS kind}
+    return
+        q{SELECT id, state, CASE command WHEN 'Slave_IO' THEN 'receiver' WHEN 'Slave_SQL' THEN 'applier' ELSE 'worker' END AS kind}
         . q{ FROM information_schema.processlist WHERE command IN ('Slave_IO', 'Slave_SQL', 'Slave_worker')};
 }
 
 sub write_locks_sql ($self) {
-    return ($self->SUPER::write_locks_sql, q{SELECT thread_id AS id, CONCAT(table_schema, '.', table_name) AS name}
+    return ($self->SUPER::write_locks_sql,
+              q{SELECT thread_id AS id, CONCAT(table_schema, '.', table_name) AS name}
             . q{ FROM information_schema.metadata_lock_info WHERE lock_mode = 'MDL_SHARED_NO_READ_WRITE'});
 }
 
 sub try_table_sql ($self, @names) {
-    return 'SET STATEMENT lock_wait_timeout = 0 FOR SELECT 1 FROM ' . join('.', map { '`' . s/`/``/gr . '`' } @names) . ' LIMIT 0';
+    return
+          'SET STATEMENT lock_wait_timeout = 0 FOR SELECT 1 FROM '
+        . join('.', map { '`' . s/`/``/gr . '`' } @names)
+        . ' LIMIT 0';
 }
 
 sub privileged_accounts_sql ($self) {
-    return q{SELECT DISTINCT grantee AS account FROM information_schema.user_privileges WHERE privilege_type = '}
+    return
+        q{SELECT DISTINCT grantee AS account FROM information_schema.user_privileges WHERE privilege_type = '}
         . ($self->release >= 100_502 ? 'READ_ONLY ADMIN' : 'SUPER') . q{'};
 }
 

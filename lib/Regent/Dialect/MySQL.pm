@@ -18,7 +18,8 @@ sub option_name ($self, $name) {
 }
 
 sub progress_sql ($self) {
-    return 'SELECT @@global.read_only AS read_only, @@global.super_read_only AS sealed, @@global.gtid_executed AS gtids';
+    return
+        'SELECT @@global.read_only AS read_only, @@global.super_read_only AS sealed, @@global.gtid_executed AS gtids';
 }
 
 sub channel_details ($self, $column) {
@@ -31,7 +32,8 @@ sub channel_details ($self, $column) {
 }
 
 sub channel_extras_sql ($self) {
-    return 'SELECT channel_name AS name, heartbeat_interval AS period, count_received_heartbeats AS heartbeats'
+    return
+          'SELECT channel_name AS name, heartbeat_interval AS period, count_received_heartbeats AS heartbeats'
         . ' FROM performance_schema.replication_connection_configuration'
         . ' JOIN performance_schema.replication_connection_status USING (channel_name)';
 }
@@ -48,17 +50,18 @@ sub change_sql ($self, $channel, $by_gtid, @settings) {
     return ("$verb TO $clauses FOR CHANNEL ?", @values, $channel->{name});
 }
 
-sub keep_relay_log_sql  ($self, $channel) {return}
-sub adopt_gtids_sql     ($self, $gtids)   {return}
-sub seal_sql            ($self)           {return}
-sub unseal_sql         ($self) { return 'SET GLOBAL super_read_only = 0' }
-sub seal_stops_applier ($self) { return 0 }
+sub keep_relay_log_sql  ($self, $channel) { return }
+sub adopt_gtids_sql     ($self, $gtids)   { return }
+sub seal_sql            ($self)           { return }
+sub unseal_sql          ($self)           { return 'SET GLOBAL super_read_only = 0' }
+sub seal_stops_applier  ($self)           { return 0 }
 sub read_only_sql       ($self)           { return 'SET GLOBAL super_read_only = 1' }
 sub open_sql            ($self)           { return 'SET GLOBAL read_only = 0' }
 sub needs_lock_to_block ($self)           { return 0 }
 
 sub replication_threads_sql ($self, $channel) {
-    my $of_channel = join ' UNION ', map {"SELECT thread_id FROM performance_schema.replication_$_ WHERE channel_name = ?"}
+    my $of_channel = join ' UNION ',
+        map { "SELECT thread_id FROM performance_schema.replication_$_ WHERE channel_name = ?" }
         qw(connection_status applier_status_by_coordinator applier_status_by_worker);
     return (
         q{SELECT processlist_id AS id, processlist_state AS state,}

@@ -46,8 +46,8 @@ sub _as_configured (%vip) {
 }
 
 sub _announce ($ip, $interface) {
-    my ($index, $hex) = output_of(qw(ip -o link show dev), $interface) =~ m{\A(\d+):.*link/ether (\S+)} or return;
-    my ($mac, $packed, $socket) = (pack('H*', $hex =~ tr/://dr), _packed($ip));
+    my ($index,  $hex) = output_of(qw(ip -o link show dev), $interface) =~ m{\A(\d+):.*link/ether (\S+)} or return;
+    my ($mac,    $packed, $socket) = (pack('H*', $hex =~ tr/://dr), _packed($ip));
     my ($packet, $everyone);
     if ($ip =~ /:/) {
         socket $socket, AF_INET6, SOCK_RAW, ICMPV6 or fail(refused => "cannot announce $ip: $!");

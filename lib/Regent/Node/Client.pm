@@ -17,15 +17,19 @@ use Regent::Error 'fail';
 my %UNESCAPED = (n => "\n", t => "\t", 0 => "\0");
 
 sub find_program (@directories) {
-    my @paths = map { ("$_/mariadb", "$_/mysql") } grep {defined} @directories, File::Spec->path;
+    my @paths = map { ("$_/mariadb", "$_/mysql") } grep { defined } @directories, File::Spec->path;
     return (first { -f && -x } @paths) // fail(refused => 'found no mysql or mariadb client; set client_bindir');
 }
 
-# $options are lines of a [client] group: host, port, user, password and so on. The statement starts at once.
+# $options are lines of a [client] group (host, port, user, password and so on), and `include`, an option file to
+# read first. The statement starts at once.
 sub new ($class, $program, $options, $sql) {
     pipe my $account_out, my $account_in or fail(refused => "pipe: $!");
     pipe my $output,      my $client_out or fail(refused => "pipe: $!");
-    print {$account_in} "[client]\n", map { _option_line($_, $options->{$_}) } sort keys %$options;
+    my %options = %$options;
+    my $include = delete $options{include};
+    print {$account_in} $include ? "!include $include\n" : (), "[client]\n",
+        map { _option_line($_, $options{$_}) } sort keys %options;
     close $account_in;
 
     my $pid = fork // fail(refused => "fork: $!");
@@ -50,9 +54,13 @@ sub rows_by ($self, $deadline) {
     waitpid $self->{pid}, 0;
     return if $? || $self->{text} =~ /^ERROR \d+/m;
 
-    my ($names, @rows) = map { [map {s/\\(.)/$UNESCAPED{$1} \/\/ $1/ger} split /\t/, $_, -1] }
+    my ($names, @rows) = map { [map { s/\\(.)/$UNESCAPED{$1} \/\/ $1/ger } split /\t/, $_, -1] }
         grep { !/\A(?:\S+: )?(?:\[?warning|deprecated)/i } split /\n/, $self->{text};
     return [map { my %row; @row{@$names} = @$_; \%row } @rows];
+}
+
+sub rows ($self, $seconds) {
+    return $self->rows_by(clock_gettime(CLOCK_MONOTONIC) + $seconds) // fail(sql => $self->problem);
 }
 
 sub problem ($self) { return $self->{text} =~ s/\s+\z//r || 'no answer in time' }

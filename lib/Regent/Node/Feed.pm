@@ -9,8 +9,8 @@ use experimental 'signatures';
 
 use IO::Select;
 use IO::Socket::IP;
-use Socket qw(IPPROTO_TCP SOL_SOCKET SO_SNDTIMEO TCP_NODELAY);
-use Time::HiRes qw(CLOCK_MONOTONIC clock_gettime);
+use Socket        qw(IPPROTO_TCP SOL_SOCKET SO_SNDTIMEO TCP_NODELAY);
+use Time::HiRes   qw(CLOCK_MONOTONIC clock_gettime);
 use Regent::Error qw(error_text fail);
 use Regent::Node::Feed::Session;
 use Regent::Node::Feed::Stream;
@@ -38,8 +38,11 @@ sub feed_accept ($self) {
         my $session = Regent::Node::Feed::Session->new($socket, $self->{source}->%*);
         if (my $wanted = eval { $session->negotiate }) {
             $self->{socket} = $socket;
-            $self->{stream} = Regent::Node::Feed::Stream->new($self->{source}->%{qw(server_id applied)},
-                wanted => $wanted, sequence => $session->sequence);
+            $self->{stream} = Regent::Node::Feed::Stream->new(
+                $self->{source}->%{qw(server_id applied)},
+                wanted   => $wanted,
+                sequence => $session->sequence
+            );
             return { wanted => $wanted };
         }
         $problem = error_text($@);
@@ -49,7 +52,7 @@ sub feed_accept ($self) {
 
 sub feed_write ($self, %args) {
     my $packets = $self->_stream->packets_for($args{payload});
-    print { $self->{socket} } $packets or fail(unreachable => "the replica stopped reading from the feed: $!");
+    print  { $self->{socket} } $packets or fail(unreachable => "the replica stopped reading from the feed: $!");
     return {};
 }
 

@@ -12,8 +12,8 @@ use experimental 'signatures';
 # was held up on the way extends nothing.
 
 use File::Spec;
-use List::Util qw(any max min);
-use POSIX qw(_exit setsid);
+use List::Util  qw(any max min);
+use POSIX       qw(_exit setsid);
 use Time::HiRes qw(CLOCK_MONOTONIC clock_gettime sleep);
 use Regent::Error 'fail';
 use Regent::Node::Address;
@@ -93,15 +93,19 @@ sub _look ($self) {
 }
 
 sub _is_followed ($self, $deadline) {
-    my @asked     = map  { $self->_start_sql($_, $_->{status_sql}) } $self->{voters}->@*;
-    my $followers = grep { any { $self->_follows($_) } ($_->rows_by($deadline) // [])->@* } @asked;
+    my @asked     = map { $self->_start_sql($_, $_->{status_sql}) } $self->{voters}->@*;
+    my $followers = grep {
+        any { $self->_follows($_) }
+            ($_->rows_by($deadline) // [])->@*
+    } @asked;
     return 2 * $followers >= $self->{voters}->@*;
 }
 
 # A replica on the feed shows this primary's server id too.
 sub _follows ($self, $row) {
     my %column = map { s/Source/Master/r =~ s/Replica_/Slave_/r => $row->{$_} } keys %$row;
-    return $column{Slave_IO_Running} eq 'Yes'
+    return
+           $column{Slave_IO_Running} eq 'Yes'
         && $column{Master_Server_Id} == $self->{server_id}
         && index($column{Master_User}, $self->{feed_user}) != 0;
 }

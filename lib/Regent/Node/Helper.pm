@@ -8,7 +8,7 @@ use experimental 'signatures';
 # input ends. A message is a line of JSON, followed by `size` raw bytes.
 
 use IO::Handle;
-use JSON::PP ();
+use JSON::PP      ();
 use Regent::Error qw(error_kind error_text fail);
 use Regent::Node::Address;
 use Regent::Node::Client;
@@ -47,7 +47,7 @@ sub _verbs ($self) {
     return {
         _methods($logs, qw(hold_relay_logs relay_end try_binlog try_relay_logs extract extract_more release)),
         _methods($feed, qw(feed_listen feed_accept feed_write feed_finish feed_close)),
-        _methods($self, qw(hello claim stored_password)),
+        _methods($self, qw(hello claim stored_password note_needed)),
         probe           => sub (%args) { Regent::Node::Probe->ask(%args) },
         identify        => \&Regent::Node::Process::identify,
         inspect         => \&Regent::Node::Process::inspect,
@@ -64,7 +64,10 @@ sub _verbs ($self) {
 }
 
 sub _methods ($object, @names) {
-    return map { my $name = $_; $name => sub (%args) { $object->$name(%args) } } @names;
+    return map {
+        my $name = $_;
+        $name => sub (%args) { $object->$name(%args) }
+    } @names;
 }
 
 sub hello ($self, %args) {
@@ -74,6 +77,12 @@ sub hello ($self, %args) {
 
 sub claim ($self, %args) {
     $self->_claim(%args);
+    return {};
+}
+
+# For Regent::Node::Purge.
+sub note_needed ($self, %args) {
+    replace_file($self->_path('needed'), join ' ', @args{qw(server_id source_id)}, $args{position}->@{qw(pos file)});
     return {};
 }
 

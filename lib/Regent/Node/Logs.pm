@@ -49,8 +49,8 @@ sub try_relay_logs ($self, %channel) {
 # From the binlog if directories are given, from the held relay logs otherwise.
 sub extract ($self, %args) {
     my $relay = $args{directories} ? undef : $self->_relay;
-    my $events
-        = $relay
+    my $events =
+        $relay
         ? Regent::Node::Binlog::RelayLog->new($relay->files, $relay->locate($args{from}))
         : Regent::Node::Binlog::SourceLog->new(%args);
     my $reader = Regent::Node::Binlog::Transactions->new($events, $args{from});

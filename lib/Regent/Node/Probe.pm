@@ -43,9 +43,9 @@ sub ask ($class, %args) {
 sub _read_greeting ($self) {
     my $socket = $self->{socket};
     my $length = sysread $socket, my $greeting, 1024;
-    return $self->_conclude(silent => 'no greeting in time')           if !defined $length && $!{EAGAIN};
-    return $self->_failed($! + 0)                                      if !defined $length;
-    return $self->_conclude(refused => 'closed without a greeting')    if !$length;
+    return $self->_conclude(silent => 'no greeting in time')        if !defined $length && $!{EAGAIN};
+    return $self->_failed($! + 0)                                   if !defined $length;
+    return $self->_conclude(refused => 'closed without a greeting') if !$length;
 
     # A connection that ends before its login counts towards max_connect_errors; a failed login does not.
     my $flags = 0x1 | 0x200 | 0x8000 | 0x80000;

@@ -57,7 +57,7 @@ sub boots_read_only (%args) {
     my $pid = $args{process}{pid};
     my (undef, @arguments) = split /\0/, slurp("/proc/$pid/cmdline") // '';
     my $program  = readlink "/proc/$pid/exe" // fail(unreadable => "cannot see the server's program: $!");
-    my $defaults = output_of($program, (grep {/\A--(?:no-)?defaults/} @arguments), '--print-defaults');
+    my $defaults = output_of($program, (grep { /\A--(?:no-)?defaults/ } @arguments), '--print-defaults');
     my %value = map { /\A--(?:loose[-_])?((?:super[-_])?read[-_]only)(?:=(.*))?\z/ ? ($1 =~ tr/-/_/r => $2 // 1) : () }
         split(' ', $defaults), @arguments;
     return { read_only => (any { !/\A(?:0|off|false)\z/i } values %value) ? 1 : 0 };
@@ -67,12 +67,12 @@ sub boots_read_only (%args) {
 sub _state_by_directory ($directory) {
     return 'unknown' if !$directory || !-e '/proc/1/stat';    # the latter: other users' processes are hidden
     my $state = 'gone';
-    for my $pid (map {m{(\d+)\z}} glob '/proc/[0-9]*') {
+    for my $pid (map { m{(\d+)\z} } glob '/proc/[0-9]*') {
         my $stat = _stat($pid);
         next if !$stat || $stat->{ended} || $stat->{name} !~ $SERVER_NAME;
         opendir my $descriptors, "/proc/$pid/fd" or do { $state = 'unknown'; next };
-        my %open_in = map { _inode(s{/[^/]*\z}{}r) => 1 } map {"/proc/$pid/root$_"}
-            grep {m{\A/}} map { readlink "/proc/$pid/fd/$_" // () } readdir $descriptors;
+        my %open_in = map { _inode(s{/[^/]*\z}{}r) => 1 } map { "/proc/$pid/root$_" }
+            grep { m{\A/} } map { readlink "/proc/$pid/fd/$_" // () } readdir $descriptors;
         return 'present' if $open_in{ _inode($directory) };
     }
     return $state;
@@ -83,7 +83,9 @@ sub _runs_in ($pid, $datadir) {
     return $directory eq _inode($datadir) ? 'yes' : 'no';
 }
 
-sub _inode ($path) { return join ':', grep {defined} (stat $path)[0, 1] }
+sub _inode ($path) {
+    return join ':', grep { defined } (stat $path)[0, 1];
+}
 
 # The first thread is a zombie while the others may still be writing, so they are counted too.
 sub _stat ($pid) {

@@ -31,7 +31,8 @@ sub output_of (@command) {
     my ($input, $output);
     my $pid = eval { open3($input, $output, undef, @command) } // fail(refused => "cannot run $command[0]: $!");
     close $input;
-    my $text = do { local $/ = undef; <$output> } // '';
+    my $text = do { local $/ = undef; <$output> }
+        // '';
     waitpid $pid, 0;
     fail(refused => "'@command' failed: " . $text =~ s/\s+\z//r) if $?;
     return $text;

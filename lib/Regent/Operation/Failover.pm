@@ -10,7 +10,7 @@ use Future::AsyncAwait;
 
 use parent 'Regent::Operation::Promotion';
 
-use List::Util qw(first sum0);
+use List::Util    qw(first sum0);
 use Regent::Async qw(background failure_of now settle_all wall_time within);
 use Regent::Decide::Election 'progress_of';
 use Regent::Decide::Failover qw(holders_of_more plan_failover);
@@ -24,7 +24,9 @@ use Regent::Position 'gtids';
 use Regent::Position::File qw(position_text reaches);
 
 # `snapshot` starts as the one on which the diagnosis was made.
-use Class::Tiny 'snapshot', { examination => sub ($self) { Regent::Examination->new(cluster => $self->cluster, id => $self->record->{primary}) } };
+use Class::Tiny 'snapshot', {
+    examination => sub ($self) { Regent::Examination->new(cluster => $self->cluster, id => $self->record->{primary}) }
+};
 
 use constant { FREEZE_SECONDS => 3, MOST_RETURNS => 5 };
 
@@ -35,8 +37,6 @@ sub can_be_undone ($self) { return !$self->record->{position} }
 
 sub fence ($self) { return $self->{fence} //= Regent::Fence->new(cluster => $self->cluster, record => $self->record) }
 
-
-
 # A refusal that can be seen now is made now, before anything has been touched.
 async sub step_lock ($self) {
     my ($record, $snapshot) = ($self->record, $self->snapshot);
@@ -46,7 +46,7 @@ async sub step_lock ($self) {
 
     my $memory = $self->memory->data;
     @$record{qw(replicas voters votes fences excluded)} = (@$plan{qw(replicas voters votes)}, [], {});
-    @$record{qw(lease assured_from)} = @$memory{qw(guard assured_from)};
+    @$record{qw(lease assured_from)}                    = @$memory{qw(guard assured_from)};
     $self->record_settings($snapshot, row_of($snapshot, $record->{primary}));
     await $self->save;
     return "promotion $record->{number}, " . @{ $plan->{replicas} } . ' replicas locked';
@@ -56,7 +56,15 @@ async sub step_freeze ($self) {
     my $record = $self->record;
     my @rows   = grep { $_->{channel} } map { row_of($self->snapshot, $_) } $record->{replicas}->@*;
     my $hangs  = $record->{diagnosis}{name} ne 'crashed';
-    my @errors = await settle_all(map { within(FREEZE_SECONDS, $self->replica($_->{id})->freeze($_->{channel}, source_hangs => $hangs), 'it was not frozen') } @rows);
+    my @errors = await settle_all(
+        map {
+            within(
+                FREEZE_SECONDS,
+                $self->replica($_->{id})->freeze($_->{channel}, source_hangs => $hangs),
+                'it was not frozen'
+            )
+        } @rows
+    );
     $self->{unfrozen}  = { map { $errors[$_] ? ($rows[$_]{id} => error_text($errors[$_])) : () } 0 .. $#rows };
     $self->{frozen_at} = now;
     await $self->_look;
@@ -66,7 +74,9 @@ async sub step_freeze ($self) {
 async sub step_decide ($self) {
     my $record = $self->record;
     fail(refused => "$record->{primary} answers again")
-        if !$record->{winner} && !$record->{host}{answers} && ($record->{host}{answers} = await $self->examination->answers);
+        if !$record->{winner}
+        && !$record->{host}{answers}
+        && ($record->{host}{answers} = await $self->examination->answers);
 
     my $plan = $self->plan($self->snapshot);
     if (!$plan->{winner} && $record->{accept_loss} && !$record->{lossy}++) {
@@ -103,7 +113,8 @@ async sub step_collect ($self) {
     my $goal   = await $winner->goal;
     my $from   = $goal ? $goal->{whole} : (await $winner->drain(undef, $self->_patience))->{executed};
     if (!$from) {
-        fail(gap => q{its place in the old primary's binlog is not known}) if $record->{host}{binlog} && !$record->{lossy};
+        fail(gap => q{its place in the old primary's binlog is not known})
+            if $record->{host}{binlog} && !$record->{lossy};
         $rescue->restart_at(undef);
         return 'nothing can be collected: the winner has no position';
     }
@@ -114,7 +125,8 @@ async sub step_collect ($self) {
     $self->log->warning($_) for $rescue->problems;
     my @extracts = grep { $_->{transactions} } $record->{extracts}->@*;
     await $self->save if @extracts;
-    return join(', ', map {"$_->{transactions} transactions from $_->{source}"} @extracts) || 'no log has more than the winner';
+    return join(', ', map { "$_->{transactions} transactions from $_->{source}" } @extracts)
+        || 'no log has more than the winner';
 }
 
 # After the rescue, since a host that is powered off has no binlog to read.
@@ -124,12 +136,14 @@ async sub step_power_off ($self) {
         await $self->_confirm_lock;
         $record->{irreversible} = 1;
         my $code = await $self->cluster->routes->power_off($self->change);
-        $fence->add(powered_off => $code ? 'shutdown_script ended its process' : 'shutdown_script powered its host off');
+        $fence->add(
+            powered_off => $code ? 'shutdown_script ended its process' : 'shutdown_script powered its host off');
         @{ $record->{host} }{qw(binlog reachable answers)} = (0, 0, 0) if !$code;
         return $fence->text;
     }
     return if $fence->is_proved;
-    fail(refused => "$record->{primary} could not be fenced") if $record->{host}{answers} || $self->cluster->config->get('require_fence');
+    fail(refused => "$record->{primary} could not be fenced")
+        if $record->{host}{answers} || $self->cluster->config->get('require_fence');
     await $fence->wait_out_lease($self->{frozen_at}) if $self->_majority_is_frozen;
     return $fence->text;
 }
@@ -146,7 +160,8 @@ async sub step_catch_up ($self) {
         @ahead = await $self->_holders_of_more;
     }
     for my $row (@ahead) {
-        my $text = "$row->{id} has transactions up to " . position_text(progress_of($row)) . ' that could not be collected';
+        my $text =
+            "$row->{id} has transactions up to " . position_text(progress_of($row)) . ' that could not be collected';
         fail(gap => $text) if !$record->{lossy} && !$self->_is_expendable($row);
         push $record->{missing}->@*, $text;
     }
@@ -156,7 +171,9 @@ async sub step_catch_up ($self) {
 # A supervisor may have restarted the old primary meanwhile, and clients may have written to it.
 async sub step_confirm ($self) {
     my ($record, $fence) = ($self->record, $self->fence);
-    return if $fence->holds('powered_off') && !$record->{host}{reachable} || $fence->holds('ackers_frozen') && !$record->{host}{reachable};
+    return
+        if $fence->holds('powered_off')   && !$record->{host}{reachable}
+        || $fence->holds('ackers_frozen') && !$record->{host}{reachable};
     my $answers = $fence->holds('demoted') ? Future->done(0) : $self->examination->answers;
     my $gained  = $record->{collected} && !$record->{peer} && !$record->{starved} ? await $self->rescue->extend : 0;
     my $is_back = await $answers;
@@ -177,12 +194,14 @@ async sub step_promote ($self) {
     $self->adopt_winner;
     my $channel = $record->{channels}{ $record->{winner} };
     await $winner->forget_source($channel)
-        if !$winner->config->{skip_reset_slave} && !$record->{skip_repoint} && grep { $_->{name} eq $channel->{name} } (await $winner->channels)->@*;
+        if !$winner->config->{skip_reset_slave} && !$record->{skip_repoint} && grep { $_->{name} eq $channel->{name} }
+        (await $winner->channels)->@*;
 
     my $text = 'replicas attach at ' . position_text($record->{position});
     return $text if !$self->wants_ackers;
     await $winner->set_semisync($record->{wanted_semisync});
-    my $ackers = await $self->attach_ackers($self->ACKER_SECONDS, map { $self->move($_) } grep { !$self->{unfrozen}{$_} } $self->acker_ids);
+    my $ackers = await $self->attach_ackers($self->ACKER_SECONDS,
+        map { $self->move($_) } grep { !$self->{unfrozen}{$_} } $self->acker_ids);
     return "$text; $ackers semi-sync ackers attached";
 }
 
@@ -200,7 +219,8 @@ async sub step_take_over ($self) {
     fail(cancelled => 'the manager stopped before a winner was chosen') if !$record->{winner};
 
     my $answers = await $self->examination->answers(1);
-    $record->{host} = await $self->examination->host_facts($self->snapshot, answers => $answers) if !$record->{position} || $answers;
+    $record->{host} = await $self->examination->host_facts($self->snapshot, answers => $answers)
+        if !$record->{position} || $answers;
     if ($record->{position}) {
         await $self->_look;
         await Regent::Fence::demote($cluster, $record->{primary}) if $answers;
@@ -213,7 +233,10 @@ async sub step_take_over ($self) {
 # If the trouble is the winner's, another replica may do.
 async sub recover ($self, $error) {
     my ($record, $kind) = ($self->record, error_kind($error));
-    die $error if $record->{step} !~ /\A(?:collect|catch_up)\z/ || $kind =~ /\A(?:bug|cancelled|mismatch|store)\z/ || !$record->{winner};
+    die $error
+        if $record->{step} !~ /\A(?:collect|catch_up)\z/
+        || $kind =~ /\A(?:bug|cancelled|mismatch|store)\z/
+        || !$record->{winner};
     await $self->_confirm_lock;
     my $reason = $record->{excluded}{ $record->{winner} } = 'it could not catch up: ' . error_text($error);
     push $record->{short}->@*, $record->{winner} if $kind ne 'applier';
@@ -231,13 +254,18 @@ async sub undo ($self, $error) {
     }
     await $self->_confirm_lock;
     await $self->put_replicas_back(source_alive => $record->{host}{answers});
-    $self->memory->set(closed => { operation => $record->{id}, semisync => $record->{wanted_semisync} }) if $record->{withdrawing};
-    return $record->{irreversible} || $record->{withdrawn} || $record->{notes}->@* ? 'failed' : $record->{winner} ? 'undone' : 'refused';
+    $self->memory->set(closed => { operation => $record->{id}, semisync => $record->{wanted_semisync} })
+        if $record->{withdrawing};
+    return
+           $record->{irreversible}
+        || $record->{withdrawn}
+        || $record->{notes}->@* ? 'failed' : $record->{winner} ? 'undone' : 'refused';
 }
 
 async sub step_repoint ($self) {
     my $record = $self->record;
-    $self->note("$record->{primary} is not fenced: if it is alive, clients that reach it can still write there") if !$record->{fences}->@*;
+    $self->note("$record->{primary} is not fenced: if it is alive, clients that reach it can still write there")
+        if !$record->{fences}->@*;
     $record->{verdict} = verdict($record);
     $self->note("transactions were lost: $record->{verdict}{reason}") if $record->{verdict}{name} eq 'lost';
     $self->memory->set(last_failover => $record->{started} + $record->{opened_after}) if !$record->{manual};
@@ -251,7 +279,11 @@ sub conclude ($self) {
 
 sub plan ($self, $snapshot) {
     my $record = $self->record;
-    return plan_failover($snapshot, row_of($snapshot, $record->{primary}), $record->%{qw(manual to accept_loss excluded lossy host)});
+    return plan_failover(
+        $snapshot,
+        row_of($snapshot, $record->{primary}),
+        $record->%{qw(manual to accept_loss excluded lossy host)}
+    );
 }
 
 # Reads the frozen replicas. One whose receiver still runs is not frozen, and counts as unreachable.
@@ -260,8 +292,11 @@ async sub _look ($self) {
     my $snapshot = $self->snapshot(await $self->cluster->snapshot(quick => 1, skip => $record->{primary}));
     my %is_part  = map { $_ => 1 } $record->{replicas}->@*;
     my @frozen;
-    for my $row (grep { ($_->{channel} // {})->{source} && $_->{channel}{source} eq $record->{primary} } $snapshot->{servers}->@*) {
-        my $trouble = $self->{unfrozen}{ $row->{id} } // (!$is_part{ $row->{id} } || $row->{channel}{receiver} ne 'stopped') && 'it was not frozen';
+    for my $row (grep { ($_->{channel} // {})->{source} && $_->{channel}{source} eq $record->{primary} }
+        $snapshot->{servers}->@*)
+    {
+        my $trouble = $self->{unfrozen}{ $row->{id} }
+            // (!$is_part{ $row->{id} } || $row->{channel}{receiver} ne 'stopped') && 'it was not frozen';
         if ($trouble) { @$row{qw(state error locked channel)} = ('down', $trouble, 0, undef); next }
         push @frozen, $self->replica($row->{id});
         $frozen[-1]->hold($row);
@@ -288,14 +323,15 @@ sub _patience ($self) {
 async sub _apply_logs ($self, $winner) {
     my $record  = $self->record;
     my $channel = await $winner->drain(await($winner->goal), $self->_patience);
-    return if !$channel->{executed};
+    return                                if !$channel->{executed};
     $record->{end} = $channel->{executed} if reaches($channel->{executed}, $record->{end});
 
     my $fed = eval { await feed($winner, $channel, await $self->rescue->extracts_from($channel->{executed})) };
     if (my $error = $@) {
         die $error if !$record->{lossy} || error_kind($error) eq 'lock';
-        push $record->{missing}->@*, 'the transactions up to ' . position_text($record->{end}) . ' could not be applied: ' . error_text($error);
-        $channel = await $winner->drain(undef, $self->_patience);
+        push $record->{missing}->@*,
+            'the transactions up to ' . position_text($record->{end}) . ' could not be applied: ' . error_text($error);
+        $channel           = await $winner->drain(undef, $self->_patience);
         $record->{end}     = $channel->{executed};
         $record->{starved} = 1;
         $self->rescue->restart_at($channel->{executed});
@@ -313,20 +349,29 @@ async sub _holders_of_more ($self) {
     }
     my @holders = holders_of_more([map { $_->row } @others], $winner, $record->{end}, \%whole);
     fail(applier => 'it has not applied every transaction that it had received')
-        if holders_of_more([$self->replica($record->{winner})->row], $winner, $record->{end}, { $record->{winner} => $record->{end} });
+        if holders_of_more([$self->replica($record->{winner})->row],
+        $winner, $record->{end}, { $record->{winner} => $record->{end} });
     return @holders;
 }
 
 sub _can_serve ($self, $row) {
     my $channel = $row->{channel};
-    return $self->record->{channels}{ $self->record->{winner} }{by_gtid} && $row->{log_bin} && $row->{log_updates} && !$channel->{delay} && !$channel->{applier_error};
+    return
+           $self->record->{channels}{ $self->record->{winner} }{by_gtid}
+        && $row->{log_bin}
+        && $row->{log_updates}
+        && !$channel->{delay}
+        && !$channel->{applier_error};
 }
 
 # Transactions that only a broken or delayed replica has received, and that cannot be read from it, do not hold
 # up a failover, unless semi-sync may have promised them to a client.
 sub _is_expendable ($self, $row) {
     my $channel = $row->{channel};
-    return ($channel->{applier_error} || $channel->{delay}) && !$self->record->{semisync}{in_use} && reaches($self->record->{end}, $channel->{executed});
+    return
+           ($channel->{applier_error} || $channel->{delay})
+        && !$self->record->{semisync}{in_use}
+        && reaches($self->record->{end}, $channel->{executed});
 }
 
 # With GTIDs, the winner can fetch the rest from a replica that has it, with no SSH.

@@ -10,9 +10,9 @@ use Future::AsyncAwait;
 use parent 'Regent::Operation';
 
 use List::Util 'first';
-use Regent::Async qw(background failure_of now poll settle_all within);
+use Regent::Async            qw(background failure_of now poll settle_all within);
 use Regent::Decide::Topology qw(is_up is_writer known row_of source_of);
-use Regent::Error qw(error_kind error_text fail);
+use Regent::Error            qw(error_kind error_text fail);
 use Regent::Follower 'follow';
 use Regent::Position::File 'position_text';
 use Regent::Replica;
@@ -23,10 +23,13 @@ use constant ACKER_SECONDS => 5;
 sub winner ($self) { return $self->server($self->record->{winner}) }
 
 sub replica ($self, $id) {
-    return $self->{replicas}{$id} //= Regent::Replica->new(cluster => $self->cluster, id => $id, saved => $self->record->{channels}{$id});
+    return $self->{replicas}{$id} //=
+        Regent::Replica->new(cluster => $self->cluster, id => $id, saved => $self->record->{channels}{$id});
 }
 
-sub rescue ($self) { return $self->{rescue} //= Regent::Rescue->new(cluster => $self->cluster, record => $self->record) }
+sub rescue ($self) {
+    return $self->{rescue} //= Regent::Rescue->new(cluster => $self->cluster, record => $self->record);
+}
 
 sub other_replicas ($self) {
     return grep { $_ ne $self->record->{winner} } $self->record->{replicas}->@*;
@@ -36,17 +39,19 @@ sub other_replicas ($self) {
 sub record_settings ($self, $snapshot, $primary) {
     my $record = $self->record;
     for my $row (grep { $_ != $primary } $snapshot->{servers}->@*) {
-        my $channel = first { $_ && !$_->{on_feed} && $_->{source} eq $primary->{id} } $row->{channel}, ($row->{remembered} // {})->{channel};
+        my $channel = first { $_ && !$_->{on_feed} && $_->{source} eq $primary->{id} } $row->{channel},
+            ($row->{remembered} // {})->{channel};
         $channel //= $self->_guess_channel($snapshot, $row) if source_of($row) eq $primary->{id};
-        $record->{channels}{ $row->{id} } = $channel // next;
+        $record->{channels}{ $row->{id} }  = $channel // next;
         $record->{semisyncs}{ $row->{id} } = known($row)->{semisync};
     }
     my $seen = $self->kind eq 'switch' ? $primary : $primary->{remembered} // {};
-    $record->{last_seen} = { $seen->%{qw(flavor server_id uuid binlog gtids sync_binlog flush_at_commit started_at events)} };
-    $record->{source_id} = $seen->{server_id} // first {$_} map { $_->{source_id} } values $record->{channels}->%*;
+    $record->{last_seen} =
+        { $seen->%{qw(flavor server_id uuid binlog gtids sync_binlog flush_at_commit started_at events)} };
+    $record->{source_id} = $seen->{server_id} // first { $_ } map { $_->{source_id} } values $record->{channels}->%*;
     $record->{semisyncs}{ $primary->{id} } = $seen->{semisync};
-    $record->{wanted_semisync} = $self->memory->data->{owed} // $seen->{semisync};
-    $record->{boot_id}         = ($self->memory->data->{processes}{ $primary->{id} } // {})->{boot_id};
+    $record->{wanted_semisync}             = $self->memory->data->{owed} // $seen->{semisync};
+    $record->{boot_id}                     = ($self->memory->data->{processes}{ $primary->{id} } // {})->{boot_id};
     return;
 }
 
@@ -59,10 +64,10 @@ sub _guess_channel ($self, $snapshot, $row) {
 sub change ($self, %extra) {
     my $record = $self->record;
     return {
-        kind   => $self->kind,
-        from   => $self->server($record->{primary})->config,
-        to     => $self->winner->config,
-        number => $record->{number},
+        kind         => $self->kind,
+        from         => $self->server($record->{primary})->config,
+        to           => $self->winner->config,
+        number       => $record->{number},
         host_answers => $record->{host}{reachable},
         detach_old   => $record->{detach_old},
         %extra,
@@ -77,33 +82,39 @@ async sub record_position ($self) {
     return;
 }
 
-sub wants_ackers ($self) { return ($self->record->{wanted_semisync} // {})->{enabled} && !$self->cluster->policy->{lenient} }
+sub wants_ackers ($self) {
+    return ($self->record->{wanted_semisync} // {})->{enabled} && !$self->cluster->policy->{lenient};
+}
 
 sub acker_ids ($self) {
-    return grep { ($self->record->{semisyncs}{$_} // {})->{acknowledges} && !$self->record->{channels}{$_}{applier_error} } $self->other_replicas;
+    return
+        grep { ($self->record->{semisyncs}{$_} // {})->{acknowledges} && !$self->record->{channels}{$_}{applier_error} }
+        $self->other_replicas;
 }
 
 # With too few ackers the count is lowered, since a primary that can commit nothing is no primary.
 async sub attach_ackers ($self, $seconds, @moves) {
     my ($record, $winner) = ($self->record, $self->winner);
-    my $wanted = $record->{wanted_semisync};
+    my $wanted  = $record->{wanted_semisync};
     my $clients = 0;
     my $settled = async sub {
         my $moved = grep { $_->is_done } @moves;
-        return 1 if !$moved && !grep { !$_->is_ready } @moves;
-        return 0 if $moved < $wanted->{acks} && grep { !$_->is_ready } @moves;
+        return 1 if !$moved                  && !grep { !$_->is_ready } @moves;
+        return 0 if $moved < $wanted->{acks} && grep  { !$_->is_ready } @moves;
         $clients = await $winner->semisync_clients;
         return $clients >= $wanted->{acks} || $clients >= $moved && !grep { !$_->is_ready } @moves;
     };
     await $self->bounded($seconds + 1, poll($seconds, $settled), $winner->id . ' did not answer');
     $clients = await $winner->semisync_clients if $clients < $wanted->{acks};
-    return $clients if $clients >= $wanted->{acks};
+    return $clients                            if $clients >= $wanted->{acks};
 
-    fail(timeout => "$clients of the $wanted->{acks} semi-sync ackers attached in time") if $self->kind eq 'switch' && $self->can_be_undone;
+    fail(timeout => "$clients of the $wanted->{acks} semi-sync ackers attached in time")
+        if $self->kind eq 'switch' && $self->can_be_undone;
     $record->{owed} = $wanted;
     await $self->save;
     await $winner->set_semisync($clients ? { %$wanted, acks => $clients } : { enabled => 0 });
-    $self->note("$record->{winner} has $clients of the $wanted->{acks} semi-sync ackers that it should wait for, so it waits for $clients;"
+    $self->note(
+        "$record->{winner} has $clients of the $wanted->{acks} semi-sync ackers that it should wait for, so it waits for $clients;"
             . ' a running monitor restores the setting when enough are attached');
     return $clients;
 }
@@ -115,9 +126,12 @@ sub move ($self, $id) {
         my $deadline = now + $seconds;
         my $check    = sub {
             fail(cancelled => 'the operation is being undone') if $self->{undoing};
-            fail(deferred => "it needs more than $seconds s to catch up; a running monitor attaches it later") if now > $deadline;
+            fail(deferred  => "it needs more than $seconds s to catch up; a running monitor attaches it later")
+                if now > $deadline;
         };
-        background(within($seconds + 5, $self->follow_winner($id, check => $check, patience => $seconds), 'it did not answer'));
+        background(
+            within($seconds + 5, $self->follow_winner($id, check => $check, patience => $seconds), 'it did not answer')
+        );
     };
 }
 
@@ -127,23 +141,45 @@ sub follow_winner ($self, $id, %limit) { return follow($self->replica($id), $sel
 sub adopt_winner ($self) {
     my ($record, $memory) = ($self->record, $self->memory);
     my %attached = map { $_ => 1 } $record->{winner}, ($record->{attached} // [])->@*;
-    $memory->mark(behind => $_, $attached{$_} ? undef : { operation => $record->{id} }) for keys $record->{channels}->%*;
-    $memory->mark(deposed => $record->{primary}, $attached{ $record->{primary} } ? undef : { operation => $record->{id}, boot_id => $record->{boot_id} });
-    $memory->set(primary => $record->{winner}, inherited => $record->{gtids}, owed => $record->{owed}, was_open => 1, samples => [], guard => undef,
-        arrangement => undef, assured_from => undef);
-    $memory->set(closed => $record->{opened} ? undef : { operation => $record->{id}, semisync => $record->{wanted_semisync} });
+    $memory->mark(behind => $_, $attached{$_} ? undef : { operation => $record->{id} })
+        for keys $record->{channels}->%*;
+    $memory->mark(
+        deposed => $record->{primary},
+        $attached{ $record->{primary} } ? undef : { operation => $record->{id}, boot_id => $record->{boot_id} }
+    );
+    $memory->set(
+        primary      => $record->{winner},
+        inherited    => $record->{gtids},
+        owed         => $record->{owed},
+        was_open     => 1,
+        samples      => [],
+        guard        => undef,
+        arrangement  => undef,
+        assured_from => undef
+    );
+    $memory->set(
+        closed => $record->{opened} ? undef : { operation => $record->{id}, semisync => $record->{wanted_semisync} });
 
     # What was remembered of the winner as a replica must not pass for knowledge of it as a primary.
     my $remembered = $memory->server($record->{winner}) or return;
-    my $semisync   = $self->wants_ackers ? { $record->{wanted_semisync}->%*, $record->{owed} ? (active => 0) : () } : $remembered->{semisync};
-    $memory->data->{servers}{ $record->{winner} } = { %$remembered, binlog => $record->{position}, gtids => $record->{gtids}, channel => undef, semisync => $semisync };
+    my $semisync =
+        $self->wants_ackers
+        ? { $record->{wanted_semisync}->%*, $record->{owed} ? (active => 0) : () }
+        : $remembered->{semisync};
+    $memory->data->{servers}{ $record->{winner} } = {
+        %$remembered,
+        binlog   => $record->{position},
+        gtids    => $record->{gtids},
+        channel  => undef,
+        semisync => $semisync
+    };
     return;
 }
 
 async sub step_open ($self) {
     my ($record, $policy) = ($self->record, $self->cluster->policy);
     $self->adopt_winner;
-    await $self->_publish if $policy->{publish_first};
+    await $self->_publish             if $policy->{publish_first};
     await $self->winner->allow_writes if !$policy->{keep_read_only};
     $record->{opened} = 1;
     $record->{opened_after} //= $self->elapsed;
@@ -171,11 +207,15 @@ async sub step_repoint ($self) {
     $record->{attached} = [grep { $attached{$_} } map { $_->id } $self->cluster->servers];
     for my $id (grep { $error{$_} } @ids) {
         my $text = $record->{left}{$id} = error_text($error{$id});
-        $record->{channels}{$id}{delay} && error_kind($error{$id}) eq 'deferred' ? $self->log->info("$id: $text") : $self->note("$id is left behind: $text");
+        $record->{channels}{$id}{delay} && error_kind($error{$id}) eq 'deferred'
+            ? $self->log->info("$id: $text")
+            : $self->note("$id is left behind: $text");
     }
     $self->note("$_ is left behind: $record->{absent}{$_}") for sort keys(($record->{absent} // {})->%*);
     $self->adopt_winner;
-    return $record->{attached}->@* ? join(', ', $record->{attached}->@*) . " now follow $record->{winner}" : 'no replica was attached';
+    return $record->{attached}->@*
+        ? join(', ', $record->{attached}->@*) . " now follow $record->{winner}"
+        : 'no replica was attached';
 }
 
 # Servers that should have been moved but could not be reached.
@@ -183,8 +223,9 @@ sub record_absent ($self, $snapshot) {
     my $record  = $self->record;
     my %is_part = map { $_ => 1 } $record->{primary}, $record->{replicas}->@*;
     $record->{absent} = {
-        map  { $_->{id} => 'it could not be reached: ' . ($_->{error} // 'its lock is held elsewhere') }
-        grep { !$is_part{ $_->{id} } && !$_->{locked} && !$self->memory->data->{deposed}{ $_->{id} } } $snapshot->{servers}->@*
+        map      { $_->{id} => 'it could not be reached: ' . ($_->{error} // 'its lock is held elsewhere') }
+            grep { !$is_part{ $_->{id} } && !$_->{locked} && !$self->memory->data->{deposed}{ $_->{id} } }
+            $snapshot->{servers}->@*
     };
     return;
 }
@@ -192,13 +233,16 @@ sub record_absent ($self, $snapshot) {
 # A journal is acted on only if no server has since been made a primary, or given another source, by someone else.
 sub check_journal_against ($self, $snapshot, $may_be_open) {
     my $record     = $self->record;
-    my %is_planned = map { $_ => 1 } grep {defined} @$record{qw(primary winner peer)};
+    my %is_planned = map { $_ => 1 } grep { defined } @$record{qw(primary winner peer)};
     for my $id ($record->{replicas}->@*) {
         my $row = row_of($snapshot, $id) // fail(mismatch => "$id is in the journal, but no longer in the config");
         next if !is_up($row);
         my $is_winner = $id eq ($record->{winner} // '');
-        next if $row->{channel} ? $is_planned{ source_of($row) } && !($is_winner && $may_be_open && $row->{channel}{receiver} ne 'stopped') : $is_winner && $may_be_open;
-        fail(mismatch => "the servers do not match the unfinished ${\ $self->kind} $record->{id}: $id "
+        next
+            if $row->{channel}
+            ? $is_planned{ source_of($row) } && !($is_winner && $may_be_open && $row->{channel}{receiver} ne 'stopped')
+            : $is_winner && $may_be_open;
+        fail(     mismatch => "the servers do not match the unfinished ${\ $self->kind} $record->{id}: $id "
                 . ($row->{channel} ? 'replicates from ' . source_of($row) : 'is no longer a replica')
                 . q{. Nothing was changed, and Regent is paused: look at 'regent status', then run 'regent resume'});
     }
@@ -210,7 +254,8 @@ async sub put_replicas_back ($self, %undo) {
     await settle_all(values(($self->{moves} // {})->%*));
     my @ids    = $self->record->{replicas}->@*;
     my @errors = await settle_all(map { $self->replica($_)->put_back(%undo) } @ids);
-    $self->note("$ids[$_] could not be put back as it was: " . error_text($errors[$_])) for grep { $errors[$_] } 0 .. $#ids;
+    $self->note("$ids[$_] could not be put back as it was: " . error_text($errors[$_]))
+        for grep { $errors[$_] } 0 .. $#ids;
     return;
 }
 

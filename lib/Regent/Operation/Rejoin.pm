@@ -15,7 +15,7 @@ use Regent::Account 'replication_password';
 use Regent::Async qw(failure_of now poll value_within);
 use Regent::Decide::Return 'judge_rejoin';
 use Regent::Decide::Topology qw(find_primary followers is_up row_of source_of);
-use Regent::Error qw(error_kind error_text fail);
+use Regent::Error            qw(error_kind error_text fail);
 use Regent::Fence;
 use Regent::Follower 'follow';
 use Regent::Position 'gtids';
@@ -33,9 +33,9 @@ async sub plan ($self) {
     my $snapshot = $self->{snapshot} = await $cluster->snapshot(patience => 3);
     my ($primary, $why) = find_primary($snapshot);
     my $row = $self->{row} = row_of($snapshot, $record->{server});
-    fail(refused => "cannot tell which server is the primary: $why")  if !$primary;
-    fail(refused => "$row->{id} is the primary")                      if $primary == $row;
-    fail(refused => "$_->{id} cannot be reached: $_->{error}")        for grep { !is_up($_) } $row, $primary;
+    fail(refused => "cannot tell which server is the primary: $why") if !$primary;
+    fail(refused => "$row->{id} is the primary")                     if $primary == $row;
+    fail(refused => "$_->{id} cannot be reached: $_->{error}") for grep { !is_up($_) } $row, $primary;
     $record->{primary} = $primary->{id};
     $self->{primary}   = $primary;
 
@@ -118,33 +118,49 @@ async sub _attach_replica ($self) {
     }
     if (!$promotion || $promotion->{winner} ne $record->{primary}) {
         $record->{final} = 1;
-        fail(refused => "$row->{id} follows ${\ source_of($row)}, and without GTIDs no position on $record->{primary} is known for it. Rebuild it")
-            if !$saved->{by_gtid} || !$self->{primary}{log_updates};
+        fail(refused =>
+                "$row->{id} follows ${\ source_of($row)}, and without GTIDs no position on $record->{primary} is known for it. Rebuild it"
+        ) if !$saved->{by_gtid} || !$self->{primary}{log_updates};
         $promotion = { winner => $record->{primary}, winner_logs_updates => 1, $self->{primary}->%{qw(flavor gtids)} };
     }
 
     # The old primary's host may be back, with the binlog that this replica needs.
-    $promotion->{host}{binlog} = $promotion->{primary} && !await failure_of($self->cluster->node($promotion->{primary})->start) if !$saved->{by_gtid};
+    $promotion->{host}{binlog} =
+        $promotion->{primary} && !await failure_of($self->cluster->node($promotion->{primary})->start)
+        if !$saved->{by_gtid};
     my $rescue = Regent::Rescue->new(cluster => $self->cluster, record => $promotion);
-    my $error  = await failure_of(follow($replica, $rescue, retry_applier => $record->{manual}, check => sub { $self->check_cancelled },
-        patience => $self->returned->config->{catch_up_timeout}));
-    await $self->cluster->store->put("history-$promotion->{id}", $promotion) if $error && $promotion->{id};
-    $record->{final} = error_kind($error) eq 'diverged' if $error;
+    my $error  = await failure_of(follow(
+        $replica, $rescue,
+        retry_applier => $record->{manual},
+        check         => sub { $self->check_cancelled },
+        patience      => $self->returned->config->{catch_up_timeout}
+    ));
+    await $self->cluster->store->put("history-$promotion->{id}", $promotion)      if $error && $promotion->{id};
+    $record->{final} = error_kind($error) eq 'diverged'                           if $error;
     fail(error_kind($error), "$row->{id} is not attached: " . error_text($error)) if $error;
     return;
 }
 
 async sub _attach_former_primary ($self) {
     my ($record, $server, $promotion, $row) = ($self->record, $self->returned, @$self{qw(promotion row)});
-    my $model = $promotion ? $promotion->{channels}{ $promotion->{winner} } : (first {1} map { $_->{channel} } followers($self->{snapshot}, $record->{primary}));
+    my $model =
+          $promotion
+        ? $promotion->{channels}{ $promotion->{winner} }
+        : (first { 1 } map { $_->{channel} } followers($self->{snapshot}, $record->{primary}));
     fail(refused => 'no replica shows how this cluster replicates; attach the server by hand') if !$model;
     my %options = $model->{options}->%*;
     delete @options{qw(BIND DELAY)};
-    my $replica  = Regent::Replica->new(cluster => $self->cluster, id => $row->{id}, saved => { %$model, options => \%options });
+    my $replica =
+        Regent::Replica->new(cluster => $self->cluster, id => $row->{id}, saved => { %$model, options => \%options });
     my $password = await replication_password($self->cluster, $self->{snapshot}, $record->{primary});
 
-    my $fetch_own   = $self->{judgement}{fetch_own};
-    my $by_position = !$model->{by_gtid} && !$fetch_own && !$row->{channel} && $promotion && $promotion->{winner} eq $record->{primary};
+    my $fetch_own = $self->{judgement}{fetch_own};
+    my $by_position =
+           !$model->{by_gtid}
+        && !$fetch_own
+        && !$row->{channel}
+        && $promotion
+        && $promotion->{winner} eq $record->{primary};
     await $server->demote if $row->{semisync}{enabled};
     await $server->let_applier_write;
     return await $replica->start if source_of($row) eq $record->{primary} && !$fetch_own;
@@ -156,8 +172,12 @@ async sub _attach_former_primary ($self) {
     await $server->become_acker if $self->{primary}{semisync}{enabled} || $self->memory->data->{owed};
     await $server->adopt_own_gtids;
     await $server->set_number(server_id => 2**32 - 1 - $row->{server_id}) if $fetch_own;
-    await $replica->attach($self->server($record->{primary})->config, password => $password,
-        by_gtid => $by_position ? '' : $model->{by_gtid} || 'auto', position => $promotion && $promotion->{position});
+    await $replica->attach(
+        $self->server($record->{primary})->config,
+        password => $password,
+        by_gtid  => $by_position ? '' : $model->{by_gtid} || 'auto',
+        position => $promotion && $promotion->{position}
+    );
     await $self->_fetch_own($replica, $fetch_own) if $fetch_own;
     return;
 }
@@ -172,7 +192,8 @@ async sub _fetch_own ($self, $replica, $wanted) {
         fail(replication => "fetching $wanted failed with error $error->{code}: $error->{text}") if $error;
         return gtids($row, (await $server->progress)->{gtids})->contains(gtids($row, $wanted));
     };
-    await poll($server->config->{catch_up_timeout}, $has_them) or fail(timeout => "$row->{id} did not fetch $wanted in time");
+    await poll($server->config->{catch_up_timeout}, $has_them)
+        or fail(timeout => "$row->{id} did not fetch $wanted in time");
     await $server->stop_replication($replica->saved);
     await $server->set_number(server_id => $row->{server_id});
     delete $self->record->{borrowed};
@@ -199,8 +220,11 @@ async sub _save_extra ($self) {
     }
     my $path    = $cluster->config->state_directory . "/$promotion->{id}-extra.binlog";
     my $node    = $cluster->node($row->{id});
-    my $extract = await $node->start->then(sub (@) { $node->save_extract($path, directories => [$row->{binlog_dir}], from => $promotion->{end}) })->else_done(undef);
-    return $extract && $extract->{transactions} ? " Its $extract->{transactions} extra transactions are saved in $path." : '';
+    my $extract = await $node->start->then(
+        sub (@) { $node->save_extract($path, directories => [$row->{binlog_dir}], from => $promotion->{end}) })
+        ->else_done(undef);
+    return $extract
+        && $extract->{transactions} ? " Its $extract->{transactions} extra transactions are saved in $path." : '';
 }
 
 1;

@@ -42,11 +42,18 @@ async sub step_open ($self) {
     await $server->set_semisync($semisync) if $semisync && $semisync->{enabled};
 
     # A replica waits a minute, by default, before it tries again.
-    my @waiting = grep { $_->{channel}{receiver} eq 'connecting' && $_->{channel}{applier} eq 'running' } followers($self->{snapshot}, $id);
+    my @waiting = grep { $_->{channel}{receiver} eq 'connecting' && $_->{channel}{applier} eq 'running' }
+        followers($self->{snapshot}, $id);
     await settle_all(map { _reconnect($self->server($_->{id}), $_->{channel}) } @waiting);
 
     await $server->allow_writes;
-    await $cluster->routes->publish({ kind => 'failover', from => $server->config, to => $server->config, number => $self->record->{number}, host_answers => 1 });
+    await $cluster->routes->publish({
+        kind         => 'failover',
+        from         => $server->config,
+        to           => $server->config,
+        number       => $self->record->{number},
+        host_answers => 1
+    });
     $memory->set(closed => undef);
     await $self->save;
     return "$id takes writes again";

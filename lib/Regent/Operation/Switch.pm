@@ -11,11 +11,11 @@ use parent 'Regent::Operation::Promotion';
 
 use List::Util qw(max min);
 use Regent::Account 'replication_password';
-use Regent::Async qw(background delay failure_of now poll settle_all within);
-use Regent::Decide::Switch qw(blocker_text blockers plan_switch);
+use Regent::Async            qw(background delay failure_of now poll settle_all within);
+use Regent::Decide::Switch   qw(blocker_text blockers plan_switch);
 use Regent::Decide::Topology qw(find_primary is_up row_of);
-use Regent::Error qw(error_kind error_text fail);
-use Regent::Position::File qw(compare_positions position_text reaches);
+use Regent::Error            qw(error_kind error_text fail);
+use Regent::Position::File   qw(compare_positions position_text reaches);
 
 use constant { WAIT_SECONDS => 10, BLOCKER_AGE => 1 };
 
@@ -33,7 +33,8 @@ async sub plan ($self) {
     $snapshot->{settings}{tolerant} = $self->cluster->policy->{lenient};
     my ($primary, $why) = find_primary($snapshot);
     fail(refused => "cannot tell which server is the primary: $why") if !$primary;
-    fail(refused => "the primary is now $primary->{id}, not $record->{primary}") if ($record->{primary} //= $primary->{id}) ne $primary->{id};
+    fail(refused => "the primary is now $primary->{id}, not $record->{primary}")
+        if ($record->{primary} //= $primary->{id}) ne $primary->{id};
 
     my $plan = plan_switch($snapshot, $primary, to => $record->{to});
     $plan->{blockers} = [is_up($primary) ? await $self->_blockers : ()];
@@ -65,12 +66,14 @@ async sub step_lock ($self) {
 # Everything slow happens here, while writes still flow.
 async sub step_prepare ($self) {
     my ($record, $cluster) = ($self->record, $self->cluster);
-    await Future->needs_all(map { $cluster->node($_)->start } @$record{qw(primary winner)}) if $self->old->config->{vip};
+    await Future->needs_all(map { $cluster->node($_)->start } @$record{qw(primary winner)})
+        if $self->old->config->{vip};
 
     my ($deadline, $told) = (now + ($record->{wait} // WAIT_SECONDS), '');
     while (my @obstacles = await $self->_obstacles) {
         my $text = join "\n  ", '', @obstacles;
-        fail(refused => "the switch would be held up by:$text\nWait, or use --kill-blockers to end sessions") if now >= $deadline;
+        fail(refused => "the switch would be held up by:$text\nWait, or use --kill-blockers to end sessions")
+            if now >= $deadline;
         $self->log->info("waiting for:$text") if $told ne $text =~ tr/0-9//dr;
         $told = $text =~ tr/0-9//dr;
         await $self->bounded(1, delay(0.1), 'waiting');
@@ -96,8 +99,11 @@ async sub step_block ($self) {
     my $timeout = $old->config->{switch_timeout};
     $self->{blocked_at} //= now;
     $self->{deadline} = now + $timeout - min 0.25, $timeout / 5;
-    await $self->_in_time($old->forbid_writes(lenient => $self->cluster->policy->{lenient}), 'running writes did not finish');
-    await $self->_in_time($old->hold_write_lock(lenient => $self->cluster->policy->{lenient}), 'running writes did not finish') if !$record->{skip_lock};
+    await $self->_in_time($old->forbid_writes(lenient => $self->cluster->policy->{lenient}),
+        'running writes did not finish');
+    await $self->_in_time($old->hold_write_lock(lenient => $self->cluster->policy->{lenient}),
+        'running writes did not finish')
+        if !$record->{skip_lock};
     $self->rescue->restart_at((await $self->_in_time($old->progress, "$record->{primary} did not answer"))->{binlog});
     return "$record->{primary} takes no writes; it ends at " . position_text($record->{end});
 }
@@ -105,7 +111,11 @@ async sub step_block ($self) {
 async sub step_catch_up ($self) {
     my $record = $self->record;
     my $winner = $self->replica($record->{winner});
-    my $check  = sub { $self->check_cancelled; fail(timeout => "$record->{winner} did not catch up within switch_timeout") if now > $self->{deadline} || $self->{undoing} };
+    my $check  = sub {
+        $self->check_cancelled;
+        fail(timeout => "$record->{winner} did not catch up within switch_timeout")
+            if now > $self->{deadline} || $self->{undoing};
+    };
     $self->{moves}{ $record->{winner} } = background($self->_level($winner, check => $check, patience => 60));
     await $self->_in_time($self->{moves}{ $record->{winner} }, "$record->{winner} did not catch up");
     await $self->_in_time(Future->needs_all($self->_confirm_end, $self->record_position), 'the servers did not answer');
@@ -117,10 +127,12 @@ async sub step_promote ($self) {
     my $text = 'replicas attach at ' . position_text($record->{position});
     if ($self->wants_ackers) {
         await $self->save;
-        await $self->_in_time($self->winner->set_semisync($record->{wanted_semisync}), "$record->{winner} did not answer");
+        await $self->_in_time($self->winner->set_semisync($record->{wanted_semisync}),
+            "$record->{winner} did not answer");
         my @moves = map { $self->move($_) } $self->acker_ids;
         push @moves, $self->_retire if @moves < $record->{wanted_semisync}{acks} && !$record->{detach_old};
-        $text .= '; ' . (await $self->attach_ackers(max(0, $self->{deadline} - now), @moves)) . ' semi-sync ackers attached';
+        $text .=
+            '; ' . (await $self->attach_ackers(max(0, $self->{deadline} - now), @moves)) . ' semi-sync ackers attached';
     }
     if ($old->config->{vip}) {
 
@@ -147,11 +159,13 @@ async sub step_retire ($self) {
 
     # In a ring of two, the winner goes on following the old primary.
     my $channel = $record->{channels}{ $record->{winner} };
-    if ($record->{old_channel} && !$error) { await $self->replica($record->{winner})->start }
-    elsif (!$winner->config->{skip_reset_slave} && grep { $_->{name} eq $channel->{name} } (await $winner->channels)->@*) {
+    if    ($record->{old_channel} && !$error) { await $self->replica($record->{winner})->start }
+    elsif (!$winner->config->{skip_reset_slave} && grep { $_->{name} eq $channel->{name} }
+        (await $winner->channels)->@*)
+    {
         await $winner->forget_source($channel);
     }
-    return if $error;
+    return                                   if $error;
     return "$record->{primary} is read-only" if $record->{detach_old};
     $record->{attached} = [$record->{primary}];
     return "$record->{primary} is a replica";
@@ -185,7 +199,8 @@ async sub undo ($self, $error) {
     await $restore;
     if ($reopened) {
         die $reopened if error_kind($reopened) eq 'lock';
-        $self->memory->set(closed => { operation => $record->{id}, semisync => $record->{wanted_semisync} }) if $record->{was_open};
+        $self->memory->set(closed => { operation => $record->{id}, semisync => $record->{wanted_semisync} })
+            if $record->{was_open};
         $self->note("$record->{primary} could not be reopened: " . error_text($reopened));
     }
     return $record->{notes}->@* ? 'failed' : 'undone';
@@ -215,14 +230,21 @@ async sub _reopen_old ($self) {
 
 async sub _restore_replicas ($self) {
     my $record = $self->record;
-    await failure_of($self->winner->set_semisync($record->{semisyncs}{ $record->{winner} })) if $record->{position} && $self->wants_ackers;
+    await failure_of($self->winner->set_semisync($record->{semisyncs}{ $record->{winner} }))
+        if $record->{position} && $self->wants_ackers;
     return await $self->put_replicas_back(source_alive => $self->old->is_connected, position => $record->{end});
 }
 
 sub _in_time ($self, $work, $what) {
-    return $self->bounded(max(0.001, $self->{deadline} - now), $work, $what)->else(sub ($error, @) {
-        Future->fail(error_kind($error) eq 'timeout' ? Regent::Error->new(timeout => "$what within switch_timeout") : $error);
-    });
+    return $self->bounded(max(0.001, $self->{deadline} - now), $work, $what)->else(
+        sub ($error, @) {
+            Future->fail(
+                error_kind($error) eq 'timeout'
+                ? Regent::Error->new(timeout => "$what within switch_timeout")
+                : $error
+            );
+        }
+    );
 }
 
 async sub _blockers ($self) {
@@ -244,10 +266,16 @@ async sub _obstacles ($self) {
     my $channel;
     my $is_level = async sub {
         $channel = await $replica->channel;
-        return reaches($channel->{executed}, $goal) || reaches($channel->{received}, $goal) && await $replica->server->applier_is_idle($channel);
+        return reaches($channel->{executed}, $goal)
+            || reaches($channel->{received}, $goal) && await $replica->server->applier_is_idle($channel);
     };
-    return if await $self->bounded(30, poll($old->config->{switch_timeout} / 4, $is_level), "$record->{winner} did not answer");
-    return "lag: $record->{winner} has applied up to " . position_text($channel->{executed}) . ' of ' . position_text($goal);
+    return
+        if await $self->bounded(30, poll($old->config->{switch_timeout} / 4, $is_level),
+        "$record->{winner} did not answer");
+    return
+          "lag: $record->{winner} has applied up to "
+        . position_text($channel->{executed}) . ' of '
+        . position_text($goal);
 }
 
 async sub _level ($self, $replica, %limit) {
@@ -275,7 +303,10 @@ sub _stop_at_end ($self, $id) {
         my $channel;
         my $has_all = async sub {
             $channel = await $replica->channel;
-            $self->{undoing} || $channel->{source_id} != $record->{source_id} || $channel->{receiver} eq 'stopped' || reaches($channel->{received}, $record->{end});
+                   $self->{undoing}
+                || $channel->{source_id} != $record->{source_id}
+                || $channel->{receiver} eq 'stopped'
+                || reaches($channel->{received}, $record->{end});
         };
         await poll($replica->server->config->{repoint_timeout} / 2, $has_all);
         return if $channel->{source_id} != $record->{source_id} || $self->{undoing};
@@ -294,7 +325,11 @@ async sub _make_old_a_replica ($self) {
     my $model   = $record->{channels}{ $record->{winner} };
     my %options = $model->{options}->%*;
     delete @options{qw(BIND DELAY)};
-    my $replica = Regent::Replica->new(cluster => $self->cluster, id => $old->id, saved => $record->{old_channel} // { %$model, options => \%options });
+    my $replica = Regent::Replica->new(
+        cluster => $self->cluster,
+        id      => $old->id,
+        saved   => $record->{old_channel} // { %$model, options => \%options }
+    );
     my $is_attached = grep { $_->{name} eq $replica->saved->{name} } (await $old->channels)->@*;
 
     # Sessions that wait for the write lock would write as soon as it is released.
@@ -310,7 +345,12 @@ async sub _make_old_a_replica ($self) {
     return await $replica->start if $is_attached;
     await $old->become_acker     if !$lenient && $record->{semisyncs}{ $record->{winner} }{acknowledges};
     await $old->adopt_own_gtids;
-    return await $replica->attach($self->winner->config, by_gtid => $model->{by_gtid}, position => $record->{position}, password => $self->{password});
+    return await $replica->attach(
+        $self->winner->config,
+        by_gtid  => $model->{by_gtid},
+        position => $record->{position},
+        password => $self->{password}
+    );
 }
 
 1;

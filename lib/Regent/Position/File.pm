@@ -21,7 +21,7 @@ sub next_file ($file) { return $file =~ s/(\d+)\z/sprintf '%0*d', length $1, $1 
 
 # Suffixes compare as numbers, since 1000000 follows 999999. An unknown position is before every known one.
 sub compare_positions ($one, $other) {
-    return !!$one <=> !!$other if !$one || !$other;
+    return !!$one      <=> !!$other      if !$one || !$other;
     return $one->{pos} <=> $other->{pos} if $one->{file} eq $other->{file};
     return file_number($one->{file}) <=> file_number($other->{file}) || $one->{pos} <=> $other->{pos};
 }

@@ -12,7 +12,7 @@ use Regent::Error 'fail';
 
 sub parse ($class, $text) {
     my %highest;
-    for my $gtid (grep {length} split /,/, ($text // '') =~ s/\s+//gr) {
+    for my $gtid (grep { length } split /,/, ($text // '') =~ s/\s+//gr) {
         my ($origin, $sequence) = $gtid =~ /\A(\d+-\d+)-(\d+)\z/a or fail(corrupt => "'$gtid' is not a GTID");
         $highest{$origin} = 0 + $sequence if $sequence > ($highest{$origin} // -1);
     }
@@ -20,7 +20,7 @@ sub parse ($class, $text) {
 }
 
 sub text ($self) {
-    return join ',', map {"$_-$self->{$_}"} sort keys %$self;
+    return join ',', map { "$_-$self->{$_}" } sort keys %$self;
 }
 
 sub is_empty ($self)         { return !%$self }
@@ -33,7 +33,7 @@ sub minus ($self, $other) {
 
 sub written_by ($self, $server) {
     my $id = $server->{server_id} // return $self->_only;
-    return $self->_only(grep {/-\Q$id\E\z/} keys %$self);
+    return $self->_only(grep { /-\Q$id\E\z/ } keys %$self);
 }
 
 # The entries that are later than anything the other list has in their domain.
@@ -48,7 +48,7 @@ sub latest ($self) {
 }
 
 sub _highest_in ($self, $domain) {
-    return max -1, map { $self->{$_} } grep { index($_, "$domain-") == 0 } keys %$self;
+    return max - 1, map { $self->{$_} } grep { index($_, "$domain-") == 0 } keys %$self;
 }
 
 sub _only ($self, @origins) { return bless { $self->%{@origins} }, ref $self }

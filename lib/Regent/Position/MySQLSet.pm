@@ -11,7 +11,7 @@ use Regent::Error 'fail';
 
 sub parse ($class, $text) {
     my %ranges;
-    for my $member (grep {length} split /,/, lc($text // '') =~ s/\s+|\\n//gr) {
+    for my $member (grep { length } split /,/, lc($text // '') =~ s/\s+|\\n//gr) {
         my ($uuid, @parts) = split /:/, $member;
         fail(corrupt => "'$member' is not a GTID set") if $uuid !~ /\A[0-9a-f-]{36}\z/ || !@parts;
         my $origin = $uuid;
@@ -25,7 +25,11 @@ sub parse ($class, $text) {
 }
 
 sub text ($self) {
-    return join ',', map { join ':', $_, map { _range_text(@$_) } $self->{$_}->@* } sort keys %$self;
+    return join ',', map {
+        join ':', $_,
+            map { _range_text(@$_) }
+            $self->{$_}->@*
+    } sort keys %$self;
 }
 
 sub is_empty ($self)         { return !%$self }

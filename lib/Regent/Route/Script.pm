@@ -19,10 +19,14 @@ use constant LONGEST_OUTPUT => 65_536;
 
 # %script: name, command, arguments, seconds, log, secrets, abort. Resolves to the exit code.
 async sub run_script (%script) {
-    my $output = File::Temp->new;    # a file, not a pipe: the script may leave a daemon behind
+    my $output = File::Temp->new;     # a file, not a pipe: the script may leave a daemon behind
     my $exited = loop->new_future;
     my $pid    = loop->spawn_child(
-        code    => sub { setpgrp; local $SIG{PIPE} = 'DEFAULT'; exec '/bin/sh', '-c', qq{$script{command} "\$@"}, $script{name}, $script{arguments}->@* },
+        code => sub {
+            setpgrp;
+            local $SIG{PIPE} = 'DEFAULT';
+            exec '/bin/sh', '-c', qq{$script{command} "\$@"}, $script{name}, $script{arguments}->@*;
+        },
         setup   => [stdin => ['open', '<', '/dev/null'], stdout => $output, stderr => $output],
         on_exit => sub ($, $status, @) { $exited->done($status) },
     );
@@ -33,10 +37,10 @@ async sub run_script (%script) {
 
     seek $output, 0, 0;
     read $output, my $text, LONGEST_OUTPUT;
-    $text =~ s/\Q$_\E/xxx/g for sort { length $b <=> length $a } grep {length} $script{secrets}->@*;
-    $script{log}->info("$script{name}: $_") for grep {/\S/} split /\n/, $text;
+    $text =~ s/\Q$_\E/xxx/g for sort { length $b <=> length $a } grep { length } $script{secrets}->@*;
+    $script{log}->info("$script{name}: $_") for grep { /\S/ } split /\n/, $text;
 
-    die $error if !defined $status;
+    die $error                                                            if !defined $status;
     fail(hook => "$script{name} was killed by signal " . ($status & 127)) if $status & 127;
     return $status >> 8;
 }

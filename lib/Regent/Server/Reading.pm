@@ -11,7 +11,7 @@ use parent 'Regent::Server::Session';
 
 use File::Basename 'dirname';
 use List::Util 'first';
-use Socket qw(SOCK_DGRAM getaddrinfo);
+use Socket        qw(SOCK_DGRAM getaddrinfo);
 use Regent::Async qw(delay failure_of readable within);
 use Regent::Dialect;
 use Regent::Error qw(error_code fail);
@@ -52,11 +52,12 @@ async sub progress ($self) {
     my $row    = (await $self->rows($self->dialect->progress_sql))->[0];
     return {
         binlog         => position(@$binlog{qw(File Position)}),
-        binlog_filters => join(' ', map { length $binlog->{$_} ? "$_=$binlog->{$_}" : () } qw(Binlog_Do_DB Binlog_Ignore_DB)),
-        read_only      => 0 + $row->{read_only},
-        sealed         => 0 + $row->{sealed},
-        gtids          => $row->{gtids} =~ s/\s+//gr,
-        gtid_applied   => $row->{applied},
+        binlog_filters =>
+            join(' ', map { length $binlog->{$_} ? "$_=$binlog->{$_}" : () } qw(Binlog_Do_DB Binlog_Ignore_DB)),
+        read_only    => 0 + $row->{read_only},
+        sealed       => 0 + $row->{sealed},
+        gtids        => $row->{gtids} =~ s/\s+//gr,
+        gtid_applied => $row->{applied},
     };
 }
 
@@ -84,7 +85,10 @@ async sub channel ($self, $name) {
 async sub applier_is_idle ($self, $channel) {
     return 0 if !$channel->{read_all};
     my $threads = await $self->replication_threads($channel);
-    my @busy    = grep { $_->{kind} eq 'worker' && ($_->{state} // '') !~ /\AWaiting for (?:an event from Coordinator|work from SQL thread)/i } @$threads;
+    my @busy    = grep {
+        $_->{kind} eq 'worker'
+            && ($_->{state} // '') !~ /\AWaiting for (?:an event from Coordinator|work from SQL thread)/i
+    } @$threads;
     return @$threads && !@busy;
 }
 
@@ -104,7 +108,8 @@ async sub activity ($self) {
     my %is_own   = map { $_ => 1 } $self->own_ids;
     my $sessions = await $self->rows($dialect->sessions_sql . ' WHERE ' . $dialect->client_condition);
     my $open     = await $self->rows($dialect->transactions_sql);
-    my %activity = (sessions => [grep { !$is_own{ $_->{id} } } @$sessions], transactions => { map { $_->{id} => $_ } @$open });
+    my %activity =
+        (sessions => [grep { !$is_own{ $_->{id} } } @$sessions], transactions => { map { $_->{id} => $_ } @$open });
     for my $sql ($dialect->write_locks_sql) {
         $activity{locks}{ $_->{id} } = $_->{name} for (await $self->rows($sql)->else_done([]))->@*;
     }
@@ -126,7 +131,8 @@ async sub _locked_tables ($self) {
 }
 
 async sub semisync_clients ($self) {
-    my $status = await within(10, $self->rows(q{SHOW GLOBAL STATUS LIKE 'Rpl\_semi\_sync\_%\_clients'}), $self->id . ' did not answer');
+    my $status = await within(10, $self->rows(q{SHOW GLOBAL STATUS LIKE 'Rpl\_semi\_sync\_%\_clients'}),
+        $self->id . ' did not answer');
     return @$status ? 0 + $status->[0]{Value} : 0;
 }
 
@@ -138,13 +144,15 @@ async sub binlog_sizes ($self) {
 # The first transactions that the binlog holds after a position, by GTID or by place.
 async sub transactions_after ($self, $position) {
     my $sizes = await $self->binlog_sizes;
-    my @files = sort { file_number($a) <=> file_number($b) } grep { file_number($_) >= file_number($position->{file}) } keys %$sizes;
+    my @files = sort { file_number($a) <=> file_number($b) }
+        grep { file_number($_) >= file_number($position->{file}) } keys %$sizes;
     my @found;
     for my $file (@files) {
         my $from = $file eq $position->{file} ? $position->{pos} : 4;
         next if $from >= $sizes->{$file};
         my $events = await $self->rows('SHOW BINLOG EVENTS IN ? FROM ' . int($from) . ' LIMIT 100', $file);
-        push @found, map {"$file:$_->{Pos}"} grep { $_->{Event_type} =~ /\A(?:Anonymous_)?Gtid(?:_tagged.*)?\z/ } @$events;
+        push @found,
+            map { "$file:$_->{Pos}" } grep { $_->{Event_type} =~ /\A(?:Anonymous_)?Gtid(?:_tagged.*)?\z/ } @$events;
     }
     return \@found;
 }
@@ -165,7 +173,8 @@ async sub stored_password ($self, $channel, $node) {
         return $rows->[0]{password};
     }
     await $node->start;
-    my $stored = await $node->call(stored_password => path => $self->dialect->password_file($self->{settings}{datadir}, $channel));
+    my $stored = await $node->call(
+        stored_password => path => $self->dialect->password_file($self->{settings}{datadir}, $channel));
     return $stored->{password};
 }
 
@@ -197,12 +206,12 @@ async sub read_settings ($self) {
         relay_log_purge => $on->('relay_log_purge'),
         event_scheduler => $on->('event_scheduler'),
         encrypted_logs  => $on->('binlog_encryption') || $on->('encrypt_binlog'),
-        clustered       => $on->('wsrep_on') ? 'Galera' : $value{group_replication_group_name} ? 'Group Replication' : '',
-        datadir         => $datadir,
-        binlog_dir      => _absolute($datadir, dirname($value{log_bin_basename}   || 'log')),
-        relay_dir       => _absolute($datadir, dirname($value{relay_log_basename} || 'log')),
-        pid_file        => _absolute($datadir, $value{pid_file}),
-        semisync        => _semisync(\%value, $on),
+        clustered  => $on->('wsrep_on') ? 'Galera' : $value{group_replication_group_name} ? 'Group Replication' : '',
+        datadir    => $datadir,
+        binlog_dir => _absolute($datadir, dirname($value{log_bin_basename}   || 'log')),
+        relay_dir  => _absolute($datadir, dirname($value{relay_log_basename} || 'log')),
+        pid_file   => _absolute($datadir, $value{pid_file}),
+        semisync   => _semisync(\%value, $on),
         %value{qw(basedir socket binlog_format)},
     };
 }
@@ -212,16 +221,16 @@ sub _absolute ($datadir, $path) { return $path =~ m{\A/} ? $path : $path eq '.' 
 sub _semisync ($value, $on) {
     my $source = sub ($name) { $value->{"rpl_semi_sync_master_$name"} };
     return {
-        available     => defined $source->('enabled') ? 1 : 0,
-        enabled       => $on->('rpl_semi_sync_master_enabled'),
-        active        => $on->('rpl_semi_sync_master_status'),
-        waits_alone   => $on->('rpl_semi_sync_master_wait_no_slave'),
-        acknowledges  => $on->('rpl_semi_sync_slave_enabled'),
-        wait_point    => $source->('wait_point'),
-        timeout       => $source->('timeout'),
-        acks          => 0 + ($source->('wait_for_slave_count') // 1),
-        clients       => 0 + ($source->('clients')              // 0),
-        fallbacks     => 0 + ($source->('no_times')             // 0),
+        available    => defined $source->('enabled') ? 1 : 0,
+        enabled      => $on->('rpl_semi_sync_master_enabled'),
+        active       => $on->('rpl_semi_sync_master_status'),
+        waits_alone  => $on->('rpl_semi_sync_master_wait_no_slave'),
+        acknowledges => $on->('rpl_semi_sync_slave_enabled'),
+        wait_point   => $source->('wait_point'),
+        timeout      => $source->('timeout'),
+        acks         => 0 + ($source->('wait_for_slave_count') // 1),
+        clients      => 0 + ($source->('clients')              // 0),
+        fallbacks    => 0 + ($source->('no_times')             // 0),
     };
 }
 

@@ -30,7 +30,7 @@ use constant {
 use constant CONNECTIONS => qw(control side reader pulse writer blocker);
 
 sub id           ($self) { return $self->config->{id} }
-sub is_connected ($self) { return $self->{control} && $self->{control}->is_open }
+sub is_connected ($self) { return $self->{control}    && $self->{control}->is_open }
 sub is_locked    ($self) { return $self->is_connected && $self->{locked} }
 sub is_busy      ($self) { return $self->is_connected && $self->{control}->busy_for }
 
@@ -44,12 +44,13 @@ sub is_silent ($self) { return $self->{silent} }
 
 sub log_in ($self, %options) {
     return Future->done if $self->is_connected;
-    $self->{login} = background($self->_log_in(%options)) if !$self->{login} || $self->{login}->is_ready || $options{answering};
+    $self->{login} = background($self->_log_in(%options))
+        if !$self->{login} || $self->{login}->is_ready || $options{answering};
     return $self->{login}->without_cancel;
 }
 
 sub disconnect ($self) {
-    $_->hang_up for grep {defined} delete @$self{ CONNECTIONS() };
+    $_->hang_up for grep { defined } delete @$self{ CONNECTIONS() };
     return;
 }
 
@@ -67,9 +68,10 @@ async sub rows_that_may_stall ($self, @statement) {
 }
 
 async sub change ($self, @statement) {
-    fail(unreachable => $self->id . ' is not connected')      if !$self->is_connected;
-    fail(lock => 'Regent does not hold the lock on ' . $self->id) if !$self->is_locked;
-    return await within(STATEMENT_SECONDS, $self->{control}->query(@statement), $self->id . ' did not finish a statement');
+    fail(unreachable => $self->id . ' is not connected')                 if !$self->is_connected;
+    fail(lock        => 'Regent does not hold the lock on ' . $self->id) if !$self->is_locked;
+    return await within(STATEMENT_SECONDS, $self->{control}->query(@statement),
+        $self->id . ' did not finish a statement');
 }
 
 # Another connection by name, opened when first needed.
@@ -114,12 +116,15 @@ async sub take_lock ($self) {
     # After a partition, this very manager's earlier session may still be there.
     my $is_stale = $used->{own} && $used->{own} != $self->control_id;
     await failure_of($self->rows('KILL ' . int $used->{own})) if $is_stale;
-    return 'an MHA manager' if $used->{mha} && !$used->{holder};
+    return 'an MHA manager'                                   if $used->{mha} && !$used->{holder};
 
     await $self->rows('SET SESSION wait_timeout = ' . ceil $self->config->{lock_timeout});
     await $self->rows('SET SESSION TRANSACTION READ WRITE');
-    my $taken = await $self->rows('SELECT GET_LOCK(?, ?) AND GET_LOCK(?, 0) AND GET_LOCK(?, 0) AS taken',
-        LOCK, $is_stale ? 1 : 0, $self->token, MHA_MONITOR_LOCK);
+    my $taken = await $self->rows(
+        'SELECT GET_LOCK(?, ?) AND GET_LOCK(?, 0) AND GET_LOCK(?, 0) AS taken',
+        LOCK,         $is_stale ? 1 : 0,
+        $self->token, MHA_MONITOR_LOCK
+    );
     return 'another Regent manager' if !$taken->[0]{taken};
     $self->{locked} = 1;
     my $side = await $self->extra_connection('side');
@@ -150,7 +155,8 @@ async sub _log_in ($self, %options) {
     my $started    = now;
     my $connection = eval { await Regent::Connection->establish($self->config, %options) };
     my $error      = $@;
-    my $version    = $connection && eval { (await within(2, $connection->query('SELECT VERSION() AS version'), 'no answer'))->[0]{version} };
+    my $version    = $connection
+        && eval { (await within(2, $connection->query('SELECT VERSION() AS version'), 'no answer'))->[0]{version} };
     if (!$version) {
         $self->failure($connection ? $@ : $error);
         $connection->hang_up if $connection;

@@ -14,7 +14,7 @@ use IO::Async::Stream;
 use IO::Socket::UNIX;
 use Regent::Async qw(background loop);
 use Regent::Error qw(error_kind error_text fail);
-use Regent::Json qw(from_json to_json);
+use Regent::Json  qw(from_json to_json);
 
 use constant LONGEST_REQUEST => 65_536;
 
@@ -27,9 +27,11 @@ sub _socket ($directory, $role, %options) {
 # $watcher gives the current watcher, which a reload replaces.
 sub serve ($class, $directory, $watcher) {
     unlink "$directory/control.sock";
-    my $socket = _socket($directory, 'Local', Listen => 16) // fail(usage => "cannot create a socket in $directory: $!");
-    my $self   = bless { path => "$directory/control.sock", watcher => $watcher }, $class;
-    $self->{listener} = IO::Async::Listener->new(handle => $socket, on_stream => sub ($, $stream) { $self->_accept($stream) });
+    my $socket = _socket($directory, 'Local', Listen => 16)
+        // fail(usage => "cannot create a socket in $directory: $!");
+    my $self = bless { path => "$directory/control.sock", watcher => $watcher }, $class;
+    $self->{listener} =
+        IO::Async::Listener->new(handle => $socket, on_stream => sub ($, $stream) { $self->_accept($stream) });
     loop->add($self->{listener});
     return $self;
 }
@@ -41,14 +43,18 @@ sub stop ($self) {
 
 sub _accept ($self, $stream) {
     my $answering;
-    $stream->configure(close_on_read_eof => 1, autoflush => 1, on_read => sub ($, $buffer, @) {
-        my $watcher = $self->{watcher}->();
-        $stream->close_now if length $$buffer > LONGEST_REQUEST;
-        $$buffer =~ s/\A(.*)\n// or return 0;
-        if    (!$answering)           { $answering = background(_answer($watcher, $stream, "$1")) }
-        elsif (!$answering->is_ready) { $watcher->manager->cancel('interrupted by the operator') }
-        return 1;
-    });
+    $stream->configure(
+        close_on_read_eof => 1,
+        autoflush         => 1,
+        on_read           => sub ($, $buffer, @) {
+            my $watcher = $self->{watcher}->();
+            $stream->close_now if length $$buffer > LONGEST_REQUEST;
+            $$buffer =~ s/\A(.*)\n// or return 0;
+            if    (!$answering)           { $answering = background(_answer($watcher, $stream, "$1")) }
+            elsif (!$answering->is_ready) { $watcher->manager->cancel('interrupted by the operator') }
+            return 1;
+        }
+    );
     return loop->add($stream);
 }
 
@@ -82,9 +88,11 @@ sub ask ($self, $request, $on_log = undef) {
         return 0;
     };
     my $ended = sub (@) {
-        $answer->fail(Regent::Error->new(failed => q{the monitor ended before it answered; look at 'regent status'})) if !$answer->is_ready;
+        $answer->fail(Regent::Error->new(failed => q{the monitor ended before it answered; look at 'regent status'}))
+            if !$answer->is_ready;
     };
-    loop->add($self->{stream} = IO::Async::Stream->new(handle => $self->{socket}, on_read => $take, on_closed => $ended));
+    loop->add($self->{stream} =
+            IO::Async::Stream->new(handle => $self->{socket}, on_read => $take, on_closed => $ended));
     $self->{stream}->write(to_json({ %$request, follow => $on_log ? 1 : 0 }) . "\n");
     return $answer;
 }

@@ -27,7 +27,7 @@ sub keep ($self, $snapshot, $primary) {
 async sub disarm ($self) {
     my $memory = $self->cluster->memory;
     await value_within(2, $self->{work}->without_cancel) if $self->{work};
-    return if !$memory->data->{guard};
+    return                                               if !$memory->data->{guard};
     delete $self->{armed};
     $memory->set(guard => undef);
     await failure_of($memory->save);
@@ -48,9 +48,14 @@ async sub _keep ($self, $primary, @voters) {
     }
     my $process = $cluster->memory->data->{processes}{ $primary->{id} } // return;
     my $lease   = max 2, $cluster->config->get('failure_timeout'), 3 * $cluster->config->get('ping_interval');
-    $self->{reply} = eval { await $node->call(guard_start => $self->_orders($primary, @voters), process => $process, lease => $lease) };
+    $self->{reply} = eval {
+        await $node->call(guard_start => $self->_orders($primary, @voters), process => $process, lease => $lease);
+    };
     my $error = $@;
-    $cluster->alert(guard => $error ? "the guard could not be armed on $primary->{id}: " . error_text($error) : undef, 'error');
+    $cluster->alert(
+        guard => $error ? "the guard could not be armed on $primary->{id}: " . error_text($error) : undef,
+        'error'
+    );
     return if $error;
     $self->{armed} = $signature;
     $cluster->memory->set(guard => $lease);
@@ -63,8 +68,10 @@ sub _orders ($self, $primary, @voters) {
     my $orders = sub ($member) {
         my $account = $member->config;
         my %tls     = map { $account->{$_} ? (tr/_/-/r => $account->{$_}) : () } qw(ssl_ca ssl_cert ssl_key);
-        return { ($member->dialect ? $member : $server)->guard_statements->%*,
-            client => { host => $account->{ip}, protocol => 'TCP', $account->%{qw(port user password)}, %tls } };
+        return {
+            ($member->dialect ? $member : $server)->guard_statements->%*,
+            client => { host => $account->{ip}, protocol => 'TCP', $account->%{qw(port user password)}, %tls }
+        };
     };
     return (
         primary     => $orders->($server),

@@ -22,7 +22,7 @@ async sub run ($self) {
     my $cluster = $self->_cluster($self->config);
     my $control = $self->policy->{observe} ? undef : $self->_open_directory($cluster);
     my $store   = $cluster->store;
-    loop->attach_signal($_ => sub { $self->stop }) for qw(INT TERM);
+    loop->attach_signal($_  => sub { $self->stop }) for qw(INT TERM);
     loop->attach_signal(HUP => sub { background($self->reload) });
 
     my $exit;
@@ -49,7 +49,8 @@ async sub reload ($self) {
     my $watcher = $self->watcher;
     my $cluster = eval {
         my $config = $self->config->reloaded;
-        fail(usage => 'manager_workdir cannot change while the monitor runs') if $config->state_directory ne $self->config->state_directory;
+        fail(usage => 'manager_workdir cannot change while the monitor runs')
+            if $config->state_directory ne $self->config->state_directory;
         $self->_cluster($config);
     } // return $watcher->cluster->alert(reload => 'the old settings stay in force: ' . error_text($@), 'error');
     $watcher->cluster->alert(reload => undef);
@@ -64,12 +65,14 @@ async sub reload ($self) {
 }
 
 sub _cluster ($self, $config) {
-    my $log = Regent::Log->new(file => $config->get('manager_log'), level => $config->get('log_level'), $self->logging->%*);
+    my $log =
+        Regent::Log->new(file => $config->get('manager_log'), level => $config->get('log_level'), $self->logging->%*);
     return Regent::Cluster->new(config => $config, log => $log, policy => $self->policy);
 }
 
 sub _open_directory ($self, $cluster) {
-    $cluster->store->claim or fail(refused => 'another Regent is already running for ' . $cluster->name . ' on this host');
+    $cluster->store->claim
+        or fail(refused => 'another Regent is already running for ' . $cluster->name . ' on this host');
     return Regent::Service::Control->serve($self->config->state_directory, sub { $self->watcher });
 }
 

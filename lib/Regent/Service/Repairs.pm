@@ -7,18 +7,20 @@ use Future::AsyncAwait;
 
 # What a monitor does by itself beside a healthy primary: rejoins, owed settings, and the scheduled switch.
 
-use Regent::Async qw(background failure_of now wall_time);
-use Regent::Decide::Topology qw(is_up row_of source_of);
+use Regent::Async            qw(background failure_of now wall_time);
+use Regent::Decide::Topology qw(followers is_up known row_of source_of);
 use Regent::Error 'error_text';
 use Regent::Log;
+use Regent::Position::File 'compare_positions';
 
 use Class::Tiny qw(cluster manager sentinel);
 
-use constant { RETRY_SECONDS => 5, OVERDUE_SECONDS => 600 };
+use constant { RETRY_SECONDS => 5, NOTE_SECONDS => 10, OVERDUE_SECONDS => 600 };
 
 async sub start_due ($self, $snapshot, $primary, $on_outcome) {
     return if $self->manager->operation;
     $self->_clear_marks($snapshot, $primary);
+    $self->_note_needed($snapshot, $primary);
     await $self->_restore_semisync($primary);
     await $self->_persist_read_only($snapshot);
     my $operation = (await $self->_scheduled_switch($primary)) // $self->_next_rejoin($snapshot) // return;
@@ -30,10 +32,31 @@ async sub start_due ($self, $snapshot, $primary, $on_outcome) {
 sub _clear_marks ($self, $snapshot, $primary) {
     my $memory = $self->cluster->memory;
     $memory->mark($_ => $primary->{id}, undef) for qw(deposed behind);
-    for my $row (grep { source_of($_) eq $primary->{id} && $_->{channel}{receiver} eq 'running' } $snapshot->{servers}->@*) {
+    for my $row (grep { source_of($_) eq $primary->{id} && $_->{channel}{receiver} eq 'running' }
+        $snapshot->{servers}->@*)
+    {
         $memory->mark($_ => $row->{id}, undef) for grep { $memory->data->{$_}{ $row->{id} } } qw(deposed behind);
         $self->cluster->alert("rejoin $row->{id}" => undef);
     }
+    return;
+}
+
+# Tells each host from where on some replica may still need its relay logs. What a replica has only received is
+# lost if it restarts, so what it has applied counts.
+sub _note_needed ($self, $snapshot, $primary) {
+    return if now < ($self->{noted_at} // -NOTE_SECONDS) + NOTE_SECONDS;
+    my @channels = grep { $_ && $_->{source} eq $primary->{id} } map { known($_)->{channel} } $snapshot->{servers}->@*;
+    my ($oldest) = sort { compare_positions($a, $b) } map { $_->{executed} } @channels;
+    my @hosts    = grep { $_->{helper} && !$_->{relay_log_purge} } followers($snapshot, $primary->{id});
+    return if !$oldest || !@hosts || $snapshot->{memory}{behind}->%*;
+    $self->{noted_at} = now;
+    background(
+        $self->cluster->node($_->{id})->call(
+            note_needed => server_id => $_->{server_id},
+            source_id   => $primary->{server_id},
+            position    => $oldest
+        )->else_done
+    ) for @hosts;
     return;
 }
 
@@ -54,7 +77,8 @@ async sub _persist_read_only ($self, $snapshot) {
         my $done   = $cluster->memory->data->{persisted}{ $row->{id} };
         next if ($wanted ? ($done // 0) == $row->{started_at} : !$done) || !$server->dialect->can_persist;
         my $error = await failure_of($server->set_boot_read_only($wanted));
-        $cluster->alert("boot_read_only $row->{id}" => $error && "boot_read_only failed on $row->{id}: " . error_text($error));
+        $cluster->alert("boot_read_only $row->{id}" => $error
+                && "boot_read_only failed on $row->{id}: " . error_text($error));
         $cluster->memory->mark(persisted => $row->{id}, $wanted && $row->{started_at}) if !$error;
     }
     return;
@@ -63,27 +87,33 @@ async sub _persist_read_only ($self, $snapshot) {
 async sub _scheduled_switch ($self, $primary) {
     my $cluster  = $self->cluster;
     my $schedule = $cluster->memory->data->{schedule} // return;
-    my $why
-        = $schedule->{primary} ne $primary->{id}           ? "the primary is now $primary->{id}"
+    my $why =
+          $schedule->{primary} ne $primary->{id}        ? "the primary is now $primary->{id}"
         : wall_time > $schedule->{at} + OVERDUE_SECONDS ? 'it is long overdue'
-        :                                                    undef;
+        :                                                 undef;
     return if !$why && wall_time < $schedule->{at};
     $cluster->memory->set(schedule => undef);
     await $cluster->memory->save;
     return $self->manager->create(switch => scheduled => 1, $schedule->%{qw(primary to kill_blockers wait)}) if !$why;
-    $cluster->alert(schedule => 'the switch scheduled for ' . Regent::Log::timestamp($schedule->{at}) . " is dropped: $why");
+    $cluster->alert(
+        schedule => 'the switch scheduled for ' . Regent::Log::timestamp($schedule->{at}) . " is dropped: $why");
     return;
 }
 
 # A refusal that more time cannot change holds until the server restarts.
 sub _next_rejoin ($self, $snapshot) {
     my $memory = $snapshot->{memory};
-    for my $id (sort keys $memory->{behind}->%*, $snapshot->{settings}{auto_rejoin} ? keys $memory->{deposed}->%* : ()) {
+    for my $id (sort keys $memory->{behind}->%*, $snapshot->{settings}{auto_rejoin} ? keys $memory->{deposed}->%* : ())
+    {
         my $row   = row_of($snapshot, $id) // next;
-        my $tried = $self->{tried}{$id} // { at => -RETRY_SECONDS };
+        my $tried = $self->{tried}{$id}    // { at => -RETRY_SECONDS };
         next if $self->sentinel->is_watching($id);
-        next if !$row->{locked} || $row->{channel} && $row->{channel}{applier_error} && $row->{channel}{applier} eq 'stopped';
-        next if ($tried->{started_at} // 0) == $row->{started_at} && ($tried->{final} || now < $tried->{at} + RETRY_SECONDS);
+        next
+            if !$row->{locked}
+            || $row->{channel} && $row->{channel}{applier_error} && $row->{channel}{applier} eq 'stopped';
+        next
+            if ($tried->{started_at} // 0) == $row->{started_at}
+            && ($tried->{final} || now < $tried->{at} + RETRY_SECONDS);
         $self->{tried}{$id} = { at => now, started_at => $row->{started_at} };
         return $self->manager->create(rejoin => server => $id);
     }
@@ -93,7 +123,10 @@ sub _next_rejoin ($self, $snapshot) {
 async sub _perform ($self, $operation) {
     my $record = await $self->manager->perform($operation);
     if ($record->{scheduled}) {
-        $self->cluster->alert(schedule => "the scheduled switch $record->{id} ended: " . ($record->{error} // $record->{outcome}), $record->{exit} ? 'warning' : 'info');
+        $self->cluster->alert(
+            schedule => "the scheduled switch $record->{id} ended: " . ($record->{error} // $record->{outcome}),
+            $record->{exit} ? 'warning' : 'info'
+        );
         return $record;
     }
     $self->{tried}{ $record->{server} }{final} = $record->{final};

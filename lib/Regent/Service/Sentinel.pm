@@ -9,7 +9,7 @@ use Future::AsyncAwait;
 # supervisor usually restarts a crashed server within seconds, and writable.
 
 use List::Util 'min';
-use Regent::Async qw(background delay failure_of now);
+use Regent::Async            qw(background delay failure_of now);
 use Regent::Decide::Topology qw(is_deposed is_up);
 use Regent::Error 'error_text';
 use Regent::Fence;
@@ -21,8 +21,10 @@ sub review ($self, $snapshot, $primary, $rejoining) {
     return if $self->cluster->policy->{lenient};
     for my $row (grep { $_ != $primary } $snapshot->{servers}->@*) {
         my $is_open = !is_up($row) || !$row->{read_only} || !$row->{sealed} || !$self->{cleared}{ $row->{id} };
-        $is_open &&= $row->{id} ne ($rejoining // '') && ($row->{channel} // { receiver => '' })->{receiver} ne 'running';
-        is_deposed($snapshot, $row->{id}) && $is_open ? $self->_start($row->{id}) : delete $self->{watches}{ $row->{id} };
+        $is_open &&=
+            $row->{id} ne ($rejoining // '') && ($row->{channel} // { receiver => '' })->{receiver} ne 'running';
+        is_deposed($snapshot, $row->{id})
+            && $is_open ? $self->_start($row->{id}) : delete $self->{watches}{ $row->{id} };
     }
     return;
 }
@@ -33,7 +35,7 @@ sub watch_during ($self, $operation) {
     my $record = $operation->record;
     my $wait   = async sub {
         await delay(0.05) until $record->{opened} || $record->{outcome};
-        return if !$record->{opened};
+        return                                                 if !$record->{opened};
         $self->cluster->server($record->{primary})->disconnect if !$operation->fence->holds('demoted');
         return $self->_start($record->{primary});
     };
@@ -52,11 +54,19 @@ sub _start ($self, $id) {
 
 async sub _watch ($self, $id, $watch) {
     my $cluster    = $self->cluster;
-    my $is_current = sub { ($self->{watches}{$id} // 0) == $watch && $cluster->memory->data->{deposed}{$id} && !$cluster->memory->is_paused };
+    my $is_current = sub {
+        ($self->{watches}{$id} // 0) == $watch
+            && $cluster->memory->data->{deposed}{$id}
+            && !$cluster->memory->is_paused;
+    };
     while ($is_current->()) {
         if ((await $cluster->server($id)->probe(0.5))->{answer} eq 'alive' && $is_current->()) {
             my $error = await failure_of($self->_demote($id));
-            $cluster->alert("demote $id" => $error && "the deposed primary $id is back and could not be demoted: " . error_text($error), 'error');
+            $cluster->alert(
+                "demote $id" => $error
+                    && "the deposed primary $id is back and could not be demoted: " . error_text($error),
+                'error'
+            );
             last if !$error;
             await delay(0.5);
         }
@@ -67,11 +77,12 @@ async sub _watch ($self, $id, $watch) {
 }
 
 async sub _demote ($self, $id) {
-    my $cluster     = $self->cluster;
-    my $was_open    = await Regent::Fence::demote($cluster, $id);
-    my $mark        = $cluster->memory->data->{deposed}{$id};
+    my $cluster  = $self->cluster;
+    my $was_open = await Regent::Fence::demote($cluster, $id);
+    my $mark     = $cluster->memory->data->{deposed}{$id};
     $cluster->memory->mark(deposed => $id, { %$mark, found_writable => 1 }) if $was_open && $mark;
-    $cluster->log->warning("the deposed primary $id is back" . ($was_open ? ', writable, and was demoted' : ', read-only'));
+    $cluster->log->warning(
+        "the deposed primary $id is back" . ($was_open ? ', writable, and was demoted' : ', read-only'));
     await Regent::Fence::clear_host($cluster, $id);
     return $self->{cleared}{$id} = 1;
 }

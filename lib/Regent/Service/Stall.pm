@@ -25,26 +25,39 @@ async sub look ($self, $snapshot, $primary, %options) {
     $self->_try($server, $primary) if $options{may_write};
 
     my $position = is_up($primary) ? position_text($primary->{binlog}) : $self->{position};
-    @$self{qw(position moved_at stall)} = ($position // '', now) if !$self->{moved_at} || ($position // '') ne $self->{position};
+    @$self{qw(position moved_at stall)} = ($position // '', now)
+        if !$self->{moved_at} || ($position // '') ne $self->{position};
     my $failing = $self->{failing_since} ? now - $self->{failing_since} : 0;
-    return                if now - $self->{moved_at} < $timeout && $failing < $timeout;
+    return if now - $self->{moved_at} < $timeout && $failing < $timeout;
     return $self->{stall} if !$self->{stall} && $failing < $timeout && now < ($self->{asked_at} // 0) + $timeout;
 
     $self->{asked_at} = now;
     my $sessions = (await value_within(1, $server->sessions)) // return $self->{stall};
-    return $self->{stall} = diagnose_stall($snapshot->{settings},
-        { sessions => $sessions, stuck_for => now - $self->{moved_at}, unreadable => $server->busy_for >= $timeout, write_failing_for => $failing });
+    return $self->{stall} = diagnose_stall(
+        $snapshot->{settings},
+        {
+            sessions          => $sessions,
+            stuck_for         => now - $self->{moved_at},
+            unreadable        => $server->busy_for >= $timeout,
+            write_failing_for => $failing
+        }
+    );
 }
 
 sub _try ($self, $server, $primary) {
     my $type = $server->config->{ping_type};
-    return if $type eq 'SELECT' || $self->{trial} && !$self->{trial}->is_ready || $type eq 'INSERT' && $primary->{read_only};
+    return
+           if $type eq 'SELECT'
+        || $self->{trial} && !$self->{trial}->is_ready
+        || $type eq 'INSERT' && $primary->{read_only};
     $self->{failing_since} //= now if $type eq 'INSERT';
-    $self->{trial} = background(($type eq 'INSERT' ? $server->trial_write : $server->trial_login)->on_ready(sub ($trial) {
-        my $error = $trial->failure;
-        delete $self->{failing_since} if !$error || !$IS_STORAGE_ERROR{ error_code($error) };
-        $self->cluster->alert(ping => $error && "$primary->{id} fails ping_type=$type: " . error_text($error));
-    }));
+    $self->{trial} = background(
+        ($type eq 'INSERT' ? $server->trial_write : $server->trial_login)->on_ready(sub ($trial) {
+            my $error = $trial->failure;
+            delete $self->{failing_since} if !$error || !$IS_STORAGE_ERROR{ error_code($error) };
+            $self->cluster->alert(ping => $error && "$primary->{id} fails ping_type=$type: " . error_text($error));
+        })
+    );
     return;
 }
 

@@ -13,7 +13,7 @@ use Regent::Async qw(background delay failure_of now wall_time);
 use Regent::Decide::Diagnosis 'diagnose_restart';
 use Regent::Decide::Status 'rehearse';
 use Regent::Decide::Topology qw(find_primary has_restarted is_up);
-use Regent::Error qw(error_kind error_text);
+use Regent::Error            qw(error_kind error_text);
 use Regent::Examination;
 use Regent::Service::Guard;
 use Regent::Service::Repairs;
@@ -25,7 +25,13 @@ use Class::Tiny qw(watcher snapshot), {
     guard    => sub ($self) { Regent::Service::Guard->new(cluster => $self->cluster) },
     sentinel => sub ($self) { Regent::Service::Sentinel->new(cluster => $self->cluster) },
     stall    => sub ($self) { Regent::Service::Stall->new(cluster => $self->cluster) },
-    repairs  => sub ($self) { Regent::Service::Repairs->new(cluster => $self->cluster, manager => $self->watcher->manager, sentinel => $self->sentinel) },
+    repairs  => sub ($self) {
+        Regent::Service::Repairs->new(
+            cluster  => $self->cluster,
+            manager  => $self->watcher->manager,
+            sentinel => $self->sentinel
+        );
+    },
 };
 
 use constant SSH_RETRY_SECONDS => 5;
@@ -39,7 +45,7 @@ async sub round ($self) {
 
     my $generation = $manager->generation;
     my $snapshot   = await $cluster->snapshot;
-    return if $generation != $manager->generation || $watcher->stopping;
+    return                                         if $generation != $manager->generation || $watcher->stopping;
     return $self->_stand_by($cluster->lock->rival) if $cluster->lock->rival;
     $self->snapshot($snapshot);
     $self->_start_helpers($snapshot);
@@ -49,7 +55,8 @@ async sub round ($self) {
     $self->_watch($primary && $primary->{id});
     return if !$primary;
 
-    $self->sentinel->review($snapshot, $primary, $manager->operation && $manager->operation->record->{server}) if $self->_may_act;
+    $self->sentinel->review($snapshot, $primary, $manager->operation && $manager->operation->record->{server})
+        if $self->_may_act;
     await $self->_check_for_stall($snapshot, $primary);
     return if !is_up($primary) || $generation != $manager->generation || await $self->_is_closed($snapshot, $primary);
 
@@ -75,14 +82,15 @@ async sub _take_charge ($self) {
     my ($watcher, $cluster) = ($self->watcher, $self->cluster);
     return 1 if $cluster->policy->{observe};
     if (!$cluster->lock->is_wanted) {
-        await delay(rand $watcher->setting('ping_interval')) if $watcher->state eq 'standby';    # two rivals must not keep colliding
+        await delay(rand $watcher->setting('ping_interval'))
+            if $watcher->state eq 'standby';    # two rivals must not keep colliding
         my $error = await failure_of($cluster->lock->acquire);
         return $self->_stand_by(error_text($error)) if $error;
         $cluster->alert(standby => undef);
     }
     my $record = (await $watcher->manager->finish_journal) // return 1;
-    $watcher->note_outcome($record) if $record->{outcome} ne 'interrupted';
-    $watcher->stop(20)              if $record->{mismatch};
+    $watcher->note_outcome($record)         if $record->{outcome} ne 'interrupted';
+    $watcher->stop(20)                      if $record->{mismatch};
     $self->_stand_by($cluster->lock->rival) if $cluster->lock->rival;
     return !$watcher->manager->has_journal && !$watcher->stopping;
 }
@@ -99,7 +107,8 @@ sub _stand_by ($self, $why) {
 
 sub _watch ($self, $id) {
     my $watcher = $self->watcher;
-    $self->cluster->log->info(($self->cluster->policy->{observe} ? 'observing ' : 'watching ') . $id) if $self->cluster->log->is_news(watching => $id) && $id;
+    $self->cluster->log->info(($self->cluster->policy->{observe} ? 'observing ' : 'watching ') . $id)
+        if $self->cluster->log->is_news(watching => $id) && $id;
     return if $watcher->state eq 'watching' && ($watcher->primary // '') eq ($id // '');
     $watcher->primary($id);
     $watcher->doubt(undef);
@@ -118,7 +127,8 @@ sub _start_helpers ($self, $snapshot) {
         $self->{identified}{ $row->{id} } = $row->{started_at};
 
         # The former process tells whether the host has rebooted, until the restart has been judged.
-        background(identify_process($cluster, $row)->else_done) if !has_restarted($row) || !delete $self->{identified}{ $row->{id} };
+        background(identify_process($cluster, $row)->else_done)
+            if !has_restarted($row) || !delete $self->{identified}{ $row->{id} };
     }
     return;
 }
@@ -148,7 +158,10 @@ async sub _is_closed ($self, $snapshot, $primary) {
         return 1;
     }
     my $lost_semisync = $primary->{remembered}{semisync}{enabled} && !$primary->{semisync}{enabled};
-    if ($cluster->policy->{lenient} || $cluster->policy->{observe} || !$memory->{closed} && !($memory->{was_open} && ($primary->{read_only} || $lost_semisync))) {
+    if (   $cluster->policy->{lenient}
+        || $cluster->policy->{observe}
+        || !$memory->{closed} && !($memory->{was_open} && ($primary->{read_only} || $lost_semisync)))
+    {
         $cluster->log->warning("$primary->{id} restarted in place") if has_restarted($primary);
         return 0;
     }
@@ -170,8 +183,10 @@ async sub _mend ($self, $snapshot, $primary) {
     my $cluster = $self->cluster;
     if (!$self->{announced}++ && !$primary->{read_only}) {
         my $is_certain = !grep { !is_up($_) || $_ != $primary && !$_->{channel} } $snapshot->{servers}->@*;
-        my $change     = { to => $cluster->server($primary->{id})->config, number => $cluster->number, is_certain => $is_certain };
-        background($cluster->routes->announce($change)->else(sub { $cluster->alert(announce => error_text($_[0]), 'error'); Future->done }));
+        my $change =
+            { to => $cluster->server($primary->{id})->config, number => $cluster->number, is_certain => $is_certain };
+        background($cluster->routes->announce($change)
+                ->else(sub { $cluster->alert(announce => error_text($_[0]), 'error'); Future->done }));
     }
     $self->guard->keep($snapshot, $primary);
     return await $self->repairs->start_due($snapshot, $primary, sub { $self->watcher->note_outcome(@_) });
@@ -181,12 +196,12 @@ sub _tell_troubles ($self, $snapshot, $primary) {
     my $cluster = $self->cluster;
     for my $row ($snapshot->{servers}->@*) {
         my $channel = $row->{channel};
-        my $trouble
-            = !is_up($row)                                                  ? 'cannot be reached'
-            : $row == $primary                                              ? $row->{read_only} && 'is the primary, but read-only'
-            : $channel && $channel->{applier} ne 'running'                  ? 'does not apply what it receives'
-            : $channel && $channel->{receiver} ne 'running'                 ? 'does not receive from its source'
-            :                                                                 undef;
+        my $trouble =
+              !is_up($row)                                  ? 'cannot be reached'
+            : $row == $primary                              ? $row->{read_only} && 'is the primary, but read-only'
+            : $channel && $channel->{applier} ne 'running'  ? 'does not apply what it receives'
+            : $channel && $channel->{receiver} ne 'running' ? 'does not receive from its source'
+            :                                                 undef;
         $cluster->alert("server $row->{id}" => $trouble ? "$row->{id} $trouble" : undef);
     }
     return if now < ($self->{rehearsed_at} // -5) + 5;

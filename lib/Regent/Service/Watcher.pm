@@ -8,7 +8,7 @@ use Future::AsyncAwait;
 # Watches one cluster's primary, and fails over when it is dead. The slower round of reading every server and
 # mending things is Regent::Service::Upkeep, which runs beside it and never delays it.
 
-use List::Util qw(max min);
+use List::Util    qw(max min);
 use Regent::Async qw(background delay failure_of now settle_all value_within within);
 use Regent::Decide::Status 'status_of';
 use Regent::Error qw(error_kind error_text fail);
@@ -18,11 +18,12 @@ use Regent::Manager;
 use Regent::Service::Upkeep;
 
 # `primary` is the id that is being watched; `doubt` is its diagnosis, while it is not plainly well.
-use Class::Tiny qw(cluster primary doubt stopping), {
+use Class::Tiny qw(cluster primary doubt stopping),
+    {
     state   => 'starting',
     manager => sub ($self) { Regent::Manager->new(cluster => $self->cluster) },
     upkeep  => sub ($self) { Regent::Service::Upkeep->new(watcher => $self) },
-};
+    };
 
 # The silence of a primary counts from when its answer was due, so the pulse is short.
 use constant { PULSE_SECONDS => 0.25, LATE_SECONDS => 0.25, RETRY_SECONDS => 10 };
@@ -35,7 +36,9 @@ async sub run ($self) {
     await $cluster->memory->load;
     $self->manager->before_switch(sub { $self->upkeep->guard->disarm });
     await value_within(1, $cluster->start_nodes);
-    my $upkeep = background($self->_repeat(sub { $self->upkeep->round->then(sub { $self->_rest($self->setting('ping_interval')) }) }));
+    my $upkeep = background($self->_repeat(sub {
+        $self->upkeep->round->then(sub { $self->_rest($self->setting('ping_interval')) });
+    }));
     await $self->_repeat(sub { $self->_watch });
     await $self->manager->when_idle;
     await value_within(5, $upkeep);
@@ -58,10 +61,10 @@ sub wake ($self) {
 }
 
 async sub handle ($self, $request) {
-    return await $self->status                       if $request->{action} eq 'status';
+    return await $self->status                 if $request->{action} eq 'status';
     fail(refused => 'the monitor is stopping') if $self->stopping;
     my $result = await $self->manager->handle($request);
-    return $result if $request->{dry_run};
+    return $result                     if $request->{dry_run};
     await $self->upkeep->guard->disarm if $request->{action} eq 'pause';
     $self->note_outcome($result);
     return $result;
@@ -73,12 +76,22 @@ sub status_from ($self, $snapshot) {
     my $status    = status_of($snapshot);
     my $operation = $self->manager->operation;
     my $state     = $self->manager->is_moving_primary ? $operation->kind : $self->state;
-    my $is_well   = $state eq 'watching' && !$self->doubt && $status->{primary_healthy} && $status->{primary} eq ($self->primary // '');
+    my $is_well =
+           $state eq 'watching'
+        && !$self->doubt
+        && $status->{primary_healthy}
+        && $status->{primary} eq ($self->primary // '');
     return {
         %$status,
         cluster => $self->cluster->name,
         ok      => boolean($is_well && !$status->{blockers}->@*),
-        monitor => { state => $state, pid => $$, diagnosis => $self->doubt, guard => boolean($snapshot->{memory}{guard}), step => $operation && $operation->record->{step} },
+        monitor => {
+            state     => $state,
+            pid       => $$,
+            diagnosis => $self->doubt,
+            guard     => boolean($snapshot->{memory}{guard}),
+            step      => $operation && $operation->record->{step}
+        },
     };
 }
 
@@ -96,11 +109,13 @@ async sub fail_over ($self, $examination, $diagnosis) {
     my ($cluster, $id) = ($self->cluster, $examination->id);
     return 0 if now < ($self->{retry_at} // 0) || $self->manager->has_journal && !$cluster->policy->{observe};
     my $generation = $self->manager->generation;
-    my $operation  = await $self->manager->failover_for($examination, $diagnosis, ($cluster->policy->{request} // {})->%*);
+    my $operation =
+        await $self->manager->failover_for($examination, $diagnosis, ($cluster->policy->{request} // {})->%*);
     return $self->_say_what_would_happen($operation, $diagnosis) if $cluster->policy->{observe};
 
     if (!$diagnosis->{answers} && $cluster->server($id)->config->{secondary_check_script}) {
-        my $veto = await $cluster->routes->may_fail_over($cluster->server($id)->config)->else(sub { Future->done(error_text($_[0])) });
+        my $veto = await $cluster->routes->may_fail_over($cluster->server($id)->config)
+            ->else(sub { Future->done(error_text($_[0])) });
         $cluster->alert(refusal => $veto ? "no failover of $id: secondary_check_script objects ($veto)" : undef);
         return 0 if $veto;
         $operation->snapshot(await $cluster->snapshot(quick => 1, skip => $id));
@@ -111,7 +126,9 @@ async sub fail_over ($self, $examination, $diagnosis) {
     $self->upkeep->sentinel->watch_during($operation);
     my $record = await $self->manager->perform($operation);
     $cluster->alert(refusal => $record->{opened} ? undef : "no failover of $id: $record->{error}", 'error');
-    $cluster->alert(failover => "$id was replaced by $record->{winner}; verdict: " . ($record->{verdict}{name} // 'unknown')) if $record->{opened};
+    $cluster->alert(
+        failover => "$id was replaced by $record->{winner}; verdict: " . ($record->{verdict}{name} // 'unknown'))
+        if $record->{opened};
     $self->{retry_at} = now + RETRY_SECONDS if $record->{winner} && !$record->{opened};
     $self->note_outcome($record);
     return !!$record->{opened};
@@ -119,7 +136,8 @@ async sub fail_over ($self, $examination, $diagnosis) {
 
 sub _say_what_would_happen ($self, $operation, $diagnosis) {
     my $plan = $operation->plan($diagnosis->{snapshot});
-    my $what = $plan->{refusals}->@* ? 'refuse: ' . $plan->{refusals}[0]{text} : "promote $plan->{winner} ($plan->{reason})";
+    my $what =
+        $plan->{refusals}->@* ? 'refuse: ' . $plan->{refusals}[0]{text} : "promote $plan->{winner} ($plan->{reason})";
     $self->cluster->alert(refusal => "observing only; a failover of $plan->{primary} would $what");
     return 0;
 }
@@ -143,7 +161,11 @@ sub _rest ($self, $seconds) {
 }
 
 sub _is_watching ($self, $id) {
-    return !$self->stopping && ($self->primary // '') eq $id && $self->state eq 'watching' && !$self->manager->is_moving_primary;
+    return
+           !$self->stopping
+        && ($self->primary // '') eq $id
+        && $self->state eq 'watching'
+        && !$self->manager->is_moving_primary;
 }
 
 async sub _watch ($self) {
@@ -170,7 +192,11 @@ async sub _watch ($self) {
 }
 
 async sub _investigate ($self, $id, $pulse) {
-    my $examination = Regent::Examination->new(cluster => $self->cluster, id => $id, quiet_since => now - ($pulse->is_ready ? 0 : LATE_SECONDS));
+    my $examination = Regent::Examination->new(
+        cluster     => $self->cluster,
+        id          => $id,
+        quiet_since => now - ($pulse->is_ready ? 0 : LATE_SECONDS)
+    );
     my ($started, $timeout, $interval) = (now, $self->setting('failure_timeout'), $self->setting('ping_interval'));
     $self->doubt($self->doubt // { name => 'suspect', reason => 'it missed a ping' });
     while ($self->_is_watching($id) && !$pulse->is_done) {
@@ -183,7 +209,8 @@ async sub _investigate ($self, $id, $pulse) {
         $self->_diagnosed($id, $diagnosis);
         return if $diagnosis->{fail_over} && await $self->fail_over($examination, $diagnosis);
         $left = $examination->quiet_since + $timeout - now;
-        await $self->_rest($diagnosis->{fail_over} || $left < 0 ? min($interval, 0.01 + (now - $started) / 5) : min 0.05, $left);
+        await $self->_rest($diagnosis->{fail_over}
+                || $left < 0 ? min($interval, 0.01 + (now - $started) / 5) : min 0.05, $left);
     }
     return;
 }
@@ -198,7 +225,8 @@ sub _diagnosed ($self, $id, $diagnosis) {
         return $self->wake;
     }
     my $text = "$id: $diagnosis->{name}: $diagnosis->{reason}" . ($diagnosis->{name} eq 'alive' ? '; no failover' : '');
-    return $self->cluster->log->is_news(diagnosis => $text) && $self->cluster->log->warning($text) if $diagnosis->{name} eq 'suspect' || $diagnosis->{fail_over};
+    return $self->cluster->log->is_news(diagnosis => $text) && $self->cluster->log->warning($text)
+        if $diagnosis->{name} eq 'suspect' || $diagnosis->{fail_over};
     return $self->cluster->alert(diagnosis => $text);
 }
 

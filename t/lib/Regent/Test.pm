@@ -16,7 +16,7 @@ our @EXPORT = qw(sandbox needs is_intact insert_rows wait_until);    ## no criti
 
 # Skips the test, or the subtest. In CI that is a failure.
 sub needs ($what, $is_there) {
-    return                          if $is_there;
+    return                     if $is_there;
     die "CI must have $what\n" if $ENV{CI};
     return plan skip_all => "needs $what";
 }
@@ -42,9 +42,11 @@ sub is_intact ($box, %expected) {
         $writer->await_acks(3, $primary);
         $writer->stop;
         is scalar($writer->missing_on($primary)), 0, 'no acknowledged write is missing';
-        is_deeply [$writer->writers], [map {"$_"} $expected{primaries}->@*], 'there was one writer at a time';
+        is_deeply [$writer->writers], [map { "$_" } $expected{primaries}->@*], 'there was one writer at a time';
     }
-    is $primary->value('SELECT COUNT(*) FROM app.writes WHERE id < 0'), $expected{rows}, "all $expected{rows} rows are there" if $expected{rows};
+    is $primary->value('SELECT COUNT(*) FROM app.writes WHERE id < 0'), $expected{rows},
+        "all $expected{rows} rows are there"
+        if $expected{rows};
     ok $primary->is_writable, "$primary is writable";
     $box->await_replicas($primary, $expected{replicas}->@*);
     is_deeply $_->checksums, $primary->checksums, "$_ follows it, with the same checksums" for $expected{replicas}->@*;

@@ -11,7 +11,7 @@ use experimental 'signatures';
 # extract starts. The feed follows these links and refuses any other jump.
 
 use List::Util 'min';
-use Regent::Error qw(error_kind error_text);
+use Regent::Error               qw(error_kind error_text);
 use Regent::Node::Binlog::Event qw(MAGIC has_checksums neutral_format rotate_event);
 use Regent::Node::Binlog::File;
 use Regent::Position::File qw(compare_positions reaches);
@@ -69,8 +69,8 @@ sub _lead_in ($self, $position, $format) {
     if ($format ne ($self->{format} // '')) {
         my $is_first = !$self->{format};
         $self->{format} = $format;
-        $bytes = neutral_format($format);
-        $bytes = MAGIC . $bytes . $self->_link($self->{from}, 0) if $is_first;
+        $bytes          = neutral_format($format);
+        $bytes          = MAGIC . $bytes . $self->_link($self->{from}, 0) if $is_first;
     }
     return compare_positions($position, $self->{at}) ? $bytes . $self->_link($position, $self->{at}{pos}) : $bytes;
 }

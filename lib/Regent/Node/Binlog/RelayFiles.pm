@@ -18,14 +18,19 @@ use constant LOOK_BACK => 200;
 
 # The channel's status gives: applier (its place in the relay log), executed and received (in the source's binlog).
 sub new ($class, %channel) {
-    my $path = sub ($name) {"$channel{directory}/$name"};
+    my $path = sub ($name) { "$channel{directory}/$name" };
     opendir my $directory, $channel{directory} or fail(unreadable => "cannot list $channel{directory}: $!");
-    my $base  = $channel{applier}{file} =~ s/\d+\z//r;
-    my @names = sort { file_number($b) <=> file_number($a) } grep {/\A\Q$base\E\d+\z/} readdir $directory;
+    my $base   = $channel{applier}{file} =~ s/\d+\z//r;
+    my @names  = sort { file_number($b) <=> file_number($a) } grep { /\A\Q$base\E\d+\z/ } readdir $directory;
     my $oldest = file_number($channel{applier}{file}) - LOOK_BACK;
 
+    # Files after a break in the numbering are left over from an earlier source.
+    my $newest = $channel{applier}{file};
+    $newest = next_file($newest) while -e $path->(next_file($newest));
+    $newest = $names[0] if !-e $path->($newest);
+
     my @files;
-    for my $name (grep { file_number($_) >= $oldest } @names) {
+    for my $name (grep { file_number($_) >= $oldest && file_number($_) <= file_number($newest) } @names) {
         last if @files && next_file($name) ne $files[0]->name;
         my $file = eval { Regent::Node::Binlog::File->new($path->($name)) };
         die $@ if !$file && -e $path->($name);
@@ -42,14 +47,19 @@ sub applier_start ($self) {
     my $files = $self->{files};
     my $index = first { $files->[$_]->name eq $self->{applier}{file} } 0 .. $#$files;
     fail(gap => "the relay log $self->{applier}{file} is gone") if !defined $index;
-    my $format = $self->_head($files->[$index])->{format};
-    return { index => $index, offset => $self->{applier}{pos}, log => $self->{executed}{file}, format => $format };
+    my $head = $self->_head($files->[$index]);
+    return {
+        index  => $index,
+        offset => $self->{applier}{pos},
+        log    => $self->{executed}{file} // $head->{log},
+        format => $head->{format}
+    };
 }
 
 # A relay file holds events of one source binlog, byte for byte, so a position is found by arithmetic from the
 # file's first event. Where the replica left events out, the sum misses and that one file is read from its start.
 sub locate ($self, $position) {
-    my @heads = grep { ($_->{log} // '') eq $position->{file} } $self->_named_heads;
+    my @heads = grep { ($_->{log} // '') eq $position->{file} && $self->_is_from_source($_) } $self->_named_heads;
     fail(gap => 'the relay logs do not reach back to ' . position_text($position)) if !@heads;
 
     my $head = first { $_->{first_pos} && $_->{first_pos} <= $position->{pos} } reverse @heads;
@@ -58,6 +68,15 @@ sub locate ($self, $position) {
     my $offset = $head->{first_offset} + $position->{pos} - $head->{first_pos};
     $offset = $head->{first_offset} if !_is_boundary($self->{files}[$head->{index}], $offset, $position->{pos});
     return { $head->%{qw(index format log)}, offset => $offset };
+}
+
+# The last file, up to the given one, that names the source's binlog.
+sub naming_file ($self, $index) {
+    return (first { $self->_head($self->{files}[$_])->{log} } reverse 0 .. $index) // 0;
+}
+
+sub _is_from_source ($self, $head) {
+    return !$head->{format} || !$self->{source_id} || unpack('x5 V', $head->{format}) == $self->{source_id};
 }
 
 sub _is_boundary ($file, $offset, $pos) {
@@ -98,7 +117,7 @@ sub _head ($self, $file) {
     my ($offset, %head) = ($own->{offset} + $own->{length});
     while (my $event = $file->event_at($offset)) {
         last if $event->{length} < HEADER || !$file->is_whole($event);
-        if ($event->{type} == FORMAT) { $head{format} = $file->contents($event) }
+        if    ($event->{type} == FORMAT) { $head{format} = $file->contents($event) }
         elsif ($event->{type} == ROTATE && $event->{server_id} != $own->{server_id}) {
             $head{log} = rotate_target($file->contents($event))->{file};
         }

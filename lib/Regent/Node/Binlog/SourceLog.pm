@@ -66,8 +66,10 @@ sub _open ($self, $name) {
 }
 
 sub _seek ($self, $from) {
-    fail(gap => sprintf '%s ends at byte %d, before %s', $self->{file}->path, $self->{file}->size, position_text($from))
-        if $from->{pos} > $self->{file}->size;
+    fail(
+        gap => sprintf '%s ends at byte %d, before %s',
+        $self->{file}->path, $self->{file}->size, position_text($from)
+    ) if $from->{pos} > $self->{file}->size;
     $self->{offset} = $from->{pos};
     return $self;
 }
@@ -76,11 +78,11 @@ sub _open_next_file ($self) {
     my ($previous, $offset) = @$self{qw(file offset)};
     my $cut_short = $self->{cut_short} || $offset < $previous->size;
     my $name      = next_file($self->{name});
-    if (!-e "$self->{directory}/$name") {
-        fail(gap => "$self->{directory}/$name is missing, though later binlogs exist") if $self->_has_later_files;
+    if (!-e "$self->{directory}/$name" || !defined $self->_open($name)) {
+        fail(gap => "$self->{directory}/$name is missing or empty, though later binlogs exist")
+            if $self->_has_files_after($name);
         return 0;
     }
-    defined $self->_open($name) or return 0;
 
     # Only a crash leaves a file without its closing event, and then the next file records a server start.
     my $after_restart = unpack 'V', substr $self->{format}, HEADER + 52, 4;
@@ -88,10 +90,10 @@ sub _open_next_file ($self) {
     return 1;
 }
 
-sub _has_later_files ($self) {
-    my $base = $self->{name} =~ s/\d+\z//r;
+sub _has_files_after ($self, $name) {
+    my $base = $name =~ s/\d+\z//r;
     opendir my $directory, $self->{directory} or fail(unreadable => "cannot list $self->{directory}: $!");
-    return grep { /\A\Q$base\E\d+\z/ && file_number($_) > file_number($self->{name}) } readdir $directory;
+    return grep { /\A\Q$base\E\d+\z/ && file_number($_) > file_number($name) } readdir $directory;
 }
 
 1;

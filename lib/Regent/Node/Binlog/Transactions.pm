@@ -14,7 +14,7 @@ use List::Util 'min';
 use Regent::Error 'fail';
 use Regent::Node::Binlog::Event qw(HEADER QUERY FORMAT TABLE_MAP INCIDENT MARIA_GTID);
 use Regent::Node::Binlog::Event qw(has_checksums is_bookkeeping starts_transaction);
-use Regent::Position::File qw(compare_positions next_file position position_text reaches);
+use Regent::Position::File      qw(compare_positions next_file position position_text reaches);
 
 use constant COMPRESSED_QUERY => 165;
 
@@ -32,7 +32,7 @@ sub has_fragment ($self) { return !!$self->{open} }
 sub next_transaction ($self) {
     while (my $event = $self->{events}->next_event) {
         my $type = $event->{type};
-        if (is_bookkeeping($type)) { $self->_pass($event); next }
+        if (is_bookkeeping($type))     { $self->_pass($event);  next }
         if (starts_transaction($type)) { $self->_begin($event); next }
 
         my $open = $self->{open};
@@ -42,7 +42,7 @@ sub next_transaction ($self) {
 
         delete $self->{open};
         $open->{end} = position($event->{log}, $event->{end} || $open->{next});
-        next if reaches($self->{reached}, $open->{end});
+        next                        if reaches($self->{reached}, $open->{end});
         $self->_gap($open->{start}) if compare_positions($open->{start}, $self->{reached}) && !$self->{allow_gaps};
         $self->{reached} = $open->{end};
         return $open;
@@ -53,7 +53,7 @@ sub next_transaction ($self) {
 sub _pass ($self, $event) {
     return if !$event->{end};
     my ($reached, $start) = ($self->{reached}, $event->{start} // $event->{end} - $event->{length});
-    my $same_file = $event->{log} eq $reached->{file};
+    my $same_file  = $event->{log} eq $reached->{file};
     my $opens_next = $event->{type} == FORMAT && $start == 4 && $event->{log} eq next_file($reached->{file});
 
     # A transaction never spans two binlogs: an open one was cut off by a crash of the source.
@@ -125,13 +125,17 @@ sub _query_ends ($open, $event) {
 
 sub _stray ($self, $event) {
     return if reaches($self->{reached}, position($event->{log}, $event->{end}));
-    return fail(gap => sprintf 'the event that ends at %s:%d belongs to no transaction that starts at or after %s',
-        $event->{log}, $event->{end}, position_text($self->{reached}));
+    return fail(
+        gap => sprintf 'the event that ends at %s:%d belongs to no transaction that starts at or after %s',
+        $event->{log}, $event->{end}, position_text($self->{reached})
+    );
 }
 
 sub _gap ($self, $found) {
-    return fail(gap => sprintf 'the log does not continue from %s: the next event starts at %s',
-        position_text($self->{reached}), position_text($found));
+    return fail(
+        gap => sprintf 'the log does not continue from %s: the next event starts at %s',
+        position_text($self->{reached}), position_text($found)
+    );
 }
 
 1;

@@ -42,8 +42,12 @@ sub _log_in ($self) {
     my $flags   = CAPABILITIES | ($maria ? 0 : 1);
     my $version = $maria ? "5.5.5-$self->{version}" : $self->{version};
     my $salt    = join '', map { chr 33 + int rand 90 } 1 .. 20;
-    $self->_write(pack 'C Z* V a8 x v C v v C x10 Z* Z*',
-        10, $version, 1, $salt, $flags & 0xffff, 33, 2, $flags >> 16, 21, substr($salt, 8), $plugin);
+    $self->_write(
+        pack 'C Z* V a8 x v C v v C x10 Z* Z*',
+        10, $version,         1, $salt, $flags & 0xffff,
+        33, 2,                $flags >> 16,
+        21, substr($salt, 8), $plugin
+    );
 
     my $login = $self->_read;
     my ($user, $proof_length) = length $login > 33 ? unpack 'x32 Z* C', $login : ('');
@@ -57,9 +61,9 @@ sub _log_in ($self) {
 
 # "Unknown variable" to everything else, which also makes a semi-sync replica go on without acknowledgements.
 sub _answer ($self, $query) {
-    return $self->_ok                                             if $query =~ /\ASET /i;
-    return $self->_rows(2, ['server_id', $self->{server_id}])     if $query =~ /\ASHOW VARIABLES LIKE 'SERVER_ID'/i;
-    return $self->_rows(2)                                        if $query =~ /\ASHOW VARIABLES/i;
+    return $self->_ok                                         if $query =~ /\ASET /i;
+    return $self->_rows(2, ['server_id', $self->{server_id}]) if $query =~ /\ASHOW VARIABLES LIKE 'SERVER_ID'/i;
+    return $self->_rows(2)                                    if $query =~ /\ASHOW VARIABLES/i;
     my %value = (
         unix_timestamp  => time,
         binlog_checksum => 'CRC32',
@@ -75,11 +79,15 @@ sub _answer ($self, $query) {
 sub _rows ($self, $columns, @rows) {
     my $column = pack '(C/a)6 C v V C v C x2', 'def', '', '', '', 'value', '', 12, 33, 1024, 0xfd, 0, 0;
     my $eof    = pack 'C v v', 0xfe, 0, 2;
-    my @data   = map { join '', map { length() < 251 ? pack('C/a', $_) : pack('C v/a', 0xfc, $_) } @$_ } @rows;
+    my @data   = map {
+        join '',
+            map { length() < 251 ? pack('C/a', $_) : pack('C v/a', 0xfc, $_) }
+            @$_
+    } @rows;
     return $self->_write(chr $columns, ($column) x $columns, $eof, @data, $eof);
 }
 
-sub _ok    ($self)               { return $self->_write(pack 'C C C v v', 0, 0, 0, 2, 0) }
+sub _ok ($self) { return $self->_write(pack 'C C C v v', 0, 0, 0, 2, 0) }
 sub _error ($self, $code, $text) { return $self->_write(pack 'C v a6 a*', 0xff, $code, '#HY000', $text) }
 
 sub _write ($self, @payloads) {

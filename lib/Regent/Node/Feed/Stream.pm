@@ -14,7 +14,7 @@ use List::Util 'min';
 use Regent::Error 'fail';
 use Regent::Node::Binlog::Event qw(HEADER ROTATE FORMAT MARIA_GTID);
 use Regent::Node::Binlog::Event qw(has_checksums rotate_event rotate_target starts_transaction);
-use Regent::Position::File qw(compare_positions position position_text reaches);
+use Regent::Position::File      qw(compare_positions position position_text reaches);
 
 use constant LONGEST_PACKET => 0xffffff;
 
@@ -36,7 +36,7 @@ sub packets_for ($self, $piece) {
             my $length = min $self->{remaining}, $size - $offset;
             $self->_put(substr $input, $offset, $length) if $self->{sending};
             $self->{remaining} -= $length;
-            $offset            += $length;
+            $offset += $length;
             next;
         }
         last if $size - $offset < HEADER;
@@ -45,7 +45,7 @@ sub packets_for ($self, $piece) {
         if ($type == FORMAT || $type == ROTATE || starts_transaction($type)) {
             last if $size - $offset < $length;
             my $event = substr $input, $offset, $length;
-            if    ($type == FORMAT) { $self->{format} = $event;    $offset += $length; next }
+            if    ($type == FORMAT) { $self->{format} = $event;          $offset += $length; next }
             elsif ($type == ROTATE) { $self->_follow_link($event, $end); $offset += $length; next }
             $self->_begin_transaction($type, $event, $end - $length);
         }
@@ -63,8 +63,8 @@ sub finish ($self, $expected) {
 
 sub _follow_link ($self, $event, $stood_at) {
     my ($target, $at) = (rotate_target($event), $self->{at});
-    my $joins
-        = !$at      ? !$stood_at && reaches($self->{wanted}, $target)
+    my $joins =
+         !$at       ? !$stood_at && reaches($self->{wanted}, $target)
         : $stood_at ? $stood_at == $at->{pos}
         :             !compare_positions($target, $at);
     $self->_gap($target) if !$joins;
@@ -135,8 +135,10 @@ sub _put ($self, $bytes) {
 }
 
 sub _gap ($self, $found) {
-    return fail(gap => sprintf 'the events go on at %s, not at %s',
-        position_text($found), position_text($self->{at} // $self->{wanted}));
+    return fail(
+        gap => sprintf 'the events go on at %s, not at %s',
+        position_text($found), position_text($self->{at} // $self->{wanted})
+    );
 }
 
 1;

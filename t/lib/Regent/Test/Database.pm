@@ -12,7 +12,10 @@ use Regent::Test::Util qw(end_process free_port has_ended run_or_die wait_until)
 
 use Class::Tiny qw(name software host options pid), { port => sub { free_port() } };
 
-use overload '""' => sub ($self, @) { $self->id }, '==' => sub ($self, $other, @) { $self->id eq $other->id }, fallback => 1;
+use overload
+    '""'     => sub ($self, @) { $self->id },
+    '=='     => sub ($self, $other, @) { $self->id eq $other->id },
+    fallback => 1;
 
 sub ip        ($self) { return $self->host->ip }
 sub id        ($self) { return ($self->ip =~ /:/ ? '[' . $self->ip . ']' : $self->ip) . ':' . $self->port }
@@ -28,13 +31,21 @@ sub install ($self) {
 sub launch ($self, %overrides) {
     my %options = (
         $self->software->options,
-        datadir => $self->datadir, socket => $self->socket, pid_file => $self->directory . '/pid', tmpdir => $self->directory,
-        port => $self->port, bind_address => $self->ip, skip_name_resolve => 1, $self->options->%*, %overrides,
+        datadir           => $self->datadir,
+        socket            => $self->socket,
+        pid_file          => $self->directory . '/pid',
+        tmpdir            => $self->directory,
+        port              => $self->port,
+        bind_address      => $self->ip,
+        skip_name_resolve => 1,
+        $self->options->%*, %overrides,
     );
     my $file = $self->directory->child('my.cnf');
-    $file->spew("[mysqld]\n", map { $self->software->translate("$_=$options{$_}\n") } grep { defined $options{$_} } sort keys %options);
+    $file->spew("[mysqld]\n",
+        map { $self->software->translate("$_=$options{$_}\n") } grep { defined $options{$_} } sort keys %options);
     delete $self->{dbh};
-    return $self->pid($self->host->start([$self->software->server, "--defaults-file=$file"], log => $self->directory . '/error.log'));
+    return $self->pid(
+        $self->host->start([$self->software->server, "--defaults-file=$file"], log => $self->directory . '/error.log'));
 }
 
 sub await_start ($self) {
@@ -64,8 +75,18 @@ sub freeze ($self) { return kill STOP => $self->pid }
 sub thaw   ($self) { return kill CONT => $self->pid }
 
 sub session ($self, $user = 'root', $password = '') {
-    return DBI->connect('dbi:mysql:mysql_socket=' . $self->socket, $user, $password,
-        { RaiseError => 1, PrintError => 0, AutoInactiveDestroy => 1, mysql_connect_timeout => 5, mysql_read_timeout => 120 });
+    return DBI->connect(
+        'dbi:mysql:mysql_socket=' . $self->socket,
+        $user,
+        $password,
+        {
+            RaiseError            => 1,
+            PrintError            => 0,
+            AutoInactiveDestroy   => 1,
+            mysql_connect_timeout => 5,
+            mysql_read_timeout    => 120
+        }
+    );
 }
 
 # Regent ends clients' sessions and makes new ones read-only; the test's own session gets past both.
@@ -88,7 +109,8 @@ sub local_sql ($self, @statements) { return $self->unsealed('SET sql_log_bin = 0
 
 sub unsealed ($self, @statements) {
     my $is_sealed = !$self->software->is_mariadb && $self->value('SELECT @@super_read_only');
-    return $self->sql($is_sealed ? ('SET GLOBAL super_read_only = 0', @statements, 'SET GLOBAL super_read_only = 1') : @statements);
+    return $self->sql(
+        $is_sealed ? ('SET GLOBAL super_read_only = 0', @statements, 'SET GLOBAL super_read_only = 1') : @statements);
 }
 
 sub rows ($self, $sql) { return $self->_read(selectall_arrayref => $sql, { Slice => {} })->@* }
@@ -98,7 +120,10 @@ sub value ($self, $sql) { return (($self->_read(selectall_arrayref => $sql, {})-
 sub column ($self, $sql) { return $self->_read(selectcol_arrayref => $sql, {})->@* }
 
 sub replication ($self, $channel = undef) {
-    my $which = !$channel ? 'SLAVE STATUS' : $self->software->is_mariadb ? "SLAVE '$channel' STATUS" : "SLAVE STATUS FOR CHANNEL '$channel'";
+    my $which =
+         !$channel                    ? 'SLAVE STATUS'
+        : $self->software->is_mariadb ? "SLAVE '$channel' STATUS"
+        :                               "SLAVE STATUS FOR CHANNEL '$channel'";
     my ($row) = $self->rows("SHOW $which");
     return $row && { map { s/Source/Master/gr =~ s/Replica_/Slave_/r => $row->{$_} } keys %$row };
 }
@@ -112,16 +137,20 @@ sub is_writable ($self) { return !$self->value('SELECT @@read_only') }
 
 sub follows ($self, $source, $channel = undef) {
     my $status = $self->replication($channel) // return 0;
-    return $status->{Master_Server_Id} == $source->options->{server_id} && "@$status{qw(Slave_IO_Running Slave_SQL_Running)}" eq 'Yes Yes';
+    return $status->{Master_Server_Id} == $source->options->{server_id}
+        && "@$status{qw(Slave_IO_Running Slave_SQL_Running)}" eq 'Yes Yes';
 }
 
 sub has_reached ($self, $source, $what = 'executed', $channel = undef) {
     my ($end, $status) = ($source->binlog_position, $self->replication($channel));
-    return "@$end{qw(file pos)}" eq join ' ', $what eq 'received' ? @$status{qw(Master_Log_File Read_Master_Log_Pos)} : @$status{qw(Relay_Master_Log_File Exec_Master_Log_Pos)};
+    return "@$end{qw(file pos)}" eq join ' ', $what eq 'received'
+        ? @$status{qw(Master_Log_File Read_Master_Log_Pos)}
+        : @$status{qw(Relay_Master_Log_File Exec_Master_Log_Pos)};
 }
 
 sub checksums ($self) {
-    my @tables = $self->column(q{SELECT CONCAT('app.', table_name) FROM information_schema.tables WHERE table_schema = 'app' ORDER BY 1});
+    my @tables = $self->column(
+        q{SELECT CONCAT('app.', table_name) FROM information_schema.tables WHERE table_schema = 'app' ORDER BY 1});
     return { map { $_ => $self->value("CHECKSUM TABLE $_") } @tables };
 }
 

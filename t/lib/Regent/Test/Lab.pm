@@ -19,7 +19,7 @@ sub is_possible () {
 sub import ($class) {
     return if $^C || $ENV{REGENT_IN_LAB} || !is_possible;
     local $ENV{REGENT_IN_LAB} = 1;
-    exec qw(unshare --net --mount), $^X, map({"-I$_"} @INC), $0, @ARGV or die "unshare: $!";
+    exec qw(unshare --net --mount), $^X, map({ "-I$_" } @INC), $0, @ARGV or die "unshare: $!";
 }
 
 sub BUILD ($self, $) {
@@ -27,7 +27,9 @@ sub BUILD ($self, $) {
     state $labs = 0;
     @$self{qw(owner number)} = ($$, ++$labs);
     return if $labs > 1;
-    _ip($_) for 'link set lo up', 'link add lab type bridge', 'address add 192.0.2.254/24 dev lab', 'address add 2001:db8::fe/64 dev lab nodad', 'link set lab up';
+    _ip($_)
+        for 'link set lo up', 'link add lab type bridge', 'address add 192.0.2.254/24 dev lab',
+        'address add 2001:db8::fe/64 dev lab nodad', 'link set lab up';
     return;
 }
 
@@ -39,16 +41,24 @@ sub add_host ($self, $name) {
     wait_until 'the namespace exists', sub { readlink "/proc/$keeper/ns/net" ne readlink "/proc/$$/ns/net" };
     my @prefix = ('nsenter', "--net=/proc/$keeper/ns/net");
     _ip($_) for "link add host$number type veth peer name eth0 netns $keeper", "link set host$number master lab up";
-    _ip($_, @prefix) for 'link set lo up', "address add 192.0.2.$number/24 dev eth0", sprintf('address add 2001:db8::%x/64 dev eth0 nodad', $number), 'link set eth0 up';
-    run_or_die(@prefix, program('nft'), 'add table inet lab; add chain inet lab in { type filter hook input priority 0; }; add chain inet lab out { type filter hook output priority 0; }');
+    _ip($_, @prefix)
+        for 'link set lo up', "address add 192.0.2.$number/24 dev eth0",
+        sprintf('address add 2001:db8::%x/64 dev eth0 nodad', $number), 'link set eth0 up';
+    run_or_die(@prefix, program('nft'),
+        'add table inet lab; add chain inet lab in { type filter hook input priority 0; }; add chain inet lab out { type filter hook output priority 0; }'
+    );
     return { ip => "192.0.2.$number", prefix => \@prefix };
 }
 
 # $direction is in, out or both. Without peers, the host is cut off from everyone.
 sub cut ($self, $host, $direction, @peers) {
     my $addresses = '{ ' . join(', ', map { $_->ip } @peers) . ' }';
-    my %match     = @peers ? (in => "ip saddr $addresses", out => "ip daddr $addresses") : (in => 'iifname eth0', out => 'oifname eth0');
-    return $host->run(program('nft'), join ';', map {"add rule inet lab $_ $match{$_} drop"} $direction eq 'both' ? qw(in out) : $direction);
+    my %match =
+        @peers
+        ? (in => "ip saddr $addresses", out => "ip daddr $addresses")
+        : (in => 'iifname eth0', out => 'oifname eth0');
+    return $host->run(program('nft'), join ';',
+        map { "add rule inet lab $_ $match{$_} drop" } $direction eq 'both' ? qw(in out) : $direction);
 }
 
 sub heal ($self, @hosts) {

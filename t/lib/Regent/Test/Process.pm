@@ -15,12 +15,23 @@ use Regent::Test::Util qw(checkout spawn wait_until);
 sub start ($class, $directory, $command, %options) {
     state $count = 0;
     my ($program, @arguments) = @$command;
-    my $self = bless { owner => $$, map { $_ => path($directory, "command-" . ++$count . ".$_")->touch } qw(in out err) }, $class;
+    my $self =
+        bless { owner => $$, map { $_ => path($directory, "command-" . ++$count . ".$_")->touch } qw(in out err) },
+        $class;
     $self->{in}->spew($options{input} // '');
-    my @fault = $options{fault} ? (map({ '-I' . checkout() . "/$_" } qw(lib t/lib)), "-MRegent::Test::Fault=$options{fault}") : ();
+    my @fault =
+        $options{fault}
+        ? (map({ '-I' . checkout() . "/$_" } qw(lib t/lib)), "-MRegent::Test::Fault=$options{fault}")
+        : ();
     $self->{pid} = spawn(
-        [($options{prefix} // [])->@*, $program =~ m{/} ? $program : ($^X, @fault, checkout() . "/bin/$program"), @arguments],
-        stdin => $self->{in}, stdout => $self->{out}, log => $self->{err}, env => { PERL5LIB => '', PERL5OPT => '', TMPDIR => "$directory", ($options{env} // {})->%* },
+        [
+            ($options{prefix} // [])->@*,
+            $program =~ m{/} ? $program : ($^X, @fault, checkout() . "/bin/$program"), @arguments
+        ],
+        stdin  => $self->{in},
+        stdout => $self->{out},
+        log    => $self->{err},
+        env    => { PERL5LIB => '', PERL5OPT => '', TMPDIR => "$directory", ($options{env} // {})->%* },
     );
     return $self;
 }
@@ -29,7 +40,10 @@ sub pid    ($self) { return $self->{pid} }
 sub stdout ($self) { return $self->{out}->slurp }
 sub stderr ($self) { return $self->{err}->slurp }
 sub output ($self) { return $self->stdout . $self->stderr }
-sub json   ($self) { return eval { decode_json($self->finish->stdout) } // die 'no JSON in: ' . $self->output }
+
+sub json ($self) {
+    return eval { decode_json($self->finish->stdout) } // die 'no JSON in: ' . $self->output;
+}
 
 sub is_running ($self) {
     $self->{status} = $? if !defined $self->{status} && waitpid $self->{pid}, WNOHANG;
@@ -39,7 +53,9 @@ sub is_running ($self) {
 sub is_frozen ($self) { return path("/proc/$self->{pid}/stat")->slurp =~ /\) T / }
 
 sub finish ($self, $seconds = 120) {
-    eval { wait_until 'the command ends', sub { !$self->is_running }, $seconds } or die $@ . $self->output;
+    eval {
+        wait_until 'the command ends', sub { !$self->is_running }, $seconds;
+    } or die $@ . $self->output;
     return $self;
 }
 

@@ -13,8 +13,10 @@ use Regent::Test::Util qw(end_process free_port);
 
 # With $budget, it falls silent by itself after passing so many bytes from the server.
 sub start ($class, $target_port, $budget = undef) {
-    my $self     = bless { port => free_port(), owner => $$ }, $class;
-    my $listener = IO::Socket::IP->new(LocalHost => '127.0.0.1', LocalPort => $self->{port}, Listen => 128, ReuseAddr => 1) or die "listen: $@";
+    my $self = bless { port => free_port(), owner => $$ }, $class;
+    my $listener =
+        IO::Socket::IP->new(LocalHost => '127.0.0.1', LocalPort => $self->{port}, Listen => 128, ReuseAddr => 1)
+        or die "listen: $@";
     $self->{pid} = fork // die "fork: $!";
     if (!$self->{pid}) {
         local @SIG{qw(INT TERM PIPE)} = qw(DEFAULT DEFAULT IGNORE);
@@ -34,7 +36,7 @@ sub _relay ($listener, $target_port, $budget, $parent) {
     while (getppid == $parent) {
         for my $socket ($select->can_read(1)) {
             if ($socket == $listener) {
-                my $client = $listener->accept                                                 // next;
+                my $client = $listener->accept                                                      // next;
                 my $server = IO::Socket::IP->new(PeerHost => '127.0.0.1', PeerPort => $target_port) // next;
                 @peer{ $client, $server } = ($server, $client);
                 $select->add($client, $server);

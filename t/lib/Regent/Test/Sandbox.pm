@@ -15,26 +15,28 @@ use Regent::Test::Software;
 use Regent::Test::Util qw(run_or_die wait_until);
 use Regent::Test::Writer;
 
-use Class::Tiny qw(gtid semisync workers lab boots_writable ip port), {
-    software  => 'mariadb',
-    size      => 3,
-    name      => 'app',
-    ssh       => 1,
-    options   => sub { {} },
-    each      => sub { {} },
-    settings  => sub { {} },
-    sections  => sub { {} },
-    directory => sub { Path::Tiny->tempdir('regent-XXXXXX') },
-    password  => q{a#b=c "d' e\f $g},
+use Class::Tiny qw(gtid semisync workers lab boots_writable ip port),
+    {
+    software      => 'mariadb',
+    size          => 3,
+    name          => 'app',
+    ssh           => 1,
+    options       => sub { {} },
+    each          => sub { {} },
+    settings      => sub { {} },
+    sections      => sub { {} },
+    directory     => sub { Path::Tiny->tempdir('regent-XXXXXX') },
+    password      => q{a#b=c "d' e\f $g},
     repl_password => q{r#e=p "l' \x},
-};
+    };
 
 my @LIVE;
 
 sub BUILD ($self, $) {
     weaken($LIVE[@LIVE] = $self);
     $self->{owner} = $$;
-    $SIG{$_} ||= sub { exit 1 } for qw(INT TERM HUP);    ## no critic (RequireLocalizedPunctuationVars)
+    $SIG{$_} ||= sub { exit 1 }
+        for qw(INT TERM HUP);    ## no critic (RequireLocalizedPunctuationVars)
     my $keys = $self->directory->child('keys');
     $keys->mkpath;
     run_or_die(qw(ssh-keygen -q -t ed25519 -N), '', -f => "$keys/$_") for qw(host manager);
@@ -57,18 +59,25 @@ sub BUILD ($self, $) {
     return;
 }
 
-sub databases ($self)      { return $self->{databases}->@* }
-sub database  ($self, $id) { return (grep { $_ eq $id } $self->databases)[0] }
-sub config    ($self)      { return $self->directory->child($self->name . '.cnf') }
-sub state_dir ($self)      { return $self->directory->child('work', $self->name . '.regent') }
+sub databases ($self) { return $self->{databases}->@* }
+
+sub database ($self, $id) {
+    return (grep { $_ eq $id } $self->databases)[0];
+}
+sub config    ($self) { return $self->directory->child($self->name . '.cnf') }
+sub state_dir ($self) { return $self->directory->child('work', $self->name . '.regent') }
 
 sub create_accounts ($self, $database) {
     my $quote = sub ($text) { $database->dbh->quote($text) };
     return $database->local_sql(
-        'CREATE USER regent IDENTIFIED BY ' . $quote->($self->password), map({"GRANT $_ TO regent"} $database->software->grants),
-        'CREATE USER repl IDENTIFIED BY ' . $quote->($self->repl_password), 'GRANT REPLICATION SLAVE ON *.* TO repl',
-        q{CREATE USER app IDENTIFIED BY 'app'}, 'GRANT ALL ON app.* TO app',
-        q{CREATE USER boss IDENTIFIED BY 'app'}, 'GRANT ALL ON *.* TO boss',
+        'CREATE USER regent IDENTIFIED BY ' . $quote->($self->password),
+        map({ "GRANT $_ TO regent" } $database->software->grants),
+        'CREATE USER repl IDENTIFIED BY ' . $quote->($self->repl_password),
+        'GRANT REPLICATION SLAVE ON *.* TO repl',
+        q{CREATE USER app IDENTIFIED BY 'app'},
+        'GRANT ALL ON app.* TO app',
+        q{CREATE USER boss IDENTIFIED BY 'app'},
+        'GRANT ALL ON *.* TO boss',
     );
 }
 
@@ -78,51 +87,112 @@ sub attach ($self, $replica, $source, %more) {
     my $position = delete $more{position} // $source->binlog_position;
     my $channel  = delete $more{channel};
     my %options  = (
-        MASTER_HOST => "'${\ $source->ip}'", MASTER_PORT => $source->port, MASTER_USER => q{'repl'}, MASTER_CONNECT_RETRY => 1,
-        MASTER_PASSWORD => $replica->dbh->quote($self->repl_password),
+        MASTER_HOST          => "'${\ $source->ip}'",
+        MASTER_PORT          => $source->port,
+        MASTER_USER          => q{'repl'},
+        MASTER_CONNECT_RETRY => 1,
+        MASTER_PASSWORD      => $replica->dbh->quote($self->repl_password),
         $replica->software->is_modern ? (GET_MASTER_PUBLIC_KEY => 1, MASTER_SSL => 0) : (),
-        $self->gtid ? ($is_maria ? (MASTER_USE_GTID => 'slave_pos') : (MASTER_AUTO_POSITION => 1))
+        $self->gtid
+        ? ($is_maria ? (MASTER_USE_GTID => 'slave_pos') : (MASTER_AUTO_POSITION => 1))
         : (MASTER_LOG_FILE => "'$position->{file}'", MASTER_LOG_POS => $position->{pos}),
         %more,
     );
     my ($before, $after) = !$channel ? ('', '') : $is_maria ? ("'$channel'", '') : ('', "FOR CHANNEL '$channel'");
-    $replica->sql("CHANGE MASTER $before TO " . join(', ', map {"$_ = $options{$_}"} sort keys %options) . " $after", "START SLAVE $before $after");
+    $replica->sql("CHANGE MASTER $before TO " . join(', ', map { "$_ = $options{$_}" } sort keys %options) . " $after",
+        "START SLAVE $before $after");
     return wait_until "$replica follows $source", sub { $replica->follows($source, $channel) };
+}
+
+# Empties a server, and fills it from a dump of the primary.
+sub rebuild ($self, $replica, $primary) {
+    my ($software, $dump) = ($primary->software, $self->directory->child('dump.sql'));
+    $replica->crash;
+    $replica->install;
+    $self->create_accounts($replica->start);
+    run_or_die(
+        $software->tool('mysqldump'),          '--no-defaults',
+        '-uroot',                              '--socket=' . $primary->socket,
+        '--single-transaction',                '--master-data=2',
+        $software->is_mariadb ? '--gtid' : (), "--result-file=$dump",
+        '--databases',                         'app'
+    );
+    my $text = $dump->slurp_raw;
+    $replica->sql('SET GLOBAL read_only = 0');
+    run_or_die(
+        $software->tool('mysql'),
+        '--no-defaults', '-uroot',
+        '--socket=' . $replica->socket,
+        '--init-command=SET sql_log_bin = 0',
+        "--execute=source $dump"
+    );
+    $replica->sql($text =~ /(SET GLOBAL gtid_slave_pos='.*')/,
+        'SET GLOBAL ' . ($software->is_mariadb ? '' : 'super_') . 'read_only = 1');
+    my ($file, $pos) = $text =~ /_LOG_FILE='(.*?)', \w+_LOG_POS=(\d+)/;
+    return $self->attach($replica, $primary, position => { file => $file, pos => $pos });
 }
 
 sub enable_semisync ($self, $primary) {
     $primary->sql('SET GLOBAL rpl_semi_sync_master_enabled = 1');
     $primary->sql('SET GLOBAL rpl_semi_sync_master_wait_for_slave_count = ' . $self->semisync) if $self->semisync > 1;
-    return wait_until 'the ackers are attached', sub { $primary->value(q{SHOW STATUS LIKE 'Rpl_semi_sync_master_clients'}) == $self->size - 1 };
+    return wait_until 'the ackers are attached',
+        sub { $primary->value(q{SHOW STATUS LIKE 'Rpl_semi_sync_master_clients'}) == $self->size - 1 };
 }
 
 sub await_replicas ($self, $primary, @replicas) {
-    return wait_until "@replicas have caught up with $primary", sub { all { $_->follows($primary) && $_->has_reached($primary) } @replicas };
+    return wait_until "@replicas have caught up with $primary", sub {
+        all { $_->follows($primary) && $_->has_reached($primary) } @replicas;
+    };
 }
 
 sub write_config ($self, %settings) {
     my $directory = $self->directory;
     $self->settings({ $self->settings->%*, %settings });
     my %default = (
-        user => 'regent', password => $self->password, manager_workdir => "$directory/work", ssh => $self->ssh, ping_interval => 0.2, failure_timeout => 3,
-        ssh_options => "-F /dev/null -i $directory/keys/manager -o UserKnownHostsFile=$directory/keys/known", $self->settings->%*,
+        user            => 'regent',
+        password        => $self->password,
+        manager_workdir => "$directory/work",
+        ssh             => $self->ssh,
+        ping_interval   => 0.2,
+        failure_timeout => 3,
+        ssh_options     => "-F /dev/null -i $directory/keys/manager -o UserKnownHostsFile=$directory/keys/known",
+        $self->settings->%*,
     );
-    my $lines = sub (%values) { map {"$_=$values{$_}\n"} grep { defined $values{$_} } sort keys %values };
-    $self->config->spew_raw("[server default]\n", $lines->(%default), map({
-        ("\n[${\ $_->name}]\n", $lines->(hostname => $_->ip, port => $_->port, ssh_port => $_->host->ssh_port, remote_workdir => $_->directory,
-            ($self->sections->{ $_->name } // {})->%*))
-    } $self->databases), map { ("\n[$_]\n", $lines->($self->sections->{$_}->%*)) } grep {/\Abinlog/} keys $self->sections->%*);
+    my $lines = sub (%values) {
+        map { "$_=$values{$_}\n" } grep { defined $values{$_} } sort keys %values;
+    };
+    $self->config->spew_raw(
+        "[server default]\n",
+        $lines->(%default),
+        map({ (
+                "\n[${\ $_->name}]\n",
+                $lines->(
+                    hostname       => $_->ip,
+                    port           => $_->port,
+                    ssh_port       => $_->host->ssh_port,
+                    remote_workdir => $_->directory,
+                    ($self->sections->{ $_->name } // {})->%*
+                )
+        ) } $self->databases),
+        map { ("\n[$_]\n", $lines->($self->sections->{$_}->%*)) } grep { /\Abinlog/ } keys $self->sections->%*
+    );
     return $self;
 }
 
 # Starts a program from bin/. A last argument that is a hash holds options for Regent::Test::Process.
 sub command ($self, @command) {
     my %options = ref $command[-1] eq 'HASH' ? (pop @command)->%* : ();
-    return Regent::Test::Process->start($self->directory, \@command, prefix => $self->lab && $self->lab->manager->prefix, %options);
+    return Regent::Test::Process->start(
+        $self->directory, \@command,
+        prefix => $self->lab && $self->lab->manager->prefix,
+        %options
+    );
 }
 
-sub start_regent ($self, $verb, @arguments) { return $self->command('regent', $verb, '--conf', $self->config, @arguments) }
-sub regent       ($self, @arguments)        { return $self->start_regent(@arguments)->finish }
+sub start_regent ($self, $verb, @arguments) {
+    return $self->command('regent', $verb, '--conf', $self->config, @arguments);
+}
+sub regent ($self, @arguments) { return $self->start_regent(@arguments)->finish }
 
 # Returns once the monitor watches a primary and knows what it can know of the hosts.
 sub monitor ($self, %options) {
@@ -152,7 +222,8 @@ sub await_operation ($self, $kind, $number = 1) {
 }
 
 sub logs ($self) {
-    return map { $_->slurp } sort { $a->stat->mtime <=> $b->stat->mtime } $self->directory->children(qr/\Acommand.*err\z/);
+    return
+        map { $_->slurp } sort { $a->stat->mtime <=> $b->stat->mtime } $self->directory->children(qr/\Acommand.*err\z/);
 }
 
 sub writer ($self, $count = 2, %options) {
@@ -167,7 +238,9 @@ sub writers_everywhere ($self, %options) {
 # A hook that records its arguments, a line for each call, and then runs $shell.
 sub hook ($self, $name, $shell = '') {
     my $script = $self->directory->child($name);
-    $script->spew(qq{#!/bin/sh\nprintf '%s\\n' "\$(printf '%s\\037' $name "\$@" | tr '\\n' ' ')" >> '${\ $self->directory}/hooks.log'\n$shell\n});
+    $script->spew(
+        qq{#!/bin/sh\nprintf '%s\\n' "\$(printf '%s\\037' $name "\$@" | tr '\\n' ' ')" >> '${\ $self->directory}/hooks.log'\n$shell\n}
+    );
     $script->chmod(oct 755);
     return ($name => "$script");
 }
@@ -179,16 +252,17 @@ sub hook_calls ($self) {
 sub _database ($self, $number, $keys) {
     my $name      = "server$number";
     my $directory = $self->directory->child($name);
-    my %own       = ($self->each->{$name} // {})->%*;
-    my $software  = Regent::Test::Software->find(delete $own{software} // $self->software) // die "${\ $self->software} is not installed; run tools/setup\n";
+    my %own       = ($self->each->{$name}                              // {})->%*;
+    my $software  = Regent::Test::Software->find(delete $own{software} // $self->software)
+        // die "${\ $self->software} is not installed; run tools/setup\n";
     $directory->mkpath;
     my %place = $self->lab ? $self->lab->add_host($name)->%{qw(ip prefix)} : $self->ip ? (ip => $self->ip) : ();
     return Regent::Test::Database->new(
         name     => $name,
         software => $software,
         $self->port ? (port => $self->port) : (),
-        host     => Regent::Test::Host->new(directory => $directory, key_directory => $keys, %place),
-        options  => { $self->_server_options($software, $number), $self->options->%*, %own },
+        host    => Regent::Test::Host->new(directory => $directory, key_directory => $keys, %place),
+        options => { $self->_server_options($software, $number), $self->options->%*, %own },
     );
 }
 
@@ -196,17 +270,33 @@ sub _server_options ($self, $software, $number) {
     my $workers = $self->workers // 0;
     my @plugins = $software->is_modern ? qw(source replica) : qw(master slave);
     return (
-        server_id => $number, log_bin => 'bin', relay_log => 'relay', log_slave_updates => 1, relay_log_purge => 0, binlog_format => 'ROW',
-        sync_binlog => 1, max_allowed_packet => '1G', $self->boots_writable ? () : $software->is_mariadb ? (read_only => 1) : (super_read_only => 1),
+        server_id          => $number,
+        log_bin            => 'bin',
+        relay_log          => 'relay',
+        log_slave_updates  => 1,
+        relay_log_purge    => 0,
+        binlog_format      => 'ROW',
+        sync_binlog        => 1,
+        max_allowed_packet => '1G',
+        $self->boots_writable ? () : $software->is_mariadb ? (read_only => 1) : (super_read_only => 1),
         $software->is_mariadb ? (slave_parallel_threads => $workers, gtid_strict_mode => 1)
         : (
-            gtid_mode => $self->gtid ? 'ON' : 'OFF', enforce_gtid_consistency => 'ON',
+            gtid_mode                => $self->gtid ? 'ON' : 'OFF',
+            enforce_gtid_consistency => 'ON',
             $software->is_modern ? (replica_parallel_workers => $workers)
-            : (slave_parallel_workers => $workers, slave_parallel_type => 'LOGICAL_CLOCK', master_info_repository => 'TABLE', relay_log_info_repository => 'TABLE'),
+            : (
+                slave_parallel_workers    => $workers,
+                slave_parallel_type       => 'LOGICAL_CLOCK',
+                master_info_repository    => 'TABLE',
+                relay_log_info_repository => 'TABLE'
+            ),
         ),
-        !$self->semisync ? () : (
-            $software->is_mariadb ? () : (plugin_load => '"' . join(';', map {"semisync_$_.so"} @plugins) . '"'),
-            rpl_semi_sync_slave_enabled => 1, rpl_semi_sync_master_timeout => 1_000_000_000, rpl_semi_sync_master_wait_point => 'AFTER_SYNC',
+        !$self->semisync ? ()
+        : (
+            $software->is_mariadb ? () : (plugin_load => '"' . join(';', map { "semisync_$_.so" } @plugins) . '"'),
+            rpl_semi_sync_slave_enabled     => 1,
+            rpl_semi_sync_master_timeout    => 1_000_000_000,
+            rpl_semi_sync_master_wait_point => 'AFTER_SYNC',
         ),
     );
 }

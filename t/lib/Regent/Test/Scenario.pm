@@ -24,9 +24,13 @@ sub _leave_fragment ($box, $primary, $replica) {
     $box->attach($replica, $primary, MASTER_PORT => $proxy->port);
     $box->await_replicas($primary, $replica);
     my $start = $primary->binlog_position;
-    
-    $primary->sql('CREATE TABLE app.large (id INT PRIMARY KEY, body LONGBLOB)', 'BEGIN', map({"INSERT INTO app.large VALUES ($_, '${\ ('x' x 100_000)}')"} 1 .. 20), 'COMMIT');
-    wait_until 'part of the transaction has arrived', sub { $replica->replication->{Read_Master_Log_Pos} > $start->{pos} + 400_000 };
+
+    $primary->sql(
+        'CREATE TABLE app.large (id INT PRIMARY KEY, body LONGBLOB)',                 'BEGIN',
+        map({ "INSERT INTO app.large VALUES ($_, '${\ ('x' x 100_000)}')" } 1 .. 20), 'COMMIT'
+    );
+    wait_until 'part of the transaction has arrived',
+        sub { $replica->replication->{Read_Master_Log_Pos} > $start->{pos} + 400_000 };
     return $proxy;
 }
 
@@ -42,7 +46,11 @@ sub staggered_crash (%options) {
     my $proxy = _leave_fragment($box, $primary, $candidate);
     my $load  = $box->writer(2, pause => 0.005);
     insert_rows($primary, 20);
-    $primary->sql('SET @v = 7', 'CREATE TABLE app.counted (id INT AUTO_INCREMENT PRIMARY KEY, v INT)', 'INSERT INTO app.counted (v) VALUES (@v)');
+    $primary->sql(
+        'SET @v = 7',
+        'CREATE TABLE app.counted (id INT AUTO_INCREMENT PRIMARY KEY, v INT)',
+        'INSERT INTO app.counted (v) VALUES (@v)'
+    );
     _rotate($primary);
     insert_rows($primary, 20);
     $ahead->sql('STOP SLAVE IO_THREAD');
@@ -56,20 +64,26 @@ sub staggered_crash (%options) {
     is $record->{winner},        "$candidate", 'the preferred candidate won';
     is $record->{verdict}{name}, 'lossless',   'the verdict is lossless';
     is_intact($box, writer => $load, primaries => [$primary, $candidate], replicas => [$ahead], rows => 60);
-    is scalar($writer->missing_on($candidate)),             0,  'the earlier writes are there too';
-    is $candidate->value('SELECT COUNT(*) FROM app.large'), 20, 'the half-received transaction is whole';
-    is $ahead->replication->{Master_User}, 'repl', 'the fed replica has its own account again';
+    is scalar($writer->missing_on($candidate)),             0,      'the earlier writes are there too';
+    is $candidate->value('SELECT COUNT(*) FROM app.large'), 20,     'the half-received transaction is whole';
+    is $ahead->replication->{Master_User},                  'repl', 'the fed replica has its own account again';
 
-    my $text = run_or_die($primary->software->tool('mysqlbinlog'), '--no-defaults', '--base64-output=decode-rows', $record->{extracts}[0]{path});
-    like $text, qr/CREATE TABLE app\.counted/, 'mysqlbinlog reads the kept copy';
-    unlike $monitor->stop->output, qr/ at \S+ line \d+/, 'Perl warned of nothing';
+    my $text = run_or_die($primary->software->tool('mysqlbinlog'),
+        '--no-defaults', '--base64-output=decode-rows', $record->{extracts}[0]{path});
+    like $text,                    qr/CREATE TABLE app\.counted/, 'mysqlbinlog reads the kept copy';
+    unlike $monitor->stop->output, qr/ at \S+ line \d+/,          'Perl warned of nothing';
     return;
 }
 
 # The primary's host is gone. The candidate is furthest behind, and only an acker's relay logs have the rest.
 sub relay_logs_only (%options) {
-    my $box = sandbox(%options, size => 4, semisync => 1, options => { max_relay_log_size => 16_384, ($options{options} // {})->%* },
-        sections => { server3 => { candidate_master => 1 } });
+    my $box = sandbox(
+        %options,
+        size     => 4,
+        semisync => 1,
+        options  => { max_relay_log_size => 16_384, ($options{options} // {})->%* },
+        sections => { server3            => { candidate_master => 1 } }
+    );
     my ($primary, $ahead, $candidate, $middle) = $box->databases;
     my $monitor = $box->monitor;
     my $writer  = $box->writer(2, pause => 0.005);
@@ -91,7 +105,8 @@ sub relay_logs_only (%options) {
     is $record->{verdict}{name}, 'lossless',   'semi-sync proves it lossless';
     like $record->{extracts}[0]{source}, qr/relay log of \Q$ahead/, 'the difference came from a relay log';
     is_intact($box, writer => $writer, primaries => [$primary, $candidate], replicas => [$ahead, $middle], rows => 250);
-    is $candidate->value(q{SHOW STATUS LIKE 'Rpl_semi_sync_master_status'}), 'ON', 'the new primary waits for acknowledgements';
+    is $candidate->value(q{SHOW STATUS LIKE 'Rpl_semi_sync_master_status'}), 'ON',
+        'the new primary waits for acknowledgements';
     return;
 }
 

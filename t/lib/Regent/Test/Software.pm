@@ -16,7 +16,8 @@ use Class::Tiny qw(name server base);
 sub cache () { return path($ENV{REGENT_SOFTWARE} // ($ENV{XDG_CACHE_HOME} // "$ENV{HOME}/.cache") . '/regent') }
 
 sub find ($class, $name) {
-    my $server = $name eq 'mariadb' ? program('mariadbd') : first {-x} map {"$_/bin/mysqld"} cache()->is_dir ? cache()->children(qr/\Amysql-\Q$name\E\b/) : ();
+    my $server = $name eq 'mariadb' ? program('mariadbd') : first { -x }
+        map { "$_/bin/mysqld" } cache()->is_dir ? cache()->children(qr/\Amysql-\Q$name\E\b/) : ();
     return $server && $class->new(name => $name, server => $server, base => path($server)->parent(2));
 }
 
@@ -36,29 +37,37 @@ sub options ($self) {
         innodb_write_io_threads => 1,
         $self->is_mariadb ? (innodb_log_file_size => '16M', key_buffer_size => '1M', aria_pagecache_buffer_size => '1M')
         : (
-            basedir                            => $self->base,
-            lc_messages_dir                    => $messages,
-            performance_schema_digests_size    => 200,
+            basedir                                 => $self->base,
+            lc_messages_dir                         => $messages,
+            performance_schema_digests_size         => 200,
             performance_schema_max_thread_instances => 700,
-            $self->is_modern ? (loose_mysqlx => 'OFF', innodb_redo_log_capacity => '32M', performance_schema_error_size => 0) : (innodb_log_file_size => '16M'),
+            $self->is_modern
+            ? (loose_mysqlx => 'OFF', innodb_redo_log_capacity => '32M', performance_schema_error_size => 0)
+            : (innodb_log_file_size => '16M'),
         ),
     );
 }
 
 # An initialised data directory to copy. Tests that run together share one.
 sub template ($self) {
-    state $home = $ENV{REGENT_TEMPLATES} ? path($ENV{REGENT_TEMPLATES}) : Path::Tiny->tempdir('regent-templates-XXXXXX');
+    state $home =
+        $ENV{REGENT_TEMPLATES} ? path($ENV{REGENT_TEMPLATES}) : Path::Tiny->tempdir('regent-templates-XXXXXX');
     $home->mkpath;
     my $template = $home->child($self->name);
     flock my $lock = $home->child($self->name . '.lock')->opena, LOCK_EX;
     return $template if $template->is_dir;
 
     my %options = ($self->options, datadir => "$template.new");
-    my @options = ('--no-defaults', map {"--$_=$options{$_}"} sort keys %options);
+    my @options = ('--no-defaults', map { "--$_=$options{$_}" } sort keys %options);
     path($options{datadir})->remove_tree({ safe => 0 });
-    run_or_die($self->is_mariadb
-        ? ($self->tool('mariadb-install-db'), @options, qw(--auth-root-authentication-method=normal --skip-test-db --skip-name-resolve))
-        : ($self->server, @options, '--initialize-insecure'));
+    run_or_die(
+        $self->is_mariadb
+        ? (
+            $self->tool('mariadb-install-db'), @options,
+            qw(--auth-root-authentication-method=normal --skip-test-db --skip-name-resolve)
+            )
+        : ($self->server, @options, '--initialize-insecure')
+    );
     unlink "$options{datadir}/auto.cnf";
     rename $options{datadir}, $template or die "rename: $!";
     return $template;
@@ -66,20 +75,28 @@ sub template ($self) {
 
 # The least that Regent's account needs; docs/servers.md lists the same.
 sub grants ($self) {
-    return 'SELECT, RELOAD, PROCESS, SUPER, EVENT, READ_ONLY ADMIN, BINLOG MONITOR, SLAVE MONITOR ON *.*' if $self->is_mariadb;
+    return 'SELECT, RELOAD, PROCESS, SUPER, EVENT, READ_ONLY ADMIN, BINLOG MONITOR, SLAVE MONITOR ON *.*'
+        if $self->is_mariadb;
     return (
         'RELOAD, PROCESS, EVENT, REPLICATION CLIENT, REPLICATION SLAVE, '
-            . ($self->is_modern ? 'REPLICATION_SLAVE_ADMIN, SYSTEM_VARIABLES_ADMIN, CONNECTION_ADMIN, SYSTEM_USER, PERSIST_RO_VARIABLES_ADMIN' : 'SUPER') . ' ON *.*',
-        'SELECT ON performance_schema.*', 'SELECT ON mysql.slave_master_info',
+            . (
+            $self->is_modern
+            ? 'REPLICATION_SLAVE_ADMIN, SYSTEM_VARIABLES_ADMIN, CONNECTION_ADMIN, SYSTEM_USER, PERSIST_RO_VARIABLES_ADMIN'
+            : 'SUPER'
+            )
+            . ' ON *.*',
+        'SELECT ON performance_schema.*',
+        'SELECT ON mysql.slave_master_info',
     );
 }
 
 # Tests are written in the old words.
 sub translate ($self, $sql) {
     return $sql if !$self->is_modern;
-    $sql =~ s/SHOW MASTER STATUS/SHOW BINARY LOG STATUS/ if $self->name > 8.1;
-    return $sql =~ s/CHANGE MASTER/CHANGE REPLICATION SOURCE/r =~ s/\b(GET_)?MASTER_/($1 \/\/ '') . 'SOURCE_'/ger =~ s/\b(START|STOP|SHOW|RESET) SLAVE\b/$1 REPLICA/r
-        =~ s/semi_sync_master/semi_sync_source/gr =~ s/semi_sync_slave/semi_sync_replica/gr =~ s/wait_for_slave_/wait_for_replica_/gr =~ s/no_slave/no_replica/gr;
+    $sql        =~ s/SHOW MASTER STATUS/SHOW BINARY LOG STATUS/ if $self->name > 8.1;
+    return $sql =~ s/CHANGE MASTER/CHANGE REPLICATION SOURCE/r =~ s/\b(GET_)?MASTER_/($1 \/\/ '') . 'SOURCE_'/ger =~
+        s/\b(START|STOP|SHOW|RESET) SLAVE\b/$1 REPLICA/r =~ s/semi_sync_master/semi_sync_source/gr =~
+        s/semi_sync_slave/semi_sync_replica/gr =~ s/wait_for_slave_/wait_for_replica_/gr =~ s/no_slave/no_replica/gr;
 }
 
 1;

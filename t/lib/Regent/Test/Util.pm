@@ -13,7 +13,7 @@ use File::Spec;
 use IO::Socket::IP;
 use List::Util 'first';
 use Path::Tiny 'path';
-use POSIX qw(WNOHANG _exit);
+use POSIX       qw(WNOHANG _exit);
 use Time::HiRes qw(sleep time);
 
 our @EXPORT_OK = qw(checkout program spawn run_or_die has_ended end_process descendants free_port wait_until);
@@ -23,7 +23,7 @@ my $CHECKOUT = path(dirname(__FILE__), '../../../..')->realpath;
 sub checkout () { return $CHECKOUT }
 
 sub program ($name) {
-    return first {-x} map {"$_/$name"} File::Spec->path, qw(/usr/sbin /sbin /usr/libexec);
+    return first { -x } map { "$_/$name" } File::Spec->path, qw(/usr/sbin /sbin /usr/libexec);
 }
 
 # The kernel kills the child if the test dies first. %options: log, stdout, stdin, env.
@@ -33,8 +33,8 @@ sub spawn ($command, %options) {
     local %ENV = (%ENV, ($options{env} // {})->%*);
     local @SIG{qw(INT TERM PIPE)} = ('DEFAULT') x 3;
     setpgrp;
-    open STDIN,  '<',  $options{stdin} // '/dev/null' or _exit(126);
-    open STDERR, '>>', $options{log}   // '/dev/null' or _exit(126);
+    open STDIN,  '<',  $options{stdin}  // '/dev/null' or _exit(126);
+    open STDERR, '>>', $options{log}    // '/dev/null' or _exit(126);
     open STDOUT, '>>', $options{stdout} // $options{log} // '/dev/null' or _exit(126);
     exec qw(setpriv --pdeathsig KILL), @$command or _exit(127);
 }
@@ -49,7 +49,11 @@ sub run_or_die (@command) {
 sub has_ended ($pid) { return waitpid($pid, WNOHANG) != 0 }
 
 sub descendants ($pid) {
-    my @children = map { split ' ', eval { path($_)->slurp } // '' } glob "/proc/$pid/task/*/children";
+    my @children = map {
+        split ' ',
+            eval { path($_)->slurp }
+            // ''
+    } glob "/proc/$pid/task/*/children";
     return map { ($_, descendants($_)) } @children;
 }
 

@@ -10,7 +10,7 @@ use DBI;
 use List::Util qw(first max);
 use Path::Tiny 'path';
 use POSIX '_exit';
-use Time::HiRes qw(sleep time);
+use Time::HiRes        qw(sleep time);
 use Regent::Test::Util qw(end_process has_ended wait_until);
 
 # Each client has a list of servers, and tries them in turn. %options: pause (between writes), user, retry (pause after a failure).
@@ -21,7 +21,13 @@ sub start ($class, $directory, $clients, %options) {
     for my $servers (@$clients) {
         my $client = ++$count;
         my $pid    = fork // die "fork: $!";
-        if (!$pid) { eval { $self->_write($client, map { ref ? "$_" : $_ } @$servers); 1 } or print {*STDERR} $@; _exit(0) }
+        if (!$pid) {
+            eval {
+                $self->_write($client, map { ref ? "$_" : $_ } @$servers);
+                1;
+            } or print {*STDERR} $@;
+            _exit(0);
+        }
         push $self->{pids}->@*, $pid;
     }
     return $self;

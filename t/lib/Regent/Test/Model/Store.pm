@@ -20,6 +20,8 @@ sub put ($self, $name, $document) {
     return $self->world->act($self->actor, sub { $self->documents->{$name} = $text; Future->done });
 }
 
-sub remove ($self, $name) { return $self->world->act($self->actor, sub { delete $self->documents->{$name}; Future->done }) }
+sub remove ($self, $name) {
+    return $self->world->act($self->actor, sub { delete $self->documents->{$name}; Future->done });
+}
 
 1;

@@ -10,7 +10,8 @@ use experimental 'signatures';
 use Future;
 use List::Util qw(any first min);
 
-use Class::Tiny qw(hosts gtid actor on_call), { now => 1000, violations => sub { [] }, acknowledged => sub { [] }, cuts => sub { {} } };
+use Class::Tiny qw(hosts gtid actor on_call),
+    { now => 1000, violations => sub { [] }, acknowledged => sub { [] }, cuts => sub { {} } };
 
 sub wall_time ($self) { return 1_800_000_000 + $self->{now} }
 
@@ -40,9 +41,12 @@ sub after ($self, $seconds, $event) {
     return $self->delay($seconds)->on_done($event);
 }
 
-sub run_until ($self, $deadline, $is_over = sub {0}) {
+sub run_until ($self, $deadline, $is_over = sub { 0 }) {
     while (!$is_over->() && !$self->violations->@*) {
-        my $timers = $self->{timers} = [sort { $a->[0] <=> $b->[0] } grep { !$_->[1]->is_ready && !($_->[2] && $_->[2]{dead}) } $self->{timers}->@*];
+        my $timers = $self->{timers} = [
+            sort { $a->[0] <=> $b->[0] }
+            grep { !$_->[1]->is_ready && !($_->[2] && $_->[2]{dead}) } $self->{timers}->@*
+        ];
         last if !@$timers || $timers->[0][0] > $deadline;
         my ($time, $timer, $actor) = $timers->[0]->@*;
         if ($actor && ($actor->{paused_until} // 0) > $time) { $timers->[0][0] = $actor->{paused_until}; next }
@@ -56,17 +60,17 @@ sub run_until ($self, $deadline, $is_over = sub {0}) {
 
 # Everything that a manager does to the world passes here, so a fault can strike before any of it.
 sub act ($self, $actor, $action) {
-    $self->on_call->($actor) if !$actor->{dead};
-    return Future->new       if $actor->{dead};
+    $self->on_call->($actor)                                              if !$actor->{dead};
+    return Future->new                                                    if $actor->{dead};
     return $self->delay(0)->then(sub (@) { $self->act($actor, $action) }) if ($actor->{paused_until} // 0) > $self->now;
-    $self->step if rand() < 0.15;
+    $self->step                                                           if rand() < 0.15;
     return Future->call($action);
 }
 
 sub step ($self) {
     my @running = grep { $_->{state} eq 'up' } $self->hosts->@*;
     $self->_replicate($_) for grep { $_->{channel} } @running;
-    $self->_serve($_)     for @running;
+    $self->_serve($_) for @running;
     return;
 }
 
@@ -82,7 +86,7 @@ sub ackers ($self, $host) {
 }
 
 sub commit ($self, $host, $transaction) {
-    return if $host->{has}{$transaction} && $self->gtid;
+    return                                                   if $host->{has}{$transaction} && $self->gtid;
     $self->violate("$host->{id} applied $transaction twice") if $host->{has}{$transaction}++;
     delete $host->{gtids};
     return push $host->{binlog}->@*, $transaction;
@@ -97,7 +101,8 @@ sub _replicate ($self, $host) {
             @$channel{qw(first received executed)} = ($start) x 3;
         }
         $channel->{source} = $source;
-        push $channel->{relay}->@*, $binlog->[$channel->{received}++] while $channel->{received} < @$binlog && rand() < $host->{pace};
+        push $channel->{relay}->@*, $binlog->[$channel->{received}++]
+            while $channel->{received} < @$binlog && rand() < $host->{pace};
     }
     while ($channel->{applying} && ($channel->{executed} // 0) < ($channel->{received} // 0) && rand() < 0.8) {
         $self->commit($host, $channel->{relay}[$channel->{executed}++ - $channel->{first}]);
@@ -116,7 +121,8 @@ sub _serve ($self, $host) {
         my $index = $waiting->[0];
         last if $host->{semisync} && !any { ($_->{channel}{received} // 0) > $index } $self->ackers($host);
         push $self->acknowledged->@*, $host->{binlog}[shift @$waiting];
-        $self->violate("$host->{id} acknowledged a write after $self->{writer}{id} had taken over") if $self->{writer} && $self->{writer}{opened} > $host->{opened};
+        $self->violate("$host->{id} acknowledged a write after $self->{writer}{id} had taken over")
+            if $self->{writer} && $self->{writer}{opened} > $host->{opened};
         $self->{writer} = { $host->%{qw(id opened)} };
     }
     return;

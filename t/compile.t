@@ -1,0 +1,36 @@
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+use IPC::Open3 'open3';
+use Module::CoreList;
+use Path::Tiny 'path';
+use Pod::Checker 'podchecker';
+use Test::More;
+
+my @files;
+path($_)->visit(
+    sub ($file, $) {
+        push @files, "$file"
+            if $file->is_file && ($file =~ /\.(?:pm|t)\z/ || ($file->lines({ count => 1 }))[0] =~ /\A#!.*perl/);
+    },
+    { recurse => 1 }
+) for grep { -d } qw(bench bin lib samples t tools xt);
+
+sub perl_says (@arguments) {
+    my $pid    = open3(my $input, my $output, undef, $^X, '-Ilib', '-It/lib', @arguments);
+    my $result = do { local $/ = undef; readline $output };
+    waitpid $pid, 0;
+    return $result;
+}
+
+is perl_says('-c', $_), "$_ syntax OK\n", "$_ compiles, without a warning" for sort @files;
+cmp_ok podchecker($_, \*STDERR, -warnings => 0), '<=', 0, "the POD of $_ is valid"
+    for grep { path($_)->slurp =~ /^=head1/m } @files;
+
+my @loaded = map { s{/}{::}gr =~ s/\.pm\z//r } grep { /\.pm\z/ } split ' ',
+    perl_says(qw(-MRegent::Node::Helper -MRegent::Node::CLI -e), 'print "$_ " for keys %INC');
+is_deeply [grep { !/\ARegent\b/ && !Module::CoreList->is_core($_, undef, 5.026) } @loaded], [],
+    'the node helper needs only core modules';
+
+done_testing;

@@ -1,0 +1,208 @@
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+use List::Util 'pairs';
+use Test::More;
+use Regent::Config::Parameters 'defaults';
+use Regent::Decide::Diagnosis qw(diagnose diagnose_stall);
+use Regent::Decide::Failover 'plan_failover';
+use Regent::Decide::Topology 'find_primary';
+use Regent::Decide::Verdict 'verdict';
+
+sub at ($pos) { return { file => 'bin.000001', pos => $pos } }
+
+my %STRICT = (
+    available   => 1,
+    enabled     => 1,
+    active      => 1,
+    waits_alone => 1,
+    timeout     => 2**32,
+    wait_point  => 'AFTER_SYNC',
+    acks        => 1,
+    clients     => 2
+);
+
+# A dead primary P and replicas A and B. %changes maps a path, such as 'A.channel.delay', to a value.
+sub snapshot (@changes) {
+    my $replica = sub ($id) {
+        +{
+            id               => $id,
+            state            => 'up',
+            locked           => 1,
+            helper           => 1,
+            log_bin          => 1,
+            read_only        => 1,
+            candidate_master => 0,
+            started_at       => 1,
+            flavor           => 'mysql',
+            release          => 80_033,
+            version          => '8.0.33',
+            uuid             => lc($id) x 36,
+            gtids            => '',
+            semisync         => { available => 1 },
+            other_channels   => [],
+            channel          => {
+                source   => 'P',
+                receiver => 'connecting',
+                applier  => 'running',
+                received => at(100),
+                executed => at(100)
+            }
+        };
+    };
+    my %part = (
+        P        => { id => 'P', state => 'down', error => 'gone' },
+        A        => $replica->('A'),
+        B        => $replica->('B'),
+        settings => { defaults()->%*, failure_timeout => 3 },
+        memory   => { samples                         => [] }
+    );
+    for my $change (pairs @changes) {
+        my $place = \\%part;
+        $place  = \$$place->{$_} for split /\./, $change->key;
+        $$place = $change->value;
+    }
+    return { time => 1000, servers => [@part{qw(P A B)}], %part{qw(settings memory)} };
+}
+
+sub down ($id) { return ("$id.state" => 'down', "$id.error" => 'gone', "$id.locked" => 0, "$id.channel" => undef) }
+
+sub planned ($changes, %request) {
+    my $snapshot = snapshot(@$changes);
+    return plan_failover($snapshot, $snapshot->{servers}[0], host => { process => 'unknown' }, %request);
+}
+
+subtest election => sub {
+    my @cases = (
+        [A => 'comes later',        []],
+        [B => 'has received more',  ['B.channel.received' => at(200),         'B.channel.executed'       => at(4)]],
+        [A => 'comes later',        ['B.channel.received' => at(200),         'settings.latest_priority' => 0]],
+        [B => 'candidate_master=1', ['A.channel.received' => at(200),         'B.candidate_master'       => 1]],
+        [B => 'no_master',          ['A.no_master'        => 1,               'A.candidate_master'       => 1]],
+        [B => 'errant',             ['A.gtids'            => 'a' x 36 . ':1', 'A.candidate_master'       => 1]],
+        [B => 'delayed',            ['A.channel.delay'    => 60]],
+        [B => 'older replicas',     ['A.release'          => 80_402]],
+        [B => 'another site',       ['P.site'             => 'east', 'A.site' => 'west', 'B.site' => 'east']],
+        [
+            B => '100 MB',
+            [
+                'A.candidate_master' => 1,
+                map { $_ => at(2e8) } qw(A.channel.received B.channel.received B.channel.executed)
+            ]
+        ],
+        [B => 'cannot catch up', ['A.candidate_master' => 1, 'A.helper' => 0, 'B.channel.received' => at(200)]],
+    );
+    for my $case (@cases) {
+        my ($winner, $reason, $changes) = @$case;
+        my $plan = planned($changes);
+        like "$plan->{winner} over: " . join('', values $plan->{passed_over}->%*), qr/\A$winner over: .*$reason/,
+            "$winner wins; the other: $reason";
+    }
+    is planned(['A.release' => 80_402], to => 'A')->{winner}, 'A', 'a newer server is promoted when asked for';
+};
+
+subtest refusals => sub {
+    my @semisync = ('P.remembered.semisync' => {%STRICT}, 'A.semisync.acknowledges' => 1);
+    my @stale    = ('memory.primary' => 'P', 'memory.last_contact' => 990, 'memory.samples' => [[970, at(500)]]);
+    my @cases    = (
+        ['',          []],
+        ['no_quorum', [down('B')]],
+        ['',             [down('B')], host   => { process => 'gone' }],
+        ['',             [down('B')], manual => 1],
+        ['',             [down('B'), 'B.ignore_fail' => 1]],
+        ['lone_acker',   [down('B'), @semisync], manual => 1],
+        ['',             [down('B'), @semisync], manual => 1, accept_loss => 1],
+        ['',             [down('B'), @semisync], host => { process => 'gone', binlog => 1, binlog_whole => 1 }],
+        ['',             [down('B'), @semisync, 'B.remembered.semisync.acknowledges' => 0], manual => 1],
+        ['',             [down('B'), @semisync, 'P.remembered.semisync.acks'         => 2], manual => 1],
+        ['max_loss',     \@stale],
+        ['',             [@stale, 'memory.samples' => [[985, at(500)]]]],
+        ['cooldown',     ['memory.last_failover'   => 900]],
+        ['paused',       ['memory.paused'          => {}]],
+        ['',             ['memory.paused'          => { until => 999 }]],
+        ['no_fence',     ['settings.require_fence' => 1, 'memory.guard' => 3]],
+        ['',             ['settings.require_fence' => 1, @semisync, 'B.semisync.acknowledges' => 1]],
+        ['other_writer', ['B.channel' => undef, 'B.read_only' => 0]],
+        ['clustered',    ['B.clustered' => 'Galera']],
+    );
+    for my $number (0 .. $#cases) {
+        my ($expected, @case) = $cases[$number]->@*;
+        is join(' ', map { $_->{code} } planned(@case)->{refusals}->@*), $expected,
+            "case $number: " . ($expected || 'goes on');
+    }
+};
+
+subtest diagnosis => sub {
+    my $witness =
+        sub ($answer, $beside = 0) { (witnesses => [{ id => 'A', answer => $answer, beside_manager => $beside }]) };
+    my @cases = (
+        ['alive',    [], probe => { answer => 'alive' }],
+        ['alive',    [], $witness->('alive')],
+        ['alive',    [], $witness->('silent'), receiving => ['B']],
+        ['crashed!', [], probe => { answer => 'refused' }, process => 'gone', quiet_for => 0],
+        ['crashed',  ['settings.failover_grace' => 60],   probe => { answer => 'refused' }, process => 'gone'],
+        ['crashed!', [],                                  probe => { answer => 'refused' }],
+        ['stopping', ['A.channel.receiver' => 'running'], probe => { answer => 'refused' }],
+        ['stopping', [], probe => { answer => 'refused' }, process => 'present', quiet_for => 1e6],
+        ['suspect',  [], $witness->('silent'), quiet_for => 2.9],
+        ['silent!',  ['A.channel.receiver' => 'running'], $witness->('silent')],
+        ['unknown',  []],
+        ['unknown',  [], $witness->('untested')],
+        ['unknown',  [], $witness->('silent', 1)],
+    );
+    for my $case (@cases) {
+        my ($expected, $changes, %evidence) = @$case;
+        my $snapshot  = snapshot(@$changes);
+        my $diagnosis = diagnose(
+            $snapshot,
+            $snapshot->{servers}[0],
+            {
+                probe     => { answer => 'silent' },
+                process   => 'unknown',
+                witnesses => [],
+                receiving => [],
+                quiet_for => 3,
+                %evidence
+            }
+        );
+        is $diagnosis->{name} . ($diagnosis->{fail_over} ? '!' : ''), $expected, "$expected: $diagnosis->{reason}";
+    }
+    my $stall = sub ($state, %more) {
+        diagnose_stall({ failure_timeout => 3 },
+            { sessions => [{ time => 5, state => $state }], stuck_for => 5, write_failing_for => 0, %more });
+    };
+    is $stall->('Sending data'),                                undef, 'a long query is no stall';
+    is $stall->('Commit')->{fail_over},                         0,     'a stall alone is an alert';
+    is $stall->('Commit', write_failing_for => 3)->{fail_over}, 1,     'with failing trial writes, a failover';
+    is $stall->('Waiting for semi-sync ACK from slave', write_failing_for => 3)->{fail_over}, 0,
+        'but never for a missing acker';
+};
+
+subtest topology => sub {
+    my $primary  = sub (@changes) { my ($row, $why) = find_primary(snapshot(@changes)); $row ? $row->{id} : $why };
+    my @promoted = ('A.channel' => undef, 'A.read_only' => 0);
+    is $primary->(), 'P', 'a dead primary is learnt from its replicas';
+    like $primary->(@promoted), qr/follow P, but A is writable/, 'half a failover, with no memory, is no guess';
+    is $primary->(@promoted, 'memory.primary' => 'A'), 'A', 'with memory it is';
+    is $primary->(@promoted, 'B.channel.source' => 'A', 'memory.primary' => 'P'), 'A',
+        q{another manager's failover is adopted};
+};
+
+subtest verdict => sub {
+    my %read =
+        (tail => { complete => 1, to => at(100) }, host => { binlog_whole => 1 }, fences => [{ stops_binlog => 1 }]);
+    my $name = sub (%record) {
+        verdict({ end => at(100), last_seen => { binlog => at(50) }, fences => [], semisync => {}, %record })->{name};
+    };
+    is $name->(%read),                                     'lossless', 'the binlog was read behind a fence';
+    is $name->(%read, fences => []),                       'unknown',  'not without the fence';
+    is $name->(%read, host => {}),                         'unknown',  'nor after a reboot without sync_binlog';
+    is $name->(%read, last_seen => { binlog => at(150) }), 'lost',     'nor if it is shorter than it was';
+    is $name->(semisync => { proves_nothing_lost => 1 }),  'lossless', 'semi-sync';
+    is $name->(semisync => { proves_nothing_lost => 1 }, assured_from => at(120)), 'unknown',
+        'not for writes from before it was on';
+    is $name->(%read, missing => ['B has more']), 'lost', 'known losses come first';
+};
+
+done_testing;
