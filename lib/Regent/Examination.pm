@@ -36,7 +36,7 @@ async sub look ($self, $seconds) {
     my $cluster  = $self->cluster;
     my $deadline = now + $seconds;
     my $probe    = background($self->server->probe($seconds));
-    my $process  = $self->_process($probe, $seconds);
+    my $process  = background($self->_process($probe, $seconds));
     my $snapshot =
         await $cluster->snapshot(quick => 1, heartbeats => !$probe->is_ready, skip => $self->id, patience => 1);
 
@@ -103,7 +103,7 @@ async sub _process ($self, $probe, $seconds) {
     background($node->start->else_done);
     return 'unknown' if !$node->is_ready || $node->is_working && $self->{inspecting};
 
-    my $is_refused = $probe->is_ready && $probe->result->{answer} eq 'refused';
+    my $is_refused = ((await value_within(0.02, $probe)) // { answer => '' })->{answer} eq 'refused';
     $self->{inspecting} = 1;
     my $inspection =
         background($self->_inspect($is_refused ? EXIT_SECONDS : 0)->on_ready(sub (@) { $self->{inspecting} = 0 }));
