@@ -20,7 +20,7 @@ use Class::Tiny qw(file name servers binlog_servers warnings unused options);
 
 use constant GLOBAL_FILE => '/etc/masterha_default.cnf';
 
-# %options: global (a file), defaults and overrides (hashes of parameters).
+# %options: global (a file), defaults and overrides (hashes of parameters; a default may be a sub of the others).
 sub load ($class, $file, %options) {
     my $self = $class->new(
         file     => $file,
@@ -125,7 +125,8 @@ sub _server ($self, $section, @layers) {
         %server = (%server, $layer->{values}->%*, places => { ($server{places} // {})->%*, $layer->{places}->%* });
     }
     %server = (%server, ($self->options->{overrides} // {})->%*);
-    $server{$_} //= $default{$_} for keys %default;
+    $server{$_} //= $default{$_}             for grep { !ref $default{$_} } keys %default;
+    $server{$_} //= $default{$_}->(\%server) for grep { ref $default{$_} } keys %default;
 
     my $host = $server{hostname}
         // fail(usage => "$section->{where}: [$section->{name}] has no hostname. Add hostname=HOST.");

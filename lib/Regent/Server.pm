@@ -91,6 +91,8 @@ async sub point_at ($self, $channel, %source) {
 
 sub forget_source ($self, $channel) { return $self->change($self->dialect->forget_sql($channel)) }
 
+sub flush_tables ($self) { return $self->change('FLUSH NO_WRITE_TO_BINLOG TABLES') }
+
 sub unseal ($self) { return $self->change($self->dialect->unseal_sql) }
 
 sub let_applier_write ($self) { return $self->dialect->seal_stops_applier ? $self->unseal : Future->done }

@@ -47,6 +47,8 @@ async sub _examine ($cluster, $snapshot, $row, $primary) {
     $row->{local}               = $server->is_local;
     $row->{privileged_accounts} = await $server->privileged_accounts->else_done([]);
     $row->{boots_read_only}     = await $server->has_persisted_read_only->else_done(0);
+    my $user = $server->config->{repl_user} // ($row->{channel} // {})->{user};
+    $row->{lacks_account} = $user if $user && $row->{log_bin} && !$row->{no_master} && !await $server->may_replicate($user)->else_done(1);
     return $row->{abilities} = { ssh => $node->failure } if !$node->is_ready;
 
     my %trial  = _trials($cluster, $row, $node, $server->config);

@@ -15,6 +15,8 @@ my $LIBRARY = File::Spec->rel2abs(dirname(__FILE__) . '/../..');
 # Reads the program's length, then the program, and leaves the rest of the input to it.
 use constant LOADER => 'binmode STDIN; read STDIN, $p, scalar <STDIN>; eval $p; die $@ if $@';
 
+sub library () { return $LIBRARY }
+
 sub program () {
     state $program = do {
         my (%source, @wanted);

@@ -192,6 +192,7 @@ async sub _publish ($self) {
     await $self->cluster->lock->confirm(1, $self->winner);
     my $error = await failure_of($self->cluster->routes->publish($self->change));
     die $error if $error && error_kind($error) eq 'lock';
+    $self->record->{unpublished} = 1 if $error;
     $self->note('clients may not find the new primary: ' . error_text($error)) if $error;
     return;
 }

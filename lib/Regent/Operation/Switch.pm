@@ -254,7 +254,7 @@ async sub _blockers ($self) {
 # The candidate is close enough if it applies, in a fraction of switch_timeout, all that the primary has now.
 async sub _obstacles ($self) {
     my ($record, $old) = ($self->record, $self->old);
-    my @blockers = await $self->_blockers;
+    my @blockers = $self->cluster->policy->{lenient} ? () : await $self->_blockers;
     if (my @known = grep { $_->{id} && $record->{kill_blockers} } @blockers) {
         $self->log->warning('ending ' . blocker_text($_)) for @known;
         await $old->kill_threads(CONNECTION => map { $_->{id} } @known);

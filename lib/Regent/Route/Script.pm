@@ -12,6 +12,7 @@ use Exporter 'import';
 use File::Temp;
 use Regent::Async qw(loop within);
 use Regent::Error 'fail';
+use Regent::Node::Bundle;
 
 our @EXPORT_OK = qw(run_script);
 
@@ -25,6 +26,7 @@ async sub run_script (%script) {
         code => sub {
             setpgrp;
             local $SIG{PIPE} = 'DEFAULT';
+local $ENV{PERL5LIB} = join ':', grep {length} $ENV{PERL5LIB}, Regent::Node::Bundle::library();    # for MHA::DBHelper
             exec '/bin/sh', '-c', qq{$script{command} "\$@"}, $script{name}, $script{arguments}->@*;
         },
         setup   => [stdin => ['open', '<', '/dev/null'], stdout => $output, stderr => $output],

@@ -163,6 +163,11 @@ async sub privileged_accounts ($self) {
     return [sort map { $_->{account} } @$rows];
 }
 
+# Fails if Regent may not read the accounts.
+async sub may_replicate ($self, $user) {
+    return scalar((await $self->rows(q{SELECT 1 FROM mysql.user WHERE user = ? AND Repl_slave_priv = 'Y'}, $user))->@*);
+}
+
 async sub has_persisted_read_only ($self) {
     return $self->dialect->can_persist && scalar((await $self->rows($self->dialect->persisted_read_only_sql))->@*);
 }

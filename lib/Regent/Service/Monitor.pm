@@ -18,12 +18,17 @@ use Regent::Service::Watcher;
 # `logging` holds further arguments for Regent::Log.
 use Class::Tiny qw(config watcher), { policy => sub { {} }, logging => sub { {} } };
 
-async sub run ($self) {
-    my $cluster = $self->_cluster($self->config);
+sub obey_signals ($self) {
+    loop->attach_signal($_ => sub { $self->stop }) for qw(INT TERM);
+    loop->attach_signal(HUP  => sub { background($self->reload) });
+    loop->attach_signal(USR1 => sub { background($self->stop_when_idle) });
+    return $self;
+}
+
+# $cluster is for a caller that has already claimed its directory.
+async sub run ($self, $cluster = $self->_cluster($self->config)) {
     my $control = $self->policy->{observe} ? undef : $self->_open_directory($cluster);
     my $store   = $cluster->store;
-    loop->attach_signal($_  => sub { $self->stop }) for qw(INT TERM);
-    loop->attach_signal(HUP => sub { background($self->reload) });
 
     my $exit;
     while ($cluster) {
@@ -42,6 +47,11 @@ async sub run ($self) {
 sub stop ($self) {
     $self->{stopping} = 1;
     return $self->watcher->stop;
+}
+
+async sub stop_when_idle ($self) {
+    await $self->watcher->manager->when_idle while $self->watcher->manager->operation;
+    return $self->stop;
 }
 
 # A bad file leaves the old settings in force, and no operation or diagnosis is interrupted.

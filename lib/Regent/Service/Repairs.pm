@@ -103,6 +103,7 @@ async sub _scheduled_switch ($self, $primary) {
 # A refusal that more time cannot change holds until the server restarts.
 sub _next_rejoin ($self, $snapshot) {
     my $memory = $snapshot->{memory};
+    return if $self->cluster->policy->{lenient} && !$snapshot->{settings}{auto_rejoin};
     for my $id (sort keys $memory->{behind}->%*, $snapshot->{settings}{auto_rejoin} ? keys $memory->{deposed}->%* : ())
     {
         my $row   = row_of($snapshot, $id) // next;

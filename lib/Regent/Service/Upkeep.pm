@@ -62,7 +62,7 @@ async sub round ($self) {
 
     $cluster->memory->remember($snapshot, $primary);
     $self->_tell_troubles($snapshot, $primary);
-    $cluster->policy->{on_round}->($watcher) if $cluster->policy->{on_round};
+    
     return                                   if $cluster->policy->{observe};
     if    (!$self->_may_act) { await $self->guard->disarm }
     elsif (!$watcher->doubt) { await $self->_mend($snapshot, $primary) }
@@ -181,7 +181,7 @@ sub _replace_live_primary ($self, $snapshot, $primary, $diagnosis) {
 
 async sub _mend ($self, $snapshot, $primary) {
     my $cluster = $self->cluster;
-    if (!$self->{announced}++ && !$primary->{read_only}) {
+    if (!$self->{announced}++ && !$primary->{read_only} && !$cluster->policy->{announced}) {
         my $is_certain = !grep { !is_up($_) || $_ != $primary && !$_->{channel} } $snapshot->{servers}->@*;
         my $change =
             { to => $cluster->server($primary->{id})->config, number => $cluster->number, is_certain => $is_certain };

@@ -9,7 +9,7 @@ use experimental 'signatures';
 use IO::Socket::IP;
 use Regent::Test::Util qw(end_process free_port program run_or_die spawn wait_until);
 
-use Class::Tiny qw(directory key_directory),
+use Class::Tiny qw(directory key_directory env),
     { ip => '127.0.0.1', prefix => sub { [] }, ssh_port => sub { free_port() } };
 
 sub start ($self, $command, %options) { return spawn([$self->prefix->@*, @$command], %options) }
@@ -28,7 +28,7 @@ sub start_sshd ($self) {
         StrictModes            => 'no',
         UsePAM                 => 'no',
         PasswordAuthentication => 'no',
-        SetEnv                 => "HOME=$directory",
+        SetEnv                 => "HOME=$directory " . ($self->env // ''),
         KexAlgorithms          => 'curve25519-sha256',
         MaxStartups            => 200,
     );

@@ -15,7 +15,7 @@ use Regent::Test::Software;
 use Regent::Test::Util qw(run_or_die wait_until);
 use Regent::Test::Writer;
 
-use Class::Tiny qw(gtid semisync workers lab boots_writable ip port),
+use Class::Tiny qw(gtid semisync workers lab boots_writable ip port host_env),
     {
     software      => 'mariadb',
     size          => 3,
@@ -261,7 +261,7 @@ sub _database ($self, $number, $keys) {
         name     => $name,
         software => $software,
         $self->port ? (port => $self->port) : (),
-        host    => Regent::Test::Host->new(directory => $directory, key_directory => $keys, %place),
+        host    => Regent::Test::Host->new(directory => $directory, key_directory => $keys, env => $self->host_env, %place),
         options => { $self->_server_options($software, $number), $self->options->%*, %own },
     );
 }
