@@ -115,6 +115,23 @@ subtest 'damage gives an error and a true prefix, never a wrong stream' => sub {
     is_deeply \@silent, [], 'and what is left out is reported';
 };
 
+subtest 'no reader passes over the end of a file that it has not seen' => sub {
+    srand 3;
+    my $source = Regent::Test::Binlog->new->add_transaction->add_transaction;
+    my ($first, $second) = $source->transactions;
+    $source->rotate->add_transaction;
+
+    my $event = \&Regent::Test::Binlog::event;
+    my $head  = "\xfebin" . $event->(15, Regent::Test::Binlog::format_body(), 0, 2) . $event->(4, pack('Q<', $second->{end}{pos}) . 'bin.000001', 0);
+    my $late  = from_relay($source, { 'relay.000001' => $head, 'relay.000002' => $source->relay_files(0)->{'relay.000002'} }, from => $first->{end});
+    like $late->{problem}, qr/does not continue from/, 'a relay log that began after the last transaction of a binlog';
+
+    my %files = $source->files->%*;
+    substr($files{'bin.000001'}, $first->{end}{pos}) = '';
+    my $short = from_binlog($source, \%files, from => $first->{end}, known_sizes => { 'bin.000001' => $second->{end}{pos} });
+    like $short->{problem}, qr/but once reached/, 'a binlog that a reboot cut between two transactions';
+};
+
 subtest 'the feed refuses what does not join up' => sub {
     srand 1;
     my $source = random_source();

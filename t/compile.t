@@ -20,6 +20,7 @@ path($_)->visit(
 
 sub perl_says (@arguments) {
     my $pid    = open3(my $input, my $output, undef, $^X, '-Ilib', '-It/lib', @arguments);
+    close $input;
     my $result = do { local $/ = undef; readline $output };
     waitpid $pid, 0;
     return $result;

@@ -22,8 +22,8 @@ use constant { LOGIN_SECONDS => 2, DEAD_PEER_SECONDS => 10, CONNECTION_KILLED =>
 async sub establish ($class, $account, %options) {
     await _try_in_child($account) if !$options{answering};
     my $dbh = _log_in($account);
-    open my $socket, '+<&=', $dbh->mysql_fd
-        or fail(unreachable => "cannot watch the connection: $!");    ## no critic (BriefOpen)
+    open my $socket, '+<&=', $dbh->mysql_fd    ## no critic (BriefOpen)
+        or fail(unreachable => "cannot watch the connection: $!");
     _prepare_socket($socket);
     return bless { dbh => $dbh, socket => $socket, id => $dbh->{mysql_thread_id}, used_at => now }, $class;
 }

@@ -9,6 +9,7 @@ use experimental 'signatures';
 # names that a server spells with "source" and "replica" are read as "master" and "slave".
 
 use List::Util 'pairs';
+use Regent::Error 'without_passwords';
 use Regent::Position::File 'position';
 
 use Class::Tiny qw(version release);
@@ -155,6 +156,6 @@ sub clients_sql ($self, $condition = 'TRUE') {
         . q{ ORDER BY IFNULL(state, '') LIKE '%semi-sync%'};
 }
 
-sub _error ($code, $text) { return $code ? { code => 0 + $code, text => $text } : undef }
+sub _error ($code, $text) { return $code ? { code => 0 + $code, text => without_passwords($text) } : undef }
 
 1;

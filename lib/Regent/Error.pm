@@ -8,7 +8,10 @@ use Exporter 'import';
 use Scalar::Util 'blessed';
 use overload '""' => sub ($self, @) { $self->{message} }, fallback => 1;
 
-our @EXPORT_OK = qw(fail error_kind error_code error_text);
+our @EXPORT_OK = qw(fail error_kind error_code error_text without_passwords);
+
+# For statements that a server quotes: everything from the first word that may introduce a password.
+sub without_passwords ($text) { return $text =~ s/\b(IDENTIFIED|(?:\w+_)?PASSWORD(?=\s*(?:[=('"]|FOR\b))).*/$1 .../sir }
 
 sub new ($class, $kind, $message, %detail) { return bless { %detail, kind => $kind, message => $message }, $class }
 

@@ -168,8 +168,12 @@ async sub _reconnect ($self, $row, $seconds) {
     return { answer => 'alive' }
         if $channel->{receiver} eq 'running' && now < ($self->{reconnected}{ $row->{id} } // 0) + 5;
 
+    my $memory = $self->cluster->memory;
+    $memory->mark(witnessing => $row->{id}, 1);
+    await $memory->save;
     await $server->stop_receiver($channel, source_hangs => 1);
     await $server->start_thread($channel, 'IO_THREAD');
+    $memory->mark(witnessing => $row->{id}, undef);
     my $outcome = async sub {
         my $now = await $server->channel($channel->{name});
         return 'alive' if $now->{receiver} eq 'running';

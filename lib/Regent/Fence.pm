@@ -46,11 +46,16 @@ async sub close_primary ($self) {
     my ($cluster, $record) = ($self->cluster, $self->record);
     my ($id,      $host)   = @$record{qw(primary host)};
     $record->{fences} = [];
+    
+    # A primary that was dead and answers has restarted, perhaps without semi-sync.
+    $record->{semisync}{fences} = 0 if $host->{answers};
     $self->add(ackers_frozen => 'too few semi-sync ackers are left for it to complete a commit')
         if $record->{semisync}{fences};
 
     if ($host->{answers} && $record->{diagnosis}{name} ne 'stalled') {
-        my $error = await failure_of(within(5, demote($cluster, $id), "$id was not demoted"));
+        my $was_open = eval { await within(5, demote($cluster, $id), "$id was not demoted") };
+        my $error    = $@;
+        $record->{semisync}{proves_nothing_lost} = 0 if $was_open || $error;
         return $self->add(demoted => 'it was made read-only and its clients were ended') if !$error;
         $cluster->log->warning(error_text($error));
     }

@@ -14,7 +14,7 @@ use Regent::Error 'fail';
 use Regent::Feed 'feed';
 use Regent::Position::File qw(position_text reaches);
 
-our @EXPORT_OK = qw(follow);
+our @EXPORT_OK = qw(follow points_at);
 
 # Fails with `deferred` for a replica that only needs more time; it is tried again later.
 async sub follow ($replica, $rescue, %limit) {
@@ -23,7 +23,7 @@ async sub follow ($replica, $rescue, %limit) {
     my $by_gtid = $replica->saved->{by_gtid};
     my $row     = await _look($replica);
     my $channel = $row->{channel};
-    return await $replica->start if _follows($channel, $winner);
+    return await $replica->start if points_at($channel, $winner);
 
     my $error = $channel->{applier} eq 'stopped' && $channel->{applier_error};
     fail(applier => "its applier stopped with error $error->{code}: $error->{text}")
@@ -73,7 +73,7 @@ async sub _look ($replica) {
     return { %$row, id => $replica->id, channel => $channel // fail(refused => 'it is no longer a replica') };
 }
 
-sub _follows ($channel, $source) {
+sub points_at ($channel, $source) {
     return $channel->{port} == ($source->{repl_port} // $source->{port})
         && grep { $channel->{host} eq $_ } grep { defined } @$source{qw(repl_host hostname ip)};
 }
@@ -92,7 +92,7 @@ sub _refuse_if_beyond ($position, $record) {
 sub _refuse_if_ahead ($row, $record) {
     my $channel = { $row->{channel}->%*, gtid_received => '', received => $row->{channel}{executed} };
     my $winner  = { id => $record->{winner}, flavor => $record->{flavor}, gtids => $record->{gtids} };
-    return if !holders_of_more([{ %$row, channel => $channel }], $winner, $record->{end}, {});
+    return if !holders_of_more([+{ %$row, channel => $channel }], $winner, $record->{end}, {});
     return fail(diverged => 'it has applied transactions of the old primary that the new one lacks');
 }
 

@@ -19,7 +19,7 @@ my @FACTS = qw(
 );
 
 sub _blank () {
-    return { number => 0, samples => [], map { $_ => {} } qw(servers processes deposed behind persisted) };
+    return { number => 0, samples => [], map { $_ => {} } qw(servers processes deposed behind persisted witnessing) };
 }
 
 sub server ($self, $id) { return $self->data->{servers}{$id} }
@@ -127,6 +127,7 @@ The C<state> document. It holds no secret.
     closed                an operation left the primary read-only; it is to be reopened
     owed                  semi-sync settings to put back once enough ackers are attached
     guard                 the lease of the armed guard
+    witnessing            replicas whose receiver is being restarted to test the primary
     persisted             servers on which Regent persisted read-only
     paused, last_failover, schedule
 

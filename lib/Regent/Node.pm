@@ -153,7 +153,7 @@ sub _adopt ($self, @pids) {
 
 sub _attach ($self, $input, $output) {
     $_->blocking(0) for $input, $output;
-    $self->{calls}  = [];
+    @$self{qw(calls reply)} = ([], undef);
     $self->{stream} = IO::Async::Stream->new(
         read_handle  => $output,
         write_handle => $input,

@@ -87,6 +87,7 @@ sub refuse_if ($self, $refusals) {
 async sub run_step ($self, $name) {
     my $record = $self->record;
     $record->{step} = $name if $name ne 'take_over';
+    $self->{current} = $name;
     $self->check_cancelled;
     my ($started, $method) = (now, "step_$name");
     my ($text,    $next)   = await $self->$method;

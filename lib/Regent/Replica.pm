@@ -12,9 +12,11 @@ use Regent::Async qw(background delay failure_of now poll);
 use Regent::Error qw(error_text fail);
 use Regent::Position 'gtids';
 use Regent::Position::File qw(compare_positions position_text reaches);
+use Regent::Snapshot 'FEED_USER';
 
 # `saved` is the channel as it was before the operation; `row` is from a snapshot.
-use Class::Tiny qw(cluster id saved row held);
+# `abandoned` ends its waits, when the operation is being undone.
+use Class::Tiny qw(cluster id saved row held abandoned);
 
 use constant { CONNECT_SECONDS => 10, PROGRESS_SECONDS => 2 };
 
@@ -154,6 +156,7 @@ async sub attach ($self, $source, %place) {
 async sub start ($self) {
     await $self->server->start_replication($self->saved);
     my $connected = async sub {
+        fail(cancelled => 'the operation is being undone') if $self->abandoned;
         my $channel = await $self->channel;
         my $error   = $channel->{receiver_error} // $channel->{applier_error};
         fail(replication => "its replication failed with error $error->{code}: $error->{text}") if $error;
@@ -180,8 +183,7 @@ async sub put_back ($self, %undo) {
     if ($moved || $is_safe && $channel->{by_gtid} ne $saved->{by_gtid}) {
         await $server->stop_replication($channel);
         $channel = await $self->channel;
-        await $self->point_back($channel->{source_id} != $saved->{source_id} && $undo{position}
-                || $channel->{executed});
+        await $self->point_back($moved && index($channel->{user}, FEED_USER) != 0 && $undo{position} || $channel->{executed});
         $channel = await $self->channel;
     }
     await $server->start_thread($channel, 'SQL_THREAD', may_discard => $is_safe)

@@ -23,6 +23,14 @@ sub restart_at ($self, $position) {
     return;
 }
 
+# A manager that takes over through etcd has the record, but not the files.
+sub forget_lost_files ($self) {
+    my $record = $self->record;
+    my @files  = map { $_->{path} } map {@$_} $record->{extracts} // (), ($record->{lead_ins} // [])->@*;
+    return if !grep { !$self->cluster->store->has_file($_) } @files;
+    return $self->restart_at($record->{position} ? $record->{end} : undef);
+}
+
 # Reads on from the end of the chain, as far as any log goes. Resolves to the number of transactions gained.
 async sub extend ($self) {
     my $record   = $self->record;
@@ -80,6 +88,8 @@ async sub _gather ($self, $from, $until) {
 sub _sources ($self) {
     my ($cluster, $record) = ($self->cluster, $self->record);
     my @binlog = (server_id => $record->{source_id});
+    my %known_size = map { $_->{file} => $_->{pos} } sort { compare_positions($a, $b) }
+        grep {defined} map { $_->row->{channel}{received} } $self->replicas->@*;
     my @donors = sort { compare_positions($b->row->{channel}{received}, $a->row->{channel}{received}) }
         grep { $_->held } $self->replicas->@*;
     return (
@@ -88,7 +98,7 @@ sub _sources ($self) {
             name    => "the binlog of $record->{primary}",
             node    => $cluster->node($record->{primary}),
             is_tail => 1,
-            where   => [@binlog, directories => $record->{host}{directories}]
+            where   => [@binlog, directories => $record->{host}{directories}, known_sizes => \%known_size]
             }
         : (),
         map({ {

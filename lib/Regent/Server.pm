@@ -10,7 +10,7 @@ use Future::AsyncAwait;
 
 use parent 'Regent::Server::Reading';
 
-use Regent::Async qw(background delay failure_of poll value_within);
+use Regent::Async qw(background failure_of poll settle_all value_within);
 use Regent::Connection;
 use Regent::Error qw(error_text fail);
 
@@ -93,9 +93,15 @@ sub forget_source ($self, $channel) { return $self->change($self->dialect->forge
 
 sub flush_tables ($self) { return $self->change('FLUSH NO_WRITE_TO_BINLOG TABLES') }
 
-sub unseal ($self) { return $self->change($self->dialect->unseal_sql) }
+# On MariaDB, a session that began under the seal stays read-only for life, so all later than $spared are ended.
+async sub unseal ($self, $spared = 0) {
+    await $self->change($self->dialect->unseal_sql);
+    return $self->dialect->seal_stops_applier && await $self->end_clients(after => $spared);
+}
 
-sub let_applier_write ($self) { return $self->dialect->seal_stops_applier ? $self->unseal : Future->done }
+async sub let_applier_write ($self) {
+    return $self->dialect->seal_stops_applier && (await $self->progress)->{sealed} && await $self->unseal;
+}
 
 async sub adopt_own_gtids ($self) {
     my @statement = $self->dialect->adopt_gtids_sql((await $self->progress)->{gtids});
@@ -130,15 +136,19 @@ async sub prepare_write_lock ($self, %options) {
 
 # Also withdraws a request for either block that is still waiting, and that others would queue behind.
 async sub release_write_lock ($self) {
-    await $self->kill_threads(QUERY => $self->control_id) if $self->is_busy;
-    my $blocker = $self->{blocker} or return;
-    await $self->kill_threads(CONNECTION => $blocker->id);
-    return $self->drop_connection('blocker');
+    my $blocker = $self->{blocker};
+    my @errors  = await settle_all(
+        $self->is_busy ? $self->kill_threads(QUERY      => $self->control_id) : (),
+        $blocker       ? $self->kill_threads(CONNECTION => $blocker->id)      : (),
+    );
+    $self->drop_connection('blocker');
+    die $_ for grep {defined} @errors;
+    return;
 }
 
 async sub end_clients ($self, %options) {
     my $clients = await $self->side_rows(
-        $self->dialect->clients_sql($options{only_waiting} ? q{state LIKE 'Waiting for%lock'} : ()));
+        $self->dialect->clients_sql($options{only_waiting} ? q{state LIKE 'Waiting for%lock'} : 'id > ' . int($options{after} // 0)));
     my %is_own = map { $_ => 1 } $self->own_ids;
     return await $self->kill_threads(CONNECTION => grep { !$is_own{$_} } map { $_->{id} } @$clients);
 }

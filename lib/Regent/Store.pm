@@ -56,6 +56,8 @@ sub remove ($self, $name) {
     return Future->done;
 }
 
+sub has_file ($self, $path) { return -s $path }
+
 sub names ($self, $prefix) {
     my $directory = path($self->directory);
     return Future->done(sort map { $_->basename('.json') }

@@ -9,7 +9,8 @@ use experimental 'signatures';
 use Exporter 'import';
 use List::Util 'first';
 use Regent::Decide::Election 'elect';
-use Regent::Decide::Topology qw(errant_transactions followers is_deposed is_up is_writer row_of voters);
+use Regent::Decide::Topology qw(errant_transactions followers is_up is_writer row_of);
+use Regent::Error 'without_passwords';
 
 our @EXPORT_OK = qw(plan_switch blockers blocker_text);
 
@@ -46,6 +47,9 @@ sub _refusals ($snapshot, $primary, $plan, $to) {
 
     my $winner = row_of($snapshot, $plan->{winner});
     my $errant = errant_transactions($snapshot, $winner, $primary);
+    my $clash  = !$primary->{channel} && first { $_->{name} eq $winner->{channel}{name} } $primary->{other_channels}->@*;
+    return [channel_in_use => "$primary->{id} already has a channel '$clash->{name}', from $clash->{host}, and needs that name to follow"
+        . " $winner->{id}. Remove it, or give one of the two another name"] if $clash;
     my $member = first { $_->{clustered} } $snapshot->{servers}->@*;
     my $writer = first { $_ != $primary && !$_->{channel} && is_writer($snapshot, $_) } $snapshot->{servers}->@*;
     return (
@@ -81,7 +85,7 @@ sub blockers ($activity, $seconds) {
             kind => $kind,
             age  => 0 + $age,
             $session->%{qw(user host)},
-            statements => [($activity->{statements}{ $session->{id} } // [])->@*, $statement // ()],
+            statements => [map { without_passwords($_) } ($activity->{statements}{ $session->{id} } // [])->@*, $statement // ()],
             };
     }
     return (@blockers, map { { kind => "lock on $_", statements => [] } } $activity->{locked_tables}->@*);
@@ -89,12 +93,12 @@ sub blockers ($activity, $seconds) {
 
 sub blocker_text ($blocker) {
     return "$blocker->{kind}, by a session that the server does not name" if !$blocker->{id};
-    my $statements = join '; ', map { _without_passwords(s/\s+/ /gr) } $blocker->{statements}->@*;
+    my $statements = join '; ', map {s/\s+/ /gr} $blocker->{statements}->@*;
     return "$blocker->{kind}: session $blocker->{id}, $blocker->{user} from $blocker->{host}, $blocker->{age} s"
         . ($statements && ": $statements");
 }
 
-sub _without_passwords ($statement) { return $statement =~ s/\b(IDENTIFIED|\w*PASSWORD)\b.*/$1 .../sir }
+
 
 sub _writes ($statement) {
     $statement =~ s{\A(?:\s+|\(|/\*.*?\*/|(?:--|#)[^\n]*\n)+}{}s;

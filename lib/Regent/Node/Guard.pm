@@ -120,16 +120,22 @@ sub _close ($self) {
     }
     $self->{closed} = 1;
     my $closing = $self->_start_sql($primary, $primary->{close_sql});
-    my $clients = $self->_run_sql($primary->{clients_sql}) // [];
-    $self->_run_sql(join ';', map { 'KILL ' . int $_->{id} } @$clients) if @$clients;
+    $self->_end_clients;
     my $is_closed = $closing->rows_by(_now() + 0.5);
     Regent::Node::Address::remove($self->{vip}->%*) if $self->{vip};
     $self->{sealed} = !!$is_closed;
     return;
 }
 
+sub _end_clients ($self) {
+    my $clients = $self->_run_sql($self->{primary}{clients_sql}) // [];
+    return @$clients && $self->_run_sql(join ';', map { 'KILL ' . int $_->{id} } @$clients);
+}
+
+# On MariaDB, sessions that began while it was closed would stay read-only.
 sub _reopen ($self) {
     $self->_run_sql($self->{primary}{open_sql}) or return;
+    $self->_end_clients;
     Regent::Node::Address::add($self->{vip}->%*) if $self->{vip};
     @$self{qw(closed sealed)} = (0, 0);
     return;

@@ -12,7 +12,7 @@ use Regent::Node::Binlog::RelayFiles;
 use Regent::Node::Binlog::RelayLog;
 use Regent::Node::Binlog::SourceLog;
 use Regent::Node::Binlog::Transactions;
-use Regent::Position::File qw(furthest position_text reaches);
+use Regent::Position::File qw(position_text reaches);
 
 sub new ($class) { return bless { extracts => {}, serial => 0 }, $class }
 
@@ -34,6 +34,7 @@ sub relay_end ($self) {
     my $reader = Regent::Node::Binlog::Transactions->new($events, $relay->{executed}, allow_gaps => 1);
     my $whole  = $relay->{executed};
     while (my $transaction = $reader->next_transaction) { $whole = $transaction->{end} }
+    fail(gap => 'the relay log ends before ' . position_text($relay->{received})) if !reaches($events->position, $relay->{received});
     return { whole => $whole, fragment => $reader->has_fragment ? 1 : 0 };
 }
 

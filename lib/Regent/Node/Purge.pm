@@ -36,7 +36,13 @@ sub run ($class, %options) {
     }
     my $is_purged = eval { $self->_let_server_purge(@channels) };
     my $error     = $@;
-    my $removed   = $self->_settle(\%keep, $is_purged);
+    
+    # A change of source discards the relay logs, and they must not come back.
+    my $sources = sub (@list) { join ' ', map { $_->{source_id} } @list };
+    my $is_same = $sources->(@channels) eq (eval { $sources->($server->channels) } // '');
+    unlink map { _second_name($_) } keys %keep if !$is_same;
+    my $removed = $is_same && $self->_settle(\%keep, $is_purged);
+    fail(refused => 'the replica changed its source meanwhile') if !$is_same;
     die $error if !$is_purged;
     return $self->{say}->("Removed $removed relay log files; " . (keys(%keep) - $removed) . ' are kept.');
 }
@@ -75,7 +81,7 @@ sub _let_server_purge ($self, @channels) {
     my @flush = map { 'FLUSH LOCAL RELAY LOGS FOR CHANNEL ' . q{'} . $_->{name} =~ s/(['\\])/$1$1/gr . q{'} } @channels;
     my ($row) = $server->rows(
         join(';',
-            "SET \@locked = GET_LOCK('${\ LOCK}', 200)",
+            "SET \@locked = GET_LOCK('${\ LOCK}', 0)",
             'SET GLOBAL relay_log_purge = IF(@locked, 1, 0)',
             @flush,
             'DO SLEEP(1)',
@@ -83,7 +89,7 @@ sub _let_server_purge ($self, @channels) {
             'SELECT @locked AS locked'),
         300
     );
-    return $row->{locked} || fail(refused => 'a failover or switch is in progress');
+    return $row->{locked} || fail(refused => 'a failover or switch is in progress; nothing was removed');
 }
 
 sub _settle ($self, $keep, $is_purged) {

@@ -56,6 +56,7 @@ async sub step_freeze ($self) {
     my $record = $self->record;
     my @rows   = grep { $_->{channel} } map { row_of($self->snapshot, $_) } $record->{replicas}->@*;
     my $hangs  = $record->{diagnosis}{name} ne 'crashed';
+    $self->{last_probe} = background($self->examination->answers) if !$record->{winner} && !$record->{host}{answers};
     my @errors = await settle_all(
         map {
             within(
@@ -76,7 +77,9 @@ async sub step_decide ($self) {
     fail(refused => "$record->{primary} answers again")
         if !$record->{winner}
         && !$record->{host}{answers}
-        && ($record->{host}{answers} = await $self->examination->answers);
+        && ($record->{host}{answers} = await $self->{last_probe});
+
+    $self->{probed_at} = now if !$record->{winner};
 
     my $plan = $self->plan($self->snapshot);
     if (!$plan->{winner} && $record->{accept_loss} && !$record->{lossy}++) {
@@ -94,10 +97,10 @@ async sub step_decide ($self) {
 
 async sub step_fence ($self) {
     my $record = $self->record;
+    $record->{withdrawing} = 1;
     await $self->save;
     if (!$record->{withdrawn}) {
         await $self->_confirm_lock;
-        $record->{withdrawing} = 1;
         await $self->cluster->routes->withdraw($self->change);
         $record->{withdrawn} = 1;
     }
@@ -123,6 +126,12 @@ async sub step_collect ($self) {
         if !$record->{base} || !reaches($record->{collected}, $from) || await failure_of($rescue->extracts_from($from));
     await $rescue->extend;
     $self->log->warning($_) for $rescue->problems;
+
+    # The rules against losing data were waived on the strength of this binlog.
+    if ($record->{host}{binlog} && !$record->{tail}{complete}) {
+        $record->{host}{binlog_whole} = 0;
+        $self->refuse_if([grep { $_->{code} =~ /lone_acker|max_loss/ } $self->plan($self->snapshot)->{refusals}->@*]);
+    }
     my @extracts = grep { $_->{transactions} } $record->{extracts}->@*;
     await $self->save if @extracts;
     return join(', ', map { "$_->{transactions} transactions from $_->{source}" } @extracts)
@@ -171,17 +180,27 @@ async sub step_catch_up ($self) {
 # A supervisor may have restarted the old primary meanwhile, and clients may have written to it.
 async sub step_confirm ($self) {
     my ($record, $fence) = ($self->record, $self->fence);
-    return
-        if $fence->holds('powered_off')   && !$record->{host}{reachable}
-        || $fence->holds('ackers_frozen') && !$record->{host}{reachable};
+    my $was_just_silent = $fence->holds('ackers_frozen') && $record->{diagnosis}{name} eq 'silent' && now < ($self->{probed_at} // 0) + 0.25;
+    return if !$record->{host}{reachable} && !$record->{host}{answers} && ($fence->holds('powered_off') || $was_just_silent);
     my $answers = $fence->holds('demoted') ? Future->done(0) : $self->examination->answers;
     my $gained  = $record->{collected} && !$record->{peer} && !$record->{starved} ? await $self->rescue->extend : 0;
     my $is_back = await $answers;
+    await $self->_compare_with_demoted if $fence->holds('demoted') && !$gained;
     return "$record->{primary} has written nothing more" if !$is_back && !$gained;
 
     fail(refused => "$record->{primary} keeps coming back") if ++$record->{returns} > MOST_RETURNS;
     $record->{host} = await $self->examination->host_facts($self->snapshot, answers => $is_back);
     return ("$record->{primary} " . ($is_back ? 'is back' : 'has written more'), 'fence');
+}
+
+# A primary that answers, and has transactions that could not be collected, is better reopened than replaced.
+async sub _compare_with_demoted ($self) {
+    my $record = $self->record;
+    my $later  = $record->{end} ? await $self->server($record->{primary})->transactions_after($record->{end}) : ['an unknown place'];
+    return if !@$later;
+    my $text = "$record->{primary} is back, with transactions from $later->[0] on that could not be collected";
+    fail(refused => $text) if !$record->{position} && !$record->{accept_loss} && $record->{diagnosis}{name} ne 'rewound';
+    return push $record->{missing}->@*, $text;
 }
 
 async sub step_promote ($self) {
@@ -190,8 +209,8 @@ async sub step_promote ($self) {
         await $self->_confirm_lock;
         await $self->record_position;
         await $self->save;
+        $self->{is_unopened} = 1;
     }
-    $self->adopt_winner;
     my $channel = $record->{channels}{ $record->{winner} };
     await $winner->forget_source($channel)
         if !$winner->config->{skip_reset_slave} && !$record->{skip_repoint} && grep { $_->{name} eq $channel->{name} }
@@ -200,6 +219,8 @@ async sub step_promote ($self) {
     my $text = 'replicas attach at ' . position_text($record->{position});
     return $text if !$self->wants_ackers;
     await $winner->set_semisync($record->{wanted_semisync});
+    $self->{is_unopened} = 0;
+    $self->adopt_winner;
     my $ackers = await $self->attach_ackers($self->ACKER_SECONDS,
         map { $self->move($_) } grep { !$self->{unfrozen}{$_} } $self->acker_ids);
     return "$text; $ackers semi-sync ackers attached";
@@ -221,27 +242,31 @@ async sub step_take_over ($self) {
     my $answers = await $self->examination->answers(1);
     $record->{host} = await $self->examination->host_facts($self->snapshot, answers => $answers)
         if !$record->{position} || $answers;
+    $self->rescue->forget_lost_files;
     if ($record->{position}) {
         await $self->_look;
-        await Regent::Fence::demote($cluster, $record->{primary}) if $answers;
+        if ($answers) {
+            await $self->fence->close_primary;
+            await $self->_compare_with_demoted if $self->fence->holds('demoted') && !$record->{semisync}{proves_nothing_lost};
+        }
         return ('the winner may already take writes', $record->{opened} ? 'repoint' : 'promote');
     }
+    await $self->_leave_peer;
     await $self->step_freeze;
-    return ('the winner had not been opened', $record->{peer} ? 'fence' : 'decide');
+    return ('the winner had not been opened', 'decide');
 }
 
 # If the trouble is the winner's, another replica may do.
 async sub recover ($self, $error) {
     my ($record, $kind) = ($self->record, error_kind($error));
-    die $error
-        if $record->{step} !~ /\A(?:collect|catch_up)\z/
-        || $kind =~ /\A(?:bug|cancelled|mismatch|store)\z/
-        || !$record->{winner};
+    my $is_winners = $self->{current} =~ /\A(?:collect|catch_up)\z/ || $self->{current} eq 'promote' && $self->{is_unopened};
+    die $error if !$is_winners || $kind =~ /\A(?:bug|cancelled|mismatch|store)\z/ || $record->{refusals};
     await $self->_confirm_lock;
+    delete @$record{qw(position gtids)};
     my $reason = $record->{excluded}{ $record->{winner} } = 'it could not catch up: ' . error_text($error);
     push $record->{short}->@*, $record->{winner} if $kind ne 'applier';
     $self->log->warning("$record->{winner}: $reason");
-    if (delete $record->{peer}) { await failure_of($self->replica($record->{winner})->put_back) }
+    await failure_of($self->_leave_peer);
     await $self->_look;
     return 'decide';
 }
@@ -372,6 +397,13 @@ sub _is_expendable ($self, $row) {
            ($channel->{applier_error} || $channel->{delay})
         && !$self->record->{semisync}{in_use}
         && reaches($self->record->{end}, $channel->{executed});
+}
+
+async sub _leave_peer ($self) {
+    delete $self->record->{peer} // return;
+    my $winner = $self->replica($self->record->{winner});
+    await $winner->server->stop_replication($winner->saved);
+    return await $winner->point_back(undef);
 }
 
 # With GTIDs, the winner can fetch the rest from a replica that has it, with no SSH.

@@ -48,6 +48,7 @@ sub record_settings ($self, $snapshot, $primary) {
     my $seen = $self->kind eq 'switch' ? $primary : $primary->{remembered} // {};
     $record->{last_seen} =
         { $seen->%{qw(flavor server_id uuid binlog gtids sync_binlog flush_at_commit started_at events)} };
+    $record->{had_channel} = $seen->{channel} ? 1 : 0;
     $record->{source_id} = $seen->{server_id} // first { $_ } map { $_->{source_id} } values $record->{channels}->%*;
     $record->{semisyncs}{ $primary->{id} } = $seen->{semisync};
     $record->{wanted_semisync}             = $self->memory->data->{owed} // $seen->{semisync};
@@ -142,10 +143,10 @@ sub adopt_winner ($self) {
     my ($record, $memory) = ($self->record, $self->memory);
     my %attached = map { $_ => 1 } $record->{winner}, ($record->{attached} // [])->@*;
     $memory->mark(behind => $_, $attached{$_} ? undef : { operation => $record->{id} })
-        for keys $record->{channels}->%*;
+        for keys $record->{channels}->%*, keys(($record->{absent} // {})->%*);
     $memory->mark(
         deposed => $record->{primary},
-        $attached{ $record->{primary} } ? undef : { operation => $record->{id}, boot_id => $record->{boot_id} }
+        $attached{ $record->{primary} } ? undef : { ($memory->data->{deposed}{ $record->{primary} } // {})->%*, operation => $record->{id}, $record->%{qw(boot_id had_channel)} }
     );
     $memory->set(
         primary      => $record->{winner},
@@ -252,9 +253,14 @@ sub check_journal_against ($self, $snapshot, $may_be_open) {
 
 async sub put_replicas_back ($self, %undo) {
     $self->{undoing} = 1;
-    await settle_all(values(($self->{moves} // {})->%*));
-    my @ids    = $self->record->{replicas}->@*;
-    my @errors = await settle_all(map { $self->replica($_)->put_back(%undo) } @ids);
+    my @ids = $self->record->{replicas}->@*;
+    $self->replica($_)->abandoned(1) for @ids;
+    my $put_back = async sub {
+        my ($id) = @_;
+        await failure_of($self->{moves}{$id}) if $self->{moves}{$id};
+        return await $self->replica($id)->put_back(%undo);
+    };
+    my @errors = await settle_all(map { $put_back->($_) } @ids);
     $self->note("$ids[$_] could not be put back as it was: " . error_text($errors[$_]))
         for grep { $errors[$_] } 0 .. $#ids;
     return;

@@ -43,6 +43,10 @@ async sub plan ($self) {
     my $mark   = $memory->{deposed}{ $row->{id} } // $memory->{behind}{ $row->{id} };
     $self->{promotion} = $mark && await $cluster->store->get("history-$mark->{operation}");
     $self->{mark}      = $mark;
+
+    # Its positions mean something only for the primary that it replaced, and for that one's replicas.
+    my $replaced = ($self->{promotion} // {})->{primary} // '';
+    delete $self->{promotion} if $replaced ne $row->{id} && ($memory->{deposed}{ $row->{id} } || $replaced ne source_of($row));
     return $record->{role} = $memory->{deposed}{ $row->{id} } || !$row->{channel} ? 'former primary' : 'replica';
 }
 
@@ -50,12 +54,12 @@ async sub judge ($self) {
     my ($server, $promotion, $row) = ($self->returned, @$self{qw(promotion row)});
     my %found = (rebooted => await $self->_may_have_rebooted);
     my $end   = $promotion && $promotion->{end};
-    my $size  = $end && !$row->{channel} && (await $server->binlog_sizes)->{ $end->{file} };
+    my $size  = $end && (await $server->binlog_sizes)->{ $end->{file} };
     if ($size) {
         $found{cut_short} = $size < $end->{pos};
         $found{later}     = await $server->transactions_after($found{cut_short} ? { %$end, pos => $size } : $end);
     }
-    $found{later} = [] if $row->{channel};
+    
     my $returned = { %$row, (await $server->progress)->%* };
     my $primary  = { $self->{primary}->%*, (await $self->server($self->{primary}{id})->progress)->%* };
     return $self->{judgement} = judge_rejoin($returned, $primary, $promotion, %found);
@@ -116,6 +120,7 @@ async sub _attach_replica ($self) {
         await $self->returned->start_thread($row->{channel}, 'SQL_THREAD') if $row->{channel}{applier} eq 'stopped';
         return await $replica->start;
     }
+    if (!$promotion && !$record->{manual} && $row->{multi_tier_slave}) {return}
     if (!$promotion || $promotion->{winner} ne $record->{primary}) {
         $record->{final} = 1;
         fail(refused =>
@@ -129,6 +134,7 @@ async sub _attach_replica ($self) {
         $promotion->{primary} && !await failure_of($self->cluster->node($promotion->{primary})->start)
         if !$saved->{by_gtid};
     my $rescue = Regent::Rescue->new(cluster => $self->cluster, record => $promotion);
+    $rescue->forget_lost_files;
     my $error  = await failure_of(follow(
         $replica, $rescue,
         retry_applier => $record->{manual},
@@ -155,11 +161,7 @@ async sub _attach_former_primary ($self) {
     my $password = await replication_password($self->cluster, $self->{snapshot}, $record->{primary});
 
     my $fetch_own = $self->{judgement}{fetch_own};
-    my $by_position =
-           !$model->{by_gtid}
-        && !$fetch_own
-        && !$row->{channel}
-        && $promotion
+    my $by_position = !$model->{by_gtid} && !$fetch_own && $promotion
         && $promotion->{winner} eq $record->{primary};
     await $server->demote if $row->{semisync}{enabled};
     await $server->let_applier_write;

@@ -13,7 +13,7 @@ use parent 'Regent::Operation';
 use Regent::Async 'settle_all';
 use Regent::Decide::Diagnosis 'diagnose_restart';
 use Regent::Decide::Return 'why_not_reopen';
-use Regent::Decide::Topology qw(find_primary followers is_up);
+use Regent::Decide::Topology qw(find_primary followers is_up row_of);
 use Regent::Error 'fail';
 
 sub kind          ($self) { return 'reopen' }
@@ -39,7 +39,8 @@ async sub step_open ($self) {
     my $semisync = $closed->{semisync};
     $memory->set(closed => $closed);
     await $memory->save;
-    await $server->set_semisync($semisync) if $semisync && $semisync->{enabled};
+    await $server->set_semisync($semisync) if $semisync && $semisync->{enabled} && row_of($self->{snapshot}, $id)->{semisync}{available};
+    await $server->let_applier_write;
 
     # A replica waits a minute, by default, before it tries again.
     my @waiting = grep { $_->{channel}{receiver} eq 'connecting' && $_->{channel}{applier} eq 'running' }

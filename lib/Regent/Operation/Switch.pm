@@ -15,7 +15,8 @@ use Regent::Async            qw(background delay failure_of now poll settle_all 
 use Regent::Decide::Switch   qw(blocker_text blockers plan_switch);
 use Regent::Decide::Topology qw(find_primary is_up row_of);
 use Regent::Error            qw(error_kind error_text fail);
-use Regent::Position::File   qw(compare_positions position_text reaches);
+use Regent::Follower 'points_at';
+use Regent::Position::File qw(compare_positions position_text reaches);
 
 use constant { WAIT_SECONDS => 10, BLOCKER_AGE => 1 };
 
@@ -23,6 +24,8 @@ sub kind  ($self) { return 'switch' }
 sub steps ($self) { return qw(lock prepare withdraw block catch_up promote open retire repoint) }
 
 sub can_be_undone ($self) { return !$self->record->{opening} }
+
+sub _is_ring ($self) { return (($self->record->{old_channel} // {})->{source} // '') eq $self->record->{winner} }
 
 sub old ($self) { return $self->server($self->record->{primary}) }
 
@@ -84,7 +87,8 @@ async sub step_prepare ($self) {
 
 async sub step_withdraw ($self) {
     my ($record, $cluster) = ($self->record, $self->cluster);
-    $record->{withdrawing} = 1;
+    $record->{withdrawing}    = 1;
+    $record->{newest_session} = await $self->old->newest_session;
     await $self->save;
     return if !$self->old->config->{master_ip_online_change_script};
     await $cluster->lock->confirm(2, $self->old, $self->winner);
@@ -125,14 +129,20 @@ async sub step_catch_up ($self) {
 async sub step_promote ($self) {
     my ($record, $old) = ($self->record, $self->old);
     my $text = 'replicas attach at ' . position_text($record->{position});
+    
+    # In a ring, the old primary's binlog would grow again before its other replicas have left it.
+    await $self->_in_time($old->stop_replication($record->{old_channel}), "$record->{primary} did not answer") if $record->{old_channel};
     if ($self->wants_ackers) {
         await $self->save;
         await $self->_in_time($self->winner->set_semisync($record->{wanted_semisync}),
             "$record->{winner} did not answer");
         my @moves = map { $self->move($_) } $self->acker_ids;
-        push @moves, $self->_retire if @moves < $record->{wanted_semisync}{acks} && !$record->{detach_old};
-        $text .=
-            '; ' . (await $self->attach_ackers(max(0, $self->{deadline} - now), @moves)) . ' semi-sync ackers attached';
+        my $needs_old = @moves < $record->{wanted_semisync}{acks} && !$record->{detach_old};
+
+        # A MariaDB server stays locked until the address has moved, so the first commits wait for it a moment.
+        $record->{late_acker} = $needs_old && $old->dialect->needs_lock_to_block;
+        push @moves, $self->_retire if $needs_old && !$record->{late_acker};
+        $text .= '; ' . (await $self->attach_ackers(max(0, $self->{deadline} - now), @moves)) . ' semi-sync ackers attached' if !$record->{late_acker};
     }
     if ($old->config->{vip}) {
 
@@ -142,7 +152,7 @@ async sub step_promote ($self) {
     }
     $self->check_cancelled;
     @$record{qw(opening step)} = (1, 'open');
-    await $self->save;
+    await $self->save->on_fail(sub (@) { delete $record->{opening} });
     return $text;
 }
 
@@ -156,10 +166,11 @@ async sub step_retire ($self) {
     my ($record, $winner) = ($self->record, $self->winner);
     my $error = await failure_of($self->_retire);
     $self->note("$record->{primary} was not made a replica: " . error_text($error)) if $error;
+    await $self->attach_ackers($self->ACKER_SECONDS, $self->_retire, map { $self->move($_) } $self->acker_ids) if $self->wants_ackers && ($record->{late_acker} || $error);
 
     # In a ring of two, the winner goes on following the old primary.
     my $channel = $record->{channels}{ $record->{winner} };
-    if    ($record->{old_channel} && !$error) { await $self->replica($record->{winner})->start }
+    if ($self->_is_ring && !$error) { await $self->replica($record->{winner})->start }
     elsif (!$winner->config->{skip_reset_slave} && grep { $_->{name} eq $channel->{name} }
         (await $winner->channels)->@*)
     {
@@ -181,7 +192,12 @@ async sub step_take_over ($self) {
 
     # The old primary may have restarted, writable, and its write lock died with the manager.
     my $old = row_of($snapshot, $record->{primary});
-    await $self->old->demote if is_up($old) && !$old->{channel};
+    my $winner = row_of($snapshot, $record->{winner});
+    $self->note("$old->{id} cannot be reached; it was read-only when last seen") if !is_up($old);
+    await $self->old->demote if is_up($old) && (!$old->{read_only} || !$old->{channel});
+    if (is_up($old) && is_up($winner) && $winner->{read_only} && !compare_positions($winner->{binlog}, $record->{position})) {
+        await $self->_confirm_end->on_fail(sub (@) { delete $record->{opening} });
+    }
     $self->{password} = await replication_password($self->cluster, $snapshot, $record->{winner})->else_done(undef);
     return ('the winner may already take writes', 'open');
 }
@@ -212,9 +228,10 @@ sub follow_winner ($self, $id, %limit) {
 
 async sub _reopen_old ($self) {
     my ($record, $old) = ($self->record, $self->old);
-    await $old->release_write_lock;
-    await failure_of($self->{retiring}) if $self->{retiring};
-    await $old->release_write_lock      if $old->is_busy;
+    $self->{old_as_replica}->abandoned(1) if $self->{old_as_replica};
+    await failure_of($old->release_write_lock);
+    await failure_of($self->{retiring})       if $self->{retiring};
+    await failure_of($old->release_write_lock) if $old->is_busy;
     if ($record->{position} && $self->wants_ackers) {
         my $channel = $record->{channels}{ $record->{winner} };
         if (!$record->{old_channel} && grep { $_->{name} eq $channel->{name} } (await $old->channels)->@*) {
@@ -223,7 +240,9 @@ async sub _reopen_old ($self) {
         }
         await $old->set_semisync($record->{semisyncs}{ $record->{primary} });
     }
-    await($record->{was_open} ? $old->allow_writes : $old->unseal) if !$record->{was_sealed};
+    await $old->unseal($record->{newest_session}) if !$record->{was_sealed} && (await $old->progress)->{sealed};
+    await $old->allow_writes                      if $record->{was_open};
+    await $old->start_replication($record->{old_channel}) if $record->{old_channel} && $record->{old_channel}{applier} eq 'running';
     $record->{blocked_for} = 0 + sprintf '%.4f', now - $self->{blocked_at} if $self->{blocked_at};
     return await $self->cluster->routes->publish($self->change(from => $self->winner->config, to => $old->config));
 }
@@ -291,7 +310,7 @@ async sub _confirm_end ($self) {
     return if !compare_positions($position, $record->{end});
     my $later = await $old->transactions_after($record->{end});
     fail(diverged => "a privileged account wrote to $record->{primary} after the block, at $later->[0]") if @$later;
-    $record->{end} = $position;
+    $record->{end} = $position if !$record->{position};
     return;
 }
 
@@ -330,19 +349,21 @@ async sub _make_old_a_replica ($self) {
         id      => $old->id,
         saved   => $record->{old_channel} // { %$model, options => \%options }
     );
-    my $is_attached = grep { $_->{name} eq $replica->saved->{name} } (await $old->channels)->@*;
+    my $is_attached = grep { points_at($_, $self->winner->config) } (await $old->channels)->@*;
+    $self->{old_as_replica} = $replica;
 
     # Sessions that wait for the write lock would write as soon as it is released.
     my $lenient = $self->cluster->policy->{lenient};
     await $old->end_clients(only_waiting => $lenient);
     await $old->release_write_lock;
-    await $self->_confirm_end if !$is_attached;
+    await $self->_confirm_end;
     return                    if $record->{detach_old};
 
     await $old->set_semisync({ enabled => 0 }) if !$lenient;
     await settle_all(map { $self->_stop_at_end($_) } $self->other_replicas);
     await $old->let_applier_write;
-    return await $replica->start if $is_attached;
+    fail(cancelled => 'the switch is being undone') if $self->{undoing};
+    return await $replica->start if $is_attached || $self->_is_ring;
     await $old->become_acker     if !$lenient && $record->{semisyncs}{ $record->{winner} }{acknowledges};
     await $old->adopt_own_gtids;
     return await $replica->attach(

@@ -130,6 +130,8 @@ async sub _locked_tables ($self) {
     return \@locked;
 }
 
+async sub newest_session ($self) { return (await $self->rows('SELECT MAX(id) AS id FROM information_schema.processlist'))->[0]{id} }
+
 async sub semisync_clients ($self) {
     my $status = await within(10, $self->rows(q{SHOW GLOBAL STATUS LIKE 'Rpl\_semi\_sync\_%\_clients'}),
         $self->id . ' did not answer');
@@ -141,18 +143,22 @@ async sub binlog_sizes ($self) {
     return { map { $_->{Log_name} => 0 + $_->{File_size} } @$files };
 }
 
-# The first transactions that the binlog holds after a position, by GTID or by place.
+# The places of the first transactions that this server itself wrote after a position.
 async sub transactions_after ($self, $position) {
     my $sizes = await $self->binlog_sizes;
+    await $self->read_settings if !$self->{settings};
     my @files = sort { file_number($a) <=> file_number($b) }
         grep { file_number($_) >= file_number($position->{file}) } keys %$sizes;
     my @found;
     for my $file (@files) {
         my $from = $file eq $position->{file} ? $position->{pos} : 4;
-        next if $from >= $sizes->{$file};
-        my $events = await $self->rows('SHOW BINLOG EVENTS IN ? FROM ' . int($from) . ' LIMIT 100', $file);
-        push @found,
-            map { "$file:$_->{Pos}" } grep { $_->{Event_type} =~ /\A(?:Anonymous_)?Gtid(?:_tagged.*)?\z/ } @$events;
+        while (!@found && $from < $sizes->{$file}) {
+            my $events = await $self->rows('SHOW BINLOG EVENTS IN ? FROM ' . int($from) . ' LIMIT 1000', $file);
+            push @found, map {"$file:$_->{Pos}"}
+                grep { $_->{Server_id} == $self->{settings}{server_id} && $_->{Event_type} =~ /\A(?:Anonymous_)?Gtid(?:_tagged.*)?\z/ } @$events;
+            last if @$events < 1000 || $events->[-1]{Pos} <= $from;
+            $from = $events->[-1]{Pos};
+        }
     }
     return \@found;
 }

@@ -54,24 +54,28 @@ sub disconnect ($self) {
     return;
 }
 
-# A read has no time limit: on a stalled server, giving up would leave one more stuck session each time.
+# A read that is given up on keeps its connection: on a stalled server, each new one would be stuck as well.
 sub rows ($self, @statement) {
     return Future->fail(Regent::Error->new(unreachable => $self->id . ' is not connected')) if !$self->is_connected;
-    return $self->{control}->query(@statement);
+    return within(STATEMENT_SECONDS, $self->{control}->query(@statement), $self->id . ' did not answer');
 }
 
 # On a full disk, reading the binlog position blocks, and not even KILL ends the session. That must not be the
 # session that holds the lock, which would then outlive the manager.
 async sub rows_that_may_stall ($self, @statement) {
     return await $self->rows(@statement) if !$self->is_locked || $self->{acting};
-    return await((await $self->extra_connection('reader'))->query(@statement));
+    return await $self->_extra_rows(reader => @statement);
 }
 
 async sub change ($self, @statement) {
     fail(unreachable => $self->id . ' is not connected')                 if !$self->is_connected;
     fail(lock        => 'Regent does not hold the lock on ' . $self->id) if !$self->is_locked;
-    return await within(STATEMENT_SECONDS, $self->{control}->query(@statement),
-        $self->id . ' did not finish a statement');
+    my $rows  = eval { await $self->rows(@statement) };
+    my $error = $@;
+
+    # Changes that are still queued must not run after the operation has moved on.
+    $self->drop_connection('control') if !$rows && error_kind($error) eq 'timeout';
+    return $rows // die $error;
 }
 
 # Another connection by name, opened when first needed.
@@ -84,9 +88,14 @@ async sub extra_connection ($self, $name) {
 
 sub drop_connection ($self, $name) { return (delete $self->{$name} // return)->hang_up }
 
-async sub side_rows ($self, @statement) {
-    my $side = await $self->extra_connection('side');
-    return await within(STATEMENT_SECONDS, $side->query(@statement), $self->id . ' did not answer');
+sub side_rows ($self, @statement) { return $self->_extra_rows(side => @statement) }
+
+# An idle connection may have been killed, which shows only when it is used.
+sub _extra_rows ($self, $name, @statement) {
+    my $ask = sub (@) {
+        $self->extra_connection($name)->then(sub ($connection) { within(STATEMENT_SECONDS, $connection->query(@statement), $self->id . ' did not answer') });
+    };
+    return $ask->()->else(sub ($error, @) { error_kind($error) eq 'unreachable' && $self->is_connected ? $ask->() : Future->fail($error) });
 }
 
 sub own_ids ($self) {

@@ -21,6 +21,7 @@ async sub start_due ($self, $snapshot, $primary, $on_outcome) {
     return if $self->manager->operation;
     $self->_clear_marks($snapshot, $primary);
     $self->_note_needed($snapshot, $primary);
+    await $self->_restart_witnesses($snapshot);
     await $self->_restore_semisync($primary);
     await $self->_persist_read_only($snapshot);
     my $operation = (await $self->_scheduled_switch($primary)) // $self->_next_rejoin($snapshot) // return;
@@ -28,13 +29,14 @@ async sub start_due ($self, $snapshot, $primary, $on_outcome) {
     return;
 }
 
-# Someone has attached the server by hand.
+# Someone has attached the server by hand, unless it had a channel all along, as in a ring of two.
 sub _clear_marks ($self, $snapshot, $primary) {
     my $memory = $self->cluster->memory;
     $memory->mark($_ => $primary->{id}, undef) for qw(deposed behind);
     for my $row (grep { source_of($_) eq $primary->{id} && $_->{channel}{receiver} eq 'running' }
         $snapshot->{servers}->@*)
     {
+        next if ($memory->data->{deposed}{ $row->{id} } // {})->{had_channel};
         $memory->mark($_ => $row->{id}, undef) for grep { $memory->data->{$_}{ $row->{id} } } qw(deposed behind);
         $self->cluster->alert("rejoin $row->{id}" => undef);
     }
@@ -57,6 +59,17 @@ sub _note_needed ($self, $snapshot, $primary) {
             position    => $oldest
         )->else_done
     ) for @hosts;
+    return;
+}
+
+# Receivers that were stopped to test the primary, by a manager that died before it had started them again.
+async sub _restart_witnesses ($self, $snapshot) {
+    my $memory = $self->cluster->memory;
+    for my $row (grep { $_->{locked} && $memory->data->{witnessing}{ $_->{id} } } $snapshot->{servers}->@*) {
+        my $channel = $row->{channel};
+        await $self->cluster->server($row->{id})->start_thread($channel, 'IO_THREAD') if $channel && $channel->{receiver} eq 'stopped';
+        $memory->mark(witnessing => $row->{id}, undef);
+    }
     return;
 }
 

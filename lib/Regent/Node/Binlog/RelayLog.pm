@@ -18,11 +18,15 @@ sub new ($class, $files, $start) {
 
 sub description ($self) { return $self->{format} }
 
+# How far into the source's binlog the events read so far go.
+sub position ($self) { return $self->{pos} && { file => $self->{log}, pos => $self->{pos} } }
+
 sub next_event ($self) {
     while (my $event = $self->_next_in_files) {
         my ($type, $file) = ($event->{type}, $self->{file});
         next if $event->{offset} == 4 || $type != FORMAT && $event->{server_id} == $self->{own_id};
         @$event{qw(file log)} = ($file, $self->{log});
+        $self->{pos} = $event->{end} if $event->{end} > ($self->{pos} // 0);
 
         if    ($type == ROTATE) { $self->_rotate($event) }
         elsif ($type == FORMAT) { $self->_format($event) }
@@ -42,7 +46,8 @@ sub _rotate ($self, $event) {
     my $target = rotate_target($self->{file}->contents($event));
     my $start  = delete $self->{after_format};
     @$event{qw(start end)} = ($start, $target->{pos}) if $start && !$event->{server_id};
-    $self->{log} = $target->{file};
+    @$self{qw(log pos)} = @$target{qw(file pos)};
+    $event->{target} = $target;
     return;
 }
 

@@ -18,7 +18,7 @@ sub new ($class, %args) {
     my $name = basename $args{from}{file};
     my @problems;
     for my $directory (grep { -e "$_/$name" } $args{directories}->@*) {
-        my $self = bless { directory => $directory }, $class;
+        my $self = bless { directory => $directory, known_sizes => $args{known_sizes} // {} }, $class;
         my $id   = $self->_open($name) // next;
         return $self->_seek($args{from}) if !$args{server_id} || $id == $args{server_id};
         push @problems, "$directory/$name belongs to server id $id";
@@ -78,6 +78,10 @@ sub _open_next_file ($self) {
     my ($previous, $offset) = @$self{qw(file offset)};
     my $cut_short = $self->{cut_short} || $offset < $previous->size;
     my $name      = next_file($self->{name});
+
+    # After a reboot the file may end cleanly, yet before what replicas have. Reading on would pass over that.
+    my $known = $self->{known_sizes}{ $self->{name} } // 0;
+    fail(gap => $previous->path . " ends at byte $offset, but once reached $known") if $offset < $known;
     if (!-e "$self->{directory}/$name" || !defined $self->_open($name)) {
         fail(gap => "$self->{directory}/$name is missing or empty, though later binlogs exist")
             if $self->_has_files_after($name);

@@ -109,7 +109,7 @@ sub rebuild ($self, $replica, $primary) {
     my ($software, $dump) = ($primary->software, $self->directory->child('dump.sql'));
     $replica->crash;
     $replica->install;
-    $self->create_accounts($replica->start);
+    $replica->start;
     run_or_die(
         $software->tool('mysqldump'),          '--no-defaults',
         '-uroot',                              '--socket=' . $primary->socket,
@@ -128,6 +128,7 @@ sub rebuild ($self, $replica, $primary) {
     );
     $replica->sql($text =~ /(SET GLOBAL gtid_slave_pos='.*')/,
         'SET GLOBAL ' . ($software->is_mariadb ? '' : 'super_') . 'read_only = 1');
+    $self->create_accounts($replica);
     my ($file, $pos) = $text =~ /_LOG_FILE='(.*?)', \w+_LOG_POS=(\d+)/;
     return $self->attach($replica, $primary, position => { file => $file, pos => $pos });
 }

@@ -209,7 +209,8 @@ sub _revive ($self, $host) {
 sub _heal ($self) {
     $self->{log}->info('*** all is healed');
     $self->world->cuts({});
-    $_->{ssh} = 1, $self->_revive($_) for $self->world->hosts->@*;
+    $_->{ssh} = 1 for $self->world->hosts->@*;
+    $self->_revive($_) for $self->world->hosts->@*;
     return $self->{healed} = 1;
 }
 
@@ -220,11 +221,8 @@ sub _primary ($self) {
 
 sub _is_settled ($self) {
     my @alive = grep { !$_->{dead} } $self->managers->@*;
-    return
-           @alive
-        && $self->_primary
-        && all { !$_->{watcher}->manager->operation && ($_->{paused_until} // 0) < $self->world->now } @alive
-        and any { !$self->homes->{ $_->{home} }{journal} && $_->{watcher}->state eq 'watching' } @alive;
+    return 0 if !$self->_primary || any { $_->{watcher}->manager->operation || ($_->{paused_until} // 0) >= $self->world->now } @alive;
+    return any { !$self->homes->{ $_->{home} }{journal} && $_->{watcher}->state eq 'watching' } @alive;
 }
 
 sub _check_ending ($self) {

@@ -25,6 +25,7 @@ sub busy_for        ($self)    { return $self->{busy_since} ? $self->{world}->no
 sub is_busy         ($self)    { return $self->busy_for }
 sub dialect         ($self)    { return $self }
 sub can_persist     ($self)    { return 0 }
+sub needs_lock_to_block ($self) { return 0 }
 sub keep_alive      ($self)    { return }
 sub drop_connection ($self, $) { return }
 
@@ -133,7 +134,7 @@ sub _channels ($self) {
     my $channel = $self->{host}{channel} // return [];
     my $flowing = $self->{world}->is_flowing($self->{host}) && defined $channel->{received} || $channel->{on_feed};
     my $source  = $channel->{source};
-    return [{
+    return [+{
         $channel->%{qw(host port user by_gtid)},
         name          => '',
         options       => {},
@@ -218,7 +219,8 @@ sub activity ($self) {
 }
 
 sub transactions_after ($self, $position) {
-    return $self->_read(sub { my $binlog = $self->{host}{binlog}; [@$binlog[count($position) .. $#$binlog]] });
+    my $host = $self->{host};
+    return $self->_read(sub { [grep {/\A$host->{uuid}/} $host->{binlog}->@[count($position) .. $host->{binlog}->$#*]] });
 }
 
 sub start_thread ($self, $, $thread, %) {
@@ -296,7 +298,7 @@ sub set_semisync ($self, $wanted) {
 
 # These have no effect that the model keeps, beyond needing the lock.
 for my $name (
-    qw(take_action_lock confirm_lock hold_write_lock prepare_write_lock adopt_own_gtids let_applier_write unseal become_acker set_number)
+    qw(take_action_lock confirm_lock hold_write_lock prepare_write_lock adopt_own_gtids let_applier_write newest_session unseal become_acker set_number)
     )
 {
     no strict 'refs';    ## no critic (ProhibitNoStrict)

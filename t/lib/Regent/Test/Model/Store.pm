@@ -10,6 +10,8 @@ use Regent::Json qw(from_json to_json);
 
 use Class::Tiny qw(world actor documents);
 
+sub has_file ($self, $path) { return $self->world->{files}{ $self->actor->{home} . $path } }
+
 sub get ($self, $name) {
     my $text = $self->documents->{$name};
     return Future->done($text && from_json($text));
