@@ -36,7 +36,10 @@ sub script ($is_mha, $gtid) {
         $seen = @calls;
         note $process->output if $ENV{VERBOSE};
     };
-    my $await_ping = sub { wait_until 'the manager pings', sub { $start->('masterha_check_status')->exit_code == 0 } };
+    my $await_ping = sub ($manager) {
+        $manager->await_output(qr/Ping\(SELECT\) succeeded/);
+        wait_until 'the status is PING_OK', sub { $start->('masterha_check_status')->exit_code == 0 };
+    };
     my @alive      = qw(--master_state=alive --orig_master_is_new_slave --new_master_host=127.0.0.1);
     my $dead       = sub ($database) { ('--master_state=dead', '--dead_master_host=127.0.0.1', '--dead_master_port=' . $database->port) };
 
@@ -51,7 +54,7 @@ sub script ($is_mha, $gtid) {
     $note->('switch with an unknown flag', $start->('masterha_master_switch', @alive, '--bogus'));
 
     my $manager = $start->('masterha_manager');
-    $await_ping->();
+    $await_ping->($manager);
     $note->('running status',         $start->('masterha_check_status'), stdout => 1);
     $note->('switch under a manager', $start->('masterha_master_switch', @alive, '--new_master_port=' . $two->port, '--interactive=0'));
     my $stop = $start->('masterha_stop');
@@ -64,7 +67,7 @@ sub script ($is_mha, $gtid) {
     $box->await_replicas($two, $one, $three, $four);
 
     $manager = $start->('masterha_manager', '--remove_dead_master_conf');
-    $await_ping->();
+    $await_ping->($manager);
     $two->crash;
     $note->('automatic failover', $manager);
     push @steps, [$box->config->slurp =~ /^\[(server\d)\]/mg];

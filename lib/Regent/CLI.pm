@@ -9,7 +9,7 @@ use experimental 'signatures';
 use Regent;
 use Regent::Command;
 
-my @VERBS = qw(check status monitor failover switch rejoin pause resume history);
+my @VERBS = qw(check status monitor failover switch rejoin repair pause resume history);
 
 sub run ($class, @arguments) {
     my $verb = shift @arguments // '';

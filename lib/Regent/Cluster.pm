@@ -56,8 +56,9 @@ sub start_nodes ($self) {
     return settle_all(map { $_->start } $self->all_nodes);
 }
 
-async sub history ($self) {
+async sub history ($self, $most = undef) {
     my @names = await $self->store->names('history-');
+    splice @names, 0, -$most if $most && @names > $most;
     return await Future->needs_all(map { $self->store->get($_) } @names);
 }
 

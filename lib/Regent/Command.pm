@@ -64,6 +64,18 @@ sub single_conf ($self) {
     return $files[0];
 }
 
+# The files named by --conf, and the *.cnf in each --conf-dir.
+sub config_files ($self) {
+    my @files = ($self->option('conf') // [])->@*;
+    for my $directory (($self->option('conf-dir') // [])->@*) {
+        opendir my $listing, $directory or fail(usage => "cannot list $directory: $!");
+        push @files, map {"$directory/$_"} sort grep {/\A[^.].*\.cnf\z/s} readdir $listing;
+    }
+    return @files;
+}
+
+sub is_fleet ($self) { return $self->option('conf-dir') || ($self->option('conf') // [])->@* > 1 }
+
 sub load_config ($self, $file) { return Regent::Config->load($file, global => $self->option('global-conf')) }
 
 sub server_id ($self, $name) { return defined $name ? $self->config->find_server($name)->{id} : undef }

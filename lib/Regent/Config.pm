@@ -20,11 +20,14 @@ use Class::Tiny qw(file name servers binlog_servers warnings unused options);
 
 use constant GLOBAL_FILE => '/etc/masterha_default.cnf';
 
+# Each may come from a file instead, named by NAME_file.
+my @SECRETS = qw(password repl_password etcd_password consul_token webhook_url);
+
 # %options: global (a file), defaults and overrides (hashes of parameters; a default may be a sub of the others).
 sub load ($class, $file, %options) {
     my $self = $class->new(
         file     => $file,
-        name     => basename($file) =~ s/(?<=.)\.[^.]*\z//r,
+        name     => name_of($file),
         options  => \%options,
         warnings => [],
         unused   => {},
@@ -41,6 +44,8 @@ sub load ($class, $file, %options) {
     $self->_validate;
     return $self;
 }
+
+sub name_of ($file) { return basename($file) =~ s/(?<=.)\.[^.]*\z//r }
 
 sub reloaded ($self) { return ref($self)->load($self->file, $self->options->%*) }
 
@@ -121,7 +126,7 @@ sub _server ($self, $section, @layers) {
     my %default = (defaults()->%*, ($self->options->{defaults} // {})->%*);
     my %server  = (section => $section->{name}, where => $section->{where});
     for my $layer (@layers, $section) {
-        delete @server{ map { "${_}_file" } grep { /password\z/ } keys $layer->{values}->%* };
+        delete @server{ map { "${_}_file" } grep { exists $layer->{values}{$_} } @SECRETS };
         %server = (%server, $layer->{values}->%*, places => { ($server{places} // {})->%*, $layer->{places}->%* });
     }
     %server = (%server, ($self->options->{overrides} // {})->%*);
@@ -135,7 +140,8 @@ sub _server ($self, $section, @layers) {
     $server{id}          = _id($host, $server{port});
     $server{ssh_address} = (addresses_of($server{ssh_host}))[0] // $server{ssh_host} if $server{ssh_host};
     $server{failure_timeout} //= 3 * $server{ping_interval};
-    $server{$_} = _secret_from_file(\%server, "${_}_file") for grep { $server{"${_}_file"} } qw(password repl_password);
+    $server{$_} = _secret_from_file(\%server, "${_}_file") for grep { $server{"${_}_file"} } @SECRETS;
+    fail(usage => "$server{where}: webhook_url must start with http:// or https://") if ($server{webhook_url} // 'http://') !~ m{\Ahttps?://};
     return \%server;
 }
 
@@ -143,7 +149,7 @@ sub _secret_from_file ($server, $name) {
     my $text = eval { path($server->{$name})->slurp_raw }
         // fail(usage => "$server->{places}{$name}: cannot read $server->{$name}: $!");
     $text =~ s/\A\xef\xbb\xbf|[\r\n]+\z//g;
-    fail(usage => "$server->{places}{$name}: $server->{$name} must hold the password alone, on one line")
+    fail(usage => "$server->{places}{$name}: $server->{$name} must hold the value alone, on one line")
         if $text =~ /[\r\n\0]/;
     return $text;
 }

@@ -11,8 +11,9 @@ use Path::Tiny 'path';
 use POSIX 'strftime';
 use Regent::Async 'wall_time';
 use Regent::Error 'fail';
+use Regent::Json 'public_json';
 
-# %args: file (stderr without one), level, name (put before each line), silent, format (a sub).
+# %args: file (stderr without one), syslog, level, name (put before each line), silent, format (a sub).
 sub new ($class, %args) {
     my $self = bless { format => \&plain_line, %args, listeners => {}, said => {} }, $class;
     $self->{dispatch} = Log::Dispatch->new(outputs => [$args{silent} ? () : _output(%args)]);
@@ -25,6 +26,12 @@ sub timestamp ($time) {
 
 sub plain_line ($level, $name, $text) {
     return sprintf '%s [%s] %s%s', timestamp(wall_time), $level, $name ? "$name: " : '', $text;
+}
+
+sub json_line ($level, $name, $text) {
+    my $time = wall_time;
+    my $utc  = strftime('%Y-%m-%dT%H:%M:%S', gmtime $time) . sprintf '.%03dZ', 1000 * ($time - int $time);
+    return public_json({ time => $utc, level => $level, cluster => $name, message => $text }, 1);
 }
 
 sub debug   ($self, $text) { return $self->_write(debug   => $text) }
@@ -60,6 +67,7 @@ sub _write ($self, $level, $text) {
 
 sub _output (%args) {
     my @common = (min_level => $args{level} // 'info', newline => 1);
+    return ['Syslog', @common, ident => 'regent', facility => 'daemon', logopt => 'pid', socket => { type => 'unix', path => $args{syslog} }] if $args{syslog};
     return ['Screen', @common, stderr => 1] if !$args{file};
     eval { path($args{file})->touchpath; 1 }
         or fail(usage => "cannot write the log $args{file}: $!. Set manager_log to a file that this user may write.");

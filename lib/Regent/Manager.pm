@@ -96,8 +96,8 @@ async sub request_failover ($self, %request) {
 
 async sub request_switch ($self, %request) {
     await $self->_settle_first(%request);
-    my $operation = $self->create(
-        switch => manual => 1,
+    $request{to} &&= $self->cluster->config->find_server($request{to})->{id};
+    my $operation = $self->create(switch => manual => 1,
         %request{qw(primary to kill_blockers wait detach_old skip_lock blocker_age)}
     );
     return { plan => await $operation->plan } if $request{dry_run};

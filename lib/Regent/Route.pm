@@ -15,15 +15,23 @@ use Future::AsyncAwait;
 #
 # $change: kind (failover or switch), from and to (server configs), number, host_answers, abort (a Future).
 
+use Module::Load 'load';
 use Scalar::Util 'weaken';
 use Regent::Async 'settle_all';
 use Regent::Error 'error_text';
-use Regent::Route::Hooks;
-use Regent::Route::Vip;
+
+# By the parameter that turns them on.
+my %OPTIONAL = (
+    vip            => 'Regent::Route::Vip',
+    publish_etcd   => 'Regent::Route::Etcd',
+    publish_consul => 'Regent::Route::Consul',
+    webhook_url    => 'Regent::Route::Webhook',
+);
 
 sub for_cluster ($class, $cluster) {
-    my @routes = map { $_->new(cluster => $cluster) }
-        grep { $_->is_configured($cluster->config) } qw(Regent::Route::Hooks Regent::Route::Vip);
+    my @classes = ('Regent::Route::Hooks', map { $cluster->config->get($_) ? $OPTIONAL{$_} : () } sort keys %OPTIONAL);
+    load $_ for @classes;
+    my @routes = map { $_->new(cluster => $cluster) } @classes;
     weaken $_->{cluster} for @routes;
     return bless { routes => \@routes, log => $cluster->log }, $class;
 }

@@ -7,20 +7,37 @@ use Future::AsyncAwait;
 
 use parent 'Regent::Command';
 
+use Future::Utils 'fmap_scalar';
 use Regent::Async qw(value_within);
 use Regent::Cluster;
-use Regent::Decide::Status 'status_of';
+use Regent::Decide::Status qw(status_of trouble_first trouble_of unknown_status);
+use Regent::Error qw(error_text fail);
 use Regent::Json 'boolean';
 use Regent::Report 'table';
 use Regent::Schedule 'time_text';
 use Regent::Service::Control;
 
-sub flags ($self) { return 'json' }
+sub flags ($self) { return qw(json conf-dir=s@) }
 
 sub run ($self) {
+    return $self->_fleet if $self->is_fleet;
     my $status = $self->status($self->config)->get;
     $self->print_result($status, _lines($status));
     return $status->{ok} ? 0 : 1;
+}
+
+sub _fleet ($self) {
+    my @files = $self->config_files or fail(usage => 'there is no *.cnf file in that directory');
+    my $one   = sub ($file) {
+        Future->call(sub { $self->status($self->load_config($file)) })
+            ->else(sub ($error, @) { Future->done(unknown_status(Regent::Config::name_of($file), 'misconfigured', error_text($error))) });
+    };
+    my @fleet = trouble_first((fmap_scalar { $one->($_) } foreach => \@files, concurrent => 20)->get);
+    my @rows  = map {
+        [$_->{cluster}, $_->{ok} ? 'ok' : 'TROUBLE', $_->{primary} // '-', $_->{monitor}{state}, trouble_of($_) // '']
+    } @fleet;
+    $self->print_result({ clusters => \@fleet }, table([qw(Cluster State Primary Monitor Notes)], @rows));
+    return (grep { !$_->{ok} } @fleet) ? 1 : 0;
 }
 
 async sub status ($self, $config) {
@@ -62,7 +79,7 @@ sub _lines ($status) {
         "Monitor:   $monitor->{state}"
             . ($monitor->{step}  ? ", step $monitor->{step}" : '')
             . ($monitor->{pid}   ? " (pid $monitor->{pid})"  : '')
-            . ($monitor->{guard} ? ', guard armed'           : ''),
+            . ($monitor->{guard} ? ', guard armed' : '') . ($monitor->{leader} ? ", in charge: $monitor->{leader}" : ''),
         $monitor->{diagnosis} ? "Primary:   $monitor->{diagnosis}{name}: $monitor->{diagnosis}{reason}" : (),
         $status->{blockers}->@*
         ? ()
@@ -86,10 +103,12 @@ regent status - show each server, the monitor, and whether a failover could happ
 =head1 SYNOPSIS
 
   regent status --conf FILE [--global-conf FILE] [--json]
+  regent status --conf-dir DIR [--json]
 
 =head1 DESCRIPTION
 
 Prints a row for each server, then the monitor's state, anything that would block a failover, and a scheduled switch.
+With C<--conf-dir>, or several C<--conf>, it prints a row for each cluster, trouble first.
 Run it as the monitor's user, on the monitor's host.
 
 =head1 EXIT CODES

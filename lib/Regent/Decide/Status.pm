@@ -12,7 +12,7 @@ use Regent::Decide::Topology qw(errant_transactions find_primary is_deposed is_u
 use Regent::Json 'boolean';
 use Regent::Position::File 'position_text';
 
-our @EXPORT_OK = qw(status_of rehearse);
+our @EXPORT_OK = qw(status_of roles_in roles_during rehearse unknown_status trouble_of trouble_first);
 
 # The plans for a crash of the server alone, and for the loss of its host.
 sub rehearse ($snapshot, $primary) {
@@ -49,8 +49,52 @@ sub status_of ($snapshot) {
         blockers           => \@blockers,
         host_loss_blockers => [grep { !$blocks{ $_->{code} } } $primary ? $plan{host_loss}{refusals}->@* : ()],
         servers            => [map { _server($snapshot, $_, $primary // {}) } $snapshot->{servers}->@*],
-        $snapshot->{memory}->%{qw(schedule)},
+        promotion => $snapshot->{memory}{number},
+        $snapshot->{memory}->%{qw(schedule last_failover)},
     };
+}
+
+# For load balancers: is_primary and is_replica, or undef where Regent cannot tell. A server that only the manager
+# has lost may be serving its clients well.
+sub roles_in ($snapshot) {
+    my ($primary) = find_primary($snapshot);
+    return map {
+        my $channel    = $_->{channel};
+        my $is_serving = $channel && $channel->{applier} eq 'running' && $channel->{receiver} eq 'running';
+        +{  $_->%{qw(id section)},
+            is_primary => !$primary ? undef : $_ != $primary ? 0 : is_up($_) ? 1 - $_->{read_only} : undef,
+            is_replica => !$primary || !is_up($primary) ? undef : $_ != $primary && $is_serving && !is_deposed($snapshot, $_->{id}) ? 1 : 0,
+            lag        => $channel && $channel->{lag},
+        };
+    } $snapshot->{servers}->@*;
+}
+
+# Until an operation opens its winner, only the old primary's place is in question.
+sub roles_during ($record, @servers) {
+    my $is_leaving = $record->{opened} || $record->{kind} eq 'failover' && $record->{winner};
+    return map {
+        my $is_old = $_->{id} eq ($record->{primary} // '');
+        +{ $_->%{qw(id section)}, is_primary => $record->{opened} && $_->{id} eq $record->{winner} ? 1 : $is_old && $is_leaving ? 0 : undef };
+    } @servers;
+}
+
+sub unknown_status ($name, $state, $why) {
+    return { cluster => $name, ok => boolean(0), primary => undef, primary_healthy => boolean(0), servers => [], host_loss_blockers => [],
+        blockers => [{ code => $state =~ tr/ /_/r, text => $why }], monitor => { state => $state } };
+}
+
+# The one thing to say about a cluster in a list.
+sub trouble_of ($status) {
+    my $diagnosis = $status->{monitor}{diagnosis};
+    return "$diagnosis->{name}: $diagnosis->{reason}" if $diagnosis;
+    return $status->{blockers}[0]{text}               if $status->{blockers}->@*;
+    my ($odd) = grep { $_->{state} ne ($_->{role} eq 'primary' ? 'writable' : 'replicating') } $status->{servers}->@*;
+    return $odd && "$odd->{id} is $odd->{state}";
+}
+
+sub trouble_first (@statuses) {
+    my $rank = sub ($status) { !$status->{primary_healthy} ? 0 : !$status->{ok} ? 1 : trouble_of($status) ? 2 : 3 };
+    return map { $_->[1] } sort { $a->[0] <=> $b->[0] || $a->[1]{cluster} cmp $b->[1]{cluster} } map { [$rank->($_), $_] } @statuses;
 }
 
 sub _server ($snapshot, $row, $primary) {
@@ -73,6 +117,7 @@ sub _server ($snapshot, $row, $primary) {
         lag       => $channel && $channel->{lag},
         read_only => is_up($row) ? boolean($row->{read_only})               : undef,
         semisync  => is_up($row) ? _semisync($row->{semisync}, $is_primary) : undef,
+        error     => $channel && ($channel->{applier_error} // $channel->{receiver_error} // {})->{text},
         notes     => [_notes($snapshot, $row, $primary)],
     };
 }

@@ -84,7 +84,11 @@ async sub record_position ($self) {
 }
 
 sub wants_ackers ($self) {
-    return ($self->record->{wanted_semisync} // {})->{enabled} && !$self->cluster->policy->{lenient};
+    my $record = $self->record;
+    return 0 if !($record->{wanted_semisync} // {})->{enabled} || $self->cluster->policy->{lenient};
+    return 1 if $record->{semisyncs}{ $record->{winner} }{available};
+    $self->note("$record->{winner} lacks the semi-sync source plugin, so it replicates asynchronously");
+    return 0;
 }
 
 sub acker_ids ($self) {

@@ -20,7 +20,7 @@ use constant {
     SSH_TO_CHECK => '-o StrictHostKeyChecking=no -o PasswordAuthentication=no -o BatchMode=yes -o ConnectTimeout=',
 };
 
-sub is_configured ($class, $config) { return 1 }
+
 
 sub withdraw ($self, $change) {
     my $from = $change->{from};

@@ -9,7 +9,7 @@ use Future::AsyncAwait;
 
 use Class::Tiny 'cluster';
 
-sub is_configured ($class, $config) { return $config->get('vip') }
+
 
 sub address_of ($server) { return (address => $server->{vip}, interface => $server->{vip_interface}) }
 

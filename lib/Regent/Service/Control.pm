@@ -19,7 +19,7 @@ use Regent::Json  qw(from_json to_json);
 use constant LONGEST_REQUEST => 65_536;
 
 # A socket's address is limited to about 100 bytes, so the directory is named by an open descriptor.
-sub _socket ($directory, $role, %options) {
+sub socket_in ($directory, $role, %options) {
     opendir my $handle, $directory or return;
     return IO::Socket::UNIX->new($role => '/proc/self/fd/' . fileno($handle) . '/control.sock', %options);
 }
@@ -27,7 +27,7 @@ sub _socket ($directory, $role, %options) {
 # $watcher gives the current watcher, which a reload replaces.
 sub serve ($class, $directory, $watcher) {
     unlink "$directory/control.sock";
-    my $socket = _socket($directory, 'Local', Listen => 16)
+    my $socket = socket_in($directory, 'Local', Listen => 128)
         // fail(usage => "cannot create a socket in $directory: $!");
     my $self = bless { path => "$directory/control.sock", watcher => $watcher }, $class;
     $self->{listener} =
@@ -72,7 +72,7 @@ async sub _answer ($watcher, $stream, $line) {
 
 # The command's side. Returns nothing if no monitor is listening.
 sub reach ($class, $directory) {
-    my $socket = _socket($directory, 'Peer', Timeout => 1) // return;
+    my $socket = socket_in($directory, 'Peer', Timeout => 1) // return;
     return bless { socket => $socket }, $class;
 }
 

@@ -8,6 +8,7 @@ use Future::AsyncAwait;
 # The process that serves one cluster: its directory, its control socket, its signals, and a watcher that a
 # reload replaces.
 
+use Time::HiRes ();
 use Regent::Async qw(background loop);
 use Regent::Cluster;
 use Regent::Error qw(error_text fail);
@@ -15,8 +16,8 @@ use Regent::Log;
 use Regent::Service::Control;
 use Regent::Service::Watcher;
 
-# `logging` holds further arguments for Regent::Log.
-use Class::Tiny qw(config watcher), { policy => sub { {} }, logging => sub { {} } };
+# `logging` holds further arguments for Regent::Log; `etcd` the URLs of the etcd that managers share, if any.
+use Class::Tiny qw(config watcher etcd), { policy => sub { {} }, logging => sub { {} } };
 
 sub obey_signals ($self) {
     loop->attach_signal($_ => sub { $self->stop }) for qw(INT TERM);
@@ -28,17 +29,19 @@ sub obey_signals ($self) {
 # $cluster is for a caller that has already claimed its directory.
 async sub run ($self, $cluster = $self->_cluster($self->config)) {
     my $control = $self->policy->{observe} ? undef : $self->_open_directory($cluster);
-    my $store   = $cluster->store;
+    my $election = $self->etcd && $self->_join_election($cluster);
+    my $store    = $cluster->store;
 
     my $exit;
     while ($cluster) {
         $cluster->log->warning($_) for $cluster->config->warnings->@*;
-        $self->watcher(Regent::Service::Watcher->new(cluster => $cluster));
+        $self->watcher(Regent::Service::Watcher->new(cluster => $cluster, election => $election));
         $exit = await $self->watcher->run;
         $cluster->shut_down;
         $cluster = !$exit && !$self->{stopping} && delete $self->{next};
         $cluster->store($store) if $cluster;
     }
+    await $election->leave if $election;
     $control->stop if $control;
     $self->watcher->cluster->log->info('stopped');
     return $exit;
@@ -46,7 +49,7 @@ async sub run ($self, $cluster = $self->_cluster($self->config)) {
 
 sub stop ($self) {
     $self->{stopping} = 1;
-    return $self->watcher->stop;
+    return $self->watcher && $self->watcher->stop;
 }
 
 async sub stop_when_idle ($self) {
@@ -80,9 +83,22 @@ sub _cluster ($self, $config) {
     return Regent::Cluster->new(config => $config, log => $log, policy => $self->policy);
 }
 
+sub _join_election ($self, $cluster) {
+    require Regent::Etcd::Election;
+    my $election = Regent::Etcd::Election->new(urls => $self->etcd, config => $self->config, log => $cluster->log, files => $cluster->store);
+    $cluster->store($election->store);
+    return $election;
+}
+
 sub _open_directory ($self, $cluster) {
-    $cluster->store->claim
-        or fail(refused => 'another Regent is already running for ' . $cluster->name . ' on this host');
+    
+    # A command that runs without a monitor holds the directory for a moment.
+    until ($cluster->store->claim) {
+        fail(refused => 'another monitor is already running for ' . $cluster->name . ' on this host')
+            if Regent::Service::Control->reach($self->config->state_directory);
+        $cluster->log->info('waiting for a command to finish') if $cluster->log->is_news(claim => 1);
+        Time::HiRes::sleep(0.05);
+    }
     return Regent::Service::Control->serve($self->config->state_directory, sub { $self->watcher });
 }
 

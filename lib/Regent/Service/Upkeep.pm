@@ -21,7 +21,7 @@ use Regent::Service::Sentinel;
 use Regent::Service::Stall;
 use Regent::Survey 'identify_process';
 
-use Class::Tiny qw(watcher snapshot), {
+use Class::Tiny qw(watcher), {
     guard    => sub ($self) { Regent::Service::Guard->new(cluster => $self->cluster) },
     sentinel => sub ($self) { Regent::Service::Sentinel->new(cluster => $self->cluster) },
     stall    => sub ($self) { Regent::Service::Stall->new(cluster => $self->cluster) },
@@ -47,7 +47,8 @@ async sub round ($self) {
     my $snapshot   = await $cluster->snapshot;
     return                                         if $generation != $manager->generation || $watcher->stopping;
     return $self->_stand_by($cluster->lock->rival) if $cluster->lock->rival;
-    $self->snapshot($snapshot);
+    $self->_keep($snapshot);
+    $watcher->election->tell_fitness($snapshot, idle => !$manager->operation && !$watcher->doubt) if $watcher->election;
     $self->_start_helpers($snapshot);
 
     my ($primary, $why) = find_primary($snapshot);
@@ -69,6 +70,43 @@ async sub round ($self) {
     return await $cluster->memory->save_if_due;
 }
 
+sub recent_snapshot ($self) {
+    my $kept = $self->{kept} // return;
+    return if $kept->{generation} != $self->watcher->manager->generation || now > $kept->{at} + 2 * $self->watcher->setting('ping_interval');
+    return $kept->{snapshot};
+}
+
+# Requests that come together share one reading. It takes no lock and changes nothing, even in mid-operation.
+sub fresh_snapshot ($self) {
+    $self->{reading} = background($self->cluster->snapshot) if !$self->{reading} || $self->{reading}->is_ready;
+    return $self->{reading}->without_cancel;
+}
+
+sub _keep ($self, $snapshot) { return $self->{kept} = { snapshot => $snapshot, at => now, generation => $self->watcher->manager->generation } }
+
+# With etcd, a manager tries for the servers' locks only while it is elected. It then starts from the shared state.
+async sub _is_elected ($self) {
+    my ($watcher, $cluster) = ($self->watcher, $self->cluster);
+    my $election = $watcher->election // return 1;
+    if ($election->is_leader) {
+        await $cluster->memory->load if !$cluster->lock->is_wanted && $election->take_fresh_start;
+        $watcher->manager->has_journal(1) if !$cluster->lock->is_wanted;
+        return 1;
+    }
+    if ($cluster->lock->is_wanted) {
+        $watcher->manager->cancel('another manager takes over') if $watcher->manager->operation;
+        await $watcher->manager->when_idle;
+        $cluster->lock->release;
+    }
+    $self->sentinel->stop;
+    $watcher->state('standby');
+    await $cluster->memory->load;
+    $election->tell_fitness($self->_keep(await $cluster->snapshot)->{snapshot});
+    $election->on_change(sub { $watcher->wake });
+    $self->_start_helpers({ servers => [] });
+    return 0;
+}
+
 async sub finish ($self) {
     $self->sentinel->stop;
     return if $self->watcher->state ne 'watching' || $self->cluster->policy->{observe};
@@ -81,12 +119,15 @@ sub _may_act ($self) { return !$self->cluster->policy->{observe} && !$self->clus
 async sub _take_charge ($self) {
     my ($watcher, $cluster) = ($self->watcher, $self->cluster);
     return 1 if $cluster->policy->{observe};
+    return 0 if !await $self->_is_elected;
     if (!$cluster->lock->is_wanted) {
         await delay(rand $watcher->setting('ping_interval'))
-            if $watcher->state eq 'standby';    # two rivals must not keep colliding
+            if $watcher->state eq 'standby' && !$watcher->election;    # two rivals must not keep colliding
         my $error = await failure_of($cluster->lock->acquire);
         return $self->_stand_by(error_text($error)) if $error;
         $cluster->alert(standby => undef);
+        $cluster->log->is_news(watching => undef);
+        $watcher->state('starting');
     }
     my $record = (await $watcher->manager->finish_journal) // return 1;
     $watcher->note_outcome($record)         if $record->{outcome} ne 'interrupted';

@@ -10,7 +10,7 @@ use Future::AsyncAwait;
 
 use List::Util    qw(max min);
 use Regent::Async qw(background delay failure_of now settle_all value_within within);
-use Regent::Decide::Status 'status_of';
+use Regent::Decide::Status qw(roles_during roles_in status_of);
 use Regent::Error qw(error_kind error_text fail);
 use Regent::Examination;
 use Regent::Json 'boolean';
@@ -18,7 +18,7 @@ use Regent::Manager;
 use Regent::Service::Upkeep;
 
 # `primary` is the id that is being watched; `doubt` is its diagnosis, while it is not plainly well.
-use Class::Tiny qw(cluster primary doubt stopping),
+use Class::Tiny qw(cluster election primary doubt stopping),
     {
     state   => 'starting',
     manager => sub ($self) { Regent::Manager->new(cluster => $self->cluster) },
@@ -61,7 +61,11 @@ sub wake ($self) {
 }
 
 async sub handle ($self, $request) {
-    return await $self->status                 if $request->{action} eq 'status';
+    return await $self->status(%$request) if $request->{action} eq 'status';
+    return await $self->roles if $request->{action} eq 'roles';
+    return { operations => [await $self->cluster->history($request->{most})] } if $request->{action} eq 'history';
+    fail(refused => 'this monitor is standing by; ask the one in charge' . ($self->election ? ', ' . ($self->election->leader // 'once there is one') : ''))
+        if $self->state eq 'standby' && !$request->{dry_run};
     fail(refused => 'the monitor is stopping') if $self->stopping;
     my $result = await $self->manager->handle($request);
     return $result                     if $request->{dry_run};
@@ -70,9 +74,9 @@ async sub handle ($self, $request) {
     return $result;
 }
 
-async sub status ($self) { return $self->status_from(await $self->cluster->snapshot) }
-
-sub status_from ($self, $snapshot) {
+# With `recent`, the last round's snapshot serves, so that dashboards put no load on the servers.
+async sub status ($self, %request) {
+    my $snapshot  = $request{recent} ? $self->upkeep->recent_snapshot // await $self->upkeep->fresh_snapshot : await $self->cluster->snapshot;
     my $status    = status_of($snapshot);
     my $operation = $self->manager->operation;
     my $state     = $self->manager->is_moving_primary ? $operation->kind : $self->state;
@@ -90,9 +94,16 @@ sub status_from ($self, $snapshot) {
             pid       => $$,
             diagnosis => $self->doubt,
             guard     => boolean($snapshot->{memory}{guard}),
-            step      => $operation && $operation->record->{step}
-        },
+            step => $operation && $operation->record->{step}, leader => $self->election && $self->election->leader },
     };
+}
+
+
+async sub roles ($self) {
+    my $operation = $self->manager->is_moving_primary && $self->manager->operation->record;
+    my $config    = $self->cluster->config;
+    return { servers => [roles_during($operation, $config->servers->@*)] } if $operation;
+    return { servers => [roles_in($self->upkeep->recent_snapshot // await $self->upkeep->fresh_snapshot)] };
 }
 
 sub note_outcome ($self, $record) {

@@ -42,7 +42,7 @@ sub prepare ($box) {
 
 sub command ($box, $name, @arguments) {
     my $options = ref $arguments[-1] eq 'HASH' ? pop @arguments : {};
-    return $box->command(home() . "/usr/bin/$name", @arguments, { %$options, env => { PERL5LIB => home() . '/usr/share/perl5' } });
+    return $box->command(home() . "/usr/bin/$name", @arguments, { %$options, env => { PATH => home() . "/usr/bin:$ENV{PATH}", PERL5LIB => home() . '/usr/share/perl5' } });
 }
 
 1;
