@@ -43,8 +43,7 @@ sub snapshot (@changes) {
             gtids            => '',
             semisync         => { available => 1 },
             other_channels   => [],
-            channel          => {
-                source   => 'P',
+            channel => { filters => '', source => 'P',
                 receiver => 'connecting',
                 applier  => 'running',
                 received => at(100),
@@ -82,6 +81,7 @@ subtest election => sub {
         [B => 'candidate_master=1', ['A.channel.received' => at(200),         'B.candidate_master'       => 1]],
         [B => 'no_master',          ['A.no_master'        => 1,               'A.candidate_master'       => 1]],
         [B => 'errant',             ['A.gtids'            => 'a' x 36 . ':1', 'A.candidate_master'       => 1]],
+        [B => 'filters', ['A.channel.filters' => 'Replicate_Do_DB=a']],
         [B => 'delayed',            ['A.channel.delay'    => 60]],
         [B => 'older replicas',     ['A.release'          => 80_402]],
         [B => 'another site',       ['P.site'             => 'east', 'A.site' => 'west', 'B.site' => 'east']],

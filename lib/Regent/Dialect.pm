@@ -54,6 +54,8 @@ sub old_name ($name) {
         s/Replica(?!te)/Slave/gr =~ s/replica(?!t)/slave/gr;
 }
 
+sub quote_name ($self, $name) { return '`' . $name =~ s/`/``/gr . '`' }
+
 sub variables_sql ($self) {
     my $names = join ',', map { "'$_'" } qw(
         server_id server_uuid log_bin log_slave_updates log_replica_updates binlog_format sync_binlog gtid_mode

@@ -46,7 +46,7 @@ async sub _send ($replica, $channel, $extracts) {
         token         => $token,
         server_id     => $saved->{source_id},
         uuid          => $saved->{source_uuid},
-        gtid_position => $progress->{gtid_applied},
+        
         applied       => $saved->{by_gtid} ? $progress->{gtid_applied} : undef,
     );
     my %options =

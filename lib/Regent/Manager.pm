@@ -18,15 +18,17 @@ use Regent::Examination;
 use Regent::Operation::Failover;
 use Regent::Operation::Rejoin;
 use Regent::Operation::Reopen;
+use Regent::Operation::Repair;
+use Regent::Operation::Reseed;
 use Regent::Operation::Switch;
 use Regent::Report qw(report_lines report_subject);
 
 # `generation` rises whenever an operation that moves the primary starts or ends: what was read before is stale.
 use Class::Tiny qw(cluster operation before_switch), { generation => 0, has_journal => 1 };
 
-my %CLASS = map { lc() => "Regent::Operation::$_" } qw(Failover Switch Rejoin Reopen);
+my %CLASS = map { lc() => "Regent::Operation::$_" } qw(Failover Switch Rejoin Reopen Reseed Repair);
 
-sub is_moving_primary ($self) { return $self->operation && $self->operation->kind ne 'rejoin' }
+sub is_moving_primary ($self) { return $self->operation && $self->operation->moves_primary }
 
 sub when_idle ($self) { return $self->{running} ? $self->{running}->without_cancel : Future->done }
 
@@ -40,7 +42,7 @@ sub handle ($self, $request) {
 async sub perform ($self, $operation) {
     while (my $current = $self->operation) {
         fail(refused => 'a ' . $current->kind . ' is in progress')
-            if $current->kind =~ /failover|switch/ || !$operation->record->{manual} && $operation->kind eq 'rejoin';
+            if $current->kind =~ /failover|switch/ || !$operation->moves_primary && ($current->record->{manual} || !$operation->record->{manual});
         $current->cancel('a ' . $operation->kind . ' comes first');
         await $self->when_idle;
     }
@@ -116,6 +118,15 @@ async sub request_rejoin ($self, %request) {
             refusals => [$refusal ? { code => 'diverged', text => $refusal } : ()]
         }
     };
+}
+
+sub request_reseed ($self, %request) { return $self->_plan_or_perform(reseed => %request{qw(server dry_run)}) }
+sub request_repair ($self, %request) { return $self->_plan_or_perform(repair => %request{qw(errant dry_run)}) }
+
+async sub _plan_or_perform ($self, $kind, %request) {
+    await $self->_settle_first(%request);
+    my $operation = $self->create($kind => manual => 1, %request);
+    return $request{dry_run} ? { plan => await $operation->plan } : await $self->perform($operation);
 }
 
 async sub request_pause ($self, %request) {

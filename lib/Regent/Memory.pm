@@ -15,7 +15,7 @@ use constant POSITION_SECONDS => 30;
 
 my @FACTS = qw(
     flavor version release server_id uuid started_at gtid_mode log_bin log_updates sync_binlog flush_at_commit
-    datadir binlog_dir pid_file encrypted_logs semisync events
+    datadir binlog_dir pid_file encrypted_logs binlog_filters semisync events event_scheduler
 );
 
 sub _blank () {
@@ -89,6 +89,7 @@ sub _remember_row ($self, $row) {
     my $before  = $self->server($row->{id}) // {};
     my $channel = $row->{channel} && $row->{channel}{on_feed} ? $before->{channel} : $row->{channel};
     my $after   = { $row->%{ @FACTS, qw(id binlog gtids) }, channel => $channel };
+    $after->{events} //= $before->{events};
     $self->{changed} ||= _signature($before) ne _signature($after);
     $self->data->{servers}{ $row->{id} } = $after;
     return;

@@ -25,6 +25,9 @@ sub log    ($self)      { return $self->cluster->log }
 sub memory ($self)      { return $self->cluster->memory }
 sub server ($self, $id) { return $self->cluster->server($id) }
 
+# While such an operation runs, the primary is not watched.
+sub moves_primary ($self) { return 1 }
+
 sub run ($self) { return $self->_carry_out(($self->steps)[0]) }
 
 # For a record found in the journal. The subclass says where to go on, or dies to have the operation undone.

@@ -20,6 +20,13 @@ use Class::Tiny qw(cluster id saved row held abandoned);
 
 use constant { CONNECT_SECONDS => 10, PROGRESS_SECONDS => 2 };
 
+# The channel for a server that has none: like a replica's, without what is that replica's own.
+sub modelled_on ($channel) {
+    my %options = $channel->{options}->%*;
+    delete @options{qw(BIND DELAY)};
+    return { %$channel, options => \%options };
+}
+
 sub server  ($self) { return $self->cluster->server($self->id) }
 sub node    ($self) { return $self->cluster->node($self->id) }
 sub channel ($self) { return $self->server->channel($self->saved->{name}) }

@@ -24,7 +24,7 @@ my %OUTCOME = (
 
 sub report_subject ($name, $record) {
     my $what =
-          $record->{kind} eq 'rejoin' ? "of $record->{server}"
+          $record->{server} ? "of $record->{server}"
         : $record->{opened}           ? "from $record->{primary} to $record->{winner}"
         :                               'of ' . ($record->{primary} // 'the primary');
     return "$name: $record->{kind} $what: $OUTCOME{$record->{outcome}}";
@@ -63,7 +63,8 @@ sub plan_lines ($plan) {
     my $diagnosis = $plan->{diagnosis};
     return (
         _field(Primary => $plan->{primary} . ($diagnosis ? ", $diagnosis->{name}: $diagnosis->{reason}" : '')),
-        $plan->{server} ? _field(Rejoin => "$plan->{server}, a $plan->{role}")                         : (),
+        $plan->{role} ? _field(Rejoin => "$plan->{server}, a $plan->{role}") : (),
+        map({ _field(Plan => $_) } ($plan->{actions} // [])->@*),
         $plan->{winner} ? _election($plan)                                                             : (),
         $plan->{fences} ? _field(Fences => join(', ', map { tr/_/ /r } $plan->{fences}->@*) || 'none') : (),
         map({ _field(Blocker => blocker_text($_)) } ($plan->{blockers} // [])->@*),

@@ -8,7 +8,7 @@ use Future::AsyncAwait;
 # One database server, and the changes that Regent makes to it. With its base classes and the dialects, this is
 # all of the manager's SQL.
 
-use parent 'Regent::Server::Reading';
+use parent 'Regent::Server::Copying';
 
 use Regent::Async qw(background failure_of poll settle_all value_within);
 use Regent::Connection;
@@ -42,6 +42,8 @@ async sub start_thread ($self, $channel, $thread, %options) {
     await $self->_change_source(@keep) if @keep;
     return await $self->change($self->dialect->threads_sql(START => $channel, $thread));
 }
+
+sub stop_applier ($self, $channel) { return $self->change($self->dialect->threads_sql(STOP => $channel, 'SQL_THREAD')) }
 
 sub start_replication ($self, $channel) { return $self->change($self->dialect->threads_sql(START => $channel)) }
 
@@ -90,6 +92,35 @@ async sub point_at ($self, $channel, %source) {
 }
 
 sub forget_source ($self, $channel) { return $self->change($self->dialect->forget_sql($channel)) }
+
+sub set_scheduler ($self, $is_on) { return $self->change('SET GLOBAL event_scheduler = ' . ($is_on ? 'ON' : 'OFF')) }
+
+# Without DEFINER, an event would from now on run as Regent's account.
+async sub enable_events ($self, @events) {
+    my %is_wanted = map { ("$_->{db}\0$_->{name}" => 1) } @events;
+    my $disabled  = await $self->rows(q{SELECT event_schema AS db, event_name AS name, definer AS definer FROM information_schema.events WHERE status <> 'ENABLED'});
+    for my $event (grep { $is_wanted{"$_->{db}\0$_->{name}"} } @$disabled) {
+        my ($definer, $name) = map { join shift @$_, map { $self->dialect->quote_name($_) } grep {length} @$_ }
+            ['@', $event->{definer} =~ /\A(.*)\@(.*)\z/s], ['.', @$event{qw(db name)}];
+        await $self->change("ALTER DEFINER = $definer EVENT $name ENABLE");
+    }
+    return;
+}
+
+# Logs empty transactions that stand for a replica's errant ones.
+async sub cover_gtids ($self, $errant, $own) {
+    my $error;
+    for my $statement ($self->dialect->cover_gtids_sql($errant, $own)) {
+        last if $error = await failure_of($self->change($statement));
+    }
+    
+    await $self->change('ROLLBACK');
+    await $self->change($self->dialect->restore_session_sql);
+    die $error if $error;
+    return;
+}
+
+sub reset_binlog ($self) { return $self->change($self->dialect->reset_binlog_sql) }
 
 sub flush_tables ($self) { return $self->change('FLUSH NO_WRITE_TO_BINLOG TABLES') }
 
@@ -173,6 +204,7 @@ async sub demote ($self, %options) {
         await $self->side_rows("SET GLOBAL $on->[0]{Variable_name} = 0") if @$on && !$closing->is_ready;
     }
     await $closing;
+    await failure_of($self->set_scheduler(0)) if !$options{lenient};    # fails where the scheduler is disabled for good
     return await $self->end_clients;
 }
 

@@ -30,10 +30,18 @@ async sub survey ($cluster) {
     );
     if ($primary && is_up($primary)) {
         $snapshot->{blockers}       = [blockers(await($cluster->server($primary->{id})->activity), 1)];
+        $snapshot->{nontransactional} = await $cluster->server($primary->{id})->nontransactional_tables->else_done([]);
+        $snapshot->{binlog_servers} = [await Future->needs_all(map { _try_binlog_server($_, $primary) } $cluster->binlog_nodes->@*)];
         $snapshot->{lacks_password} = await failure_of(replication_password($cluster, $snapshot, $primary->{id}));
     }
     $snapshot->{missing_hooks} = [_missing_hooks($cluster->config)];
     return $snapshot;
+}
+
+async sub _try_binlog_server ($node, $primary) {
+    my @where = (directories => [Regent::Rescue::directories_in($node->config)], server_id => $primary->{server_id});
+    my $error = await failure_of($node->call(try_binlog => @where, from => { $primary->{binlog}->%*, pos => 4 }));
+    return { section => $node->config->{section}, problem => $error && error_text($error) };
 }
 
 async sub identify_process ($cluster, $row) {

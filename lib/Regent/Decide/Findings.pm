@@ -98,7 +98,8 @@ sub _unreachable ($survey, $row, $primary) {
 }
 
 sub _abilities ($row) {
-    my $missing = $row->{abilities} // {};
+    my $missing = { ($row->{abilities} // {})->%* };
+    delete @$missing{qw(binlog relay)} if $row->{encrypted_logs};
     return map { _finding($ABILITY{$_}[0], "no_$_", $row, "$ABILITY{$_}[1] ($missing->{$_})", $ABILITY{$_}[2]) }
         sort keys %$missing;
 }
@@ -123,8 +124,10 @@ sub _any_server ($survey, $row) {
             'Set sync_binlog=1 and innodb_flush_log_at_trx_commit=1.'
             )
         : (),
-        @privileged
-        ? _finding(
+        $row->{encrypted_logs}
+        ? _finding(($row->{channel} // { by_gtid => 1 })->{by_gtid} ? 'warning' : 'error', 'encrypted_logs', $row,
+            'its logs are encrypted: replicas catch up from each other by GTID, and commits that none received cannot be rescued', 'Use GTIDs and strict semi-sync.') : (),
+        @privileged ? _finding(
             note => 'privileged',
             $row, 'read_only does not stop ' . join(', ', @privileged), 'Let applications use other accounts.'
             )
@@ -257,6 +260,14 @@ sub _cluster ($survey, $primary) {
             undef, q{every replica shares the manager's host, so a silent primary is never failed over},
             'Run the manager on a host of its own.'
         ) : (),
+        map({ _finding(warning => 'binlog_server', undef, "[$_->{section}] does not have the primary's current binlog ($_->{problem})",
+            'Point it at the primary, and check its master_binlog_dir.') } grep { $_->{problem} } ($survey->{binlog_servers} // [])->@*),
+        ($survey->{nontransactional} // [])->@*
+        ? _finding(warning => 'nontransactional', $primary, 'a half-received statement on a table such as ' . $survey->{nontransactional}[0]
+            . ' cannot be rolled back, and would be applied twice', 'Use InnoDB.') : (),
+        ($primary->{other_channels} // [])->@*
+        ? _finding(warning => 'primary_has_source', $primary, 'it replicates from outside the cluster, and that channel does not move to a new primary',
+            'Set it up again after a failover or switch.') : (),
         $survey->{lacks_password} ? _finding(
             warning => 'no_repl_password',
             undef, 'the replication password cannot be read, so a switch or a rejoin would be refused',

@@ -9,11 +9,19 @@ use experimental 'signatures';
 use Exporter 'import';
 use List::Util qw(first);
 use Regent::Decide::Failover 'votes_needed';
-use Regent::Decide::Topology qw(is_deposed is_up is_writer source_of voters);
+use Regent::Decide::Topology qw(is_deposed is_up known is_writer row_of source_of voters);
 use Regent::Position 'gtids';
 use Regent::Position::File 'position_text';
 
-our @EXPORT_OK = qw(why_not_reopen judge_rejoin);
+our @EXPORT_OK = qw(why_not_reopen judge_rejoin why_not_adopt);
+
+# For a replica whose source, itself a replica, has died.
+sub why_not_adopt ($orphan, $source, $primary) {
+    my $channel = known($source)->{channel} // return "nothing is known of how $source->{id} replicated";
+    return 'without GTIDs, its position means nothing on another server' if !$orphan->{channel}{by_gtid};
+    return "$source->{id} filters or delays what it passes on"           if $channel->{filters} || $channel->{delay} || known($source)->{binlog_filters};
+    return;
+}
 
 # A majority that still follows it shows that nobody has been promoted in its place.
 sub why_not_reopen ($snapshot, $primary) {
@@ -24,7 +32,7 @@ sub why_not_reopen ($snapshot, $primary) {
 
     my @voters = voters($snapshot, $primary->{id});
     my @loyal  = grep {
-        $_->{locked} && (source_of($_) eq $primary->{id} || $_->{channel} && $snapshot->{memory}{behind}{ $_->{id} })
+        $_->{locked} && $_->{channel} && (source_of($_) eq $primary->{id} || $snapshot->{memory}{behind}{ $_->{id} } || row_of($snapshot, source_of($_))->{channel})
     } @voters;
     my $needed = votes_needed(scalar @voters, 0);
     return scalar(@loyal) . ' of ' . @voters . " voters follow it, and $needed are needed" if @loyal < $needed;
@@ -73,9 +81,9 @@ sub _compare_gtids ($returned, $primary, $promotion) {
     my $cluster = gtids($primary,  $primary->{gtids}, $promotion && $promotion->{gtids});
     my $extra   = $own->minus($cluster);
 
-    # A MariaDB primary that logs no replicated events knows only the last GTID that it took over in each domain.
+    # A MariaDB primary may know only the last GTID that it took over in each domain.
     $extra = $extra->beyond(gtids($primary, $promotion ? $promotion->{gtids} : $primary->{gtid_applied}))
-        if $primary->{flavor} eq 'mariadb' && !$primary->{log_updates};
+        if $primary->{flavor} eq 'mariadb' && ($promotion || !$primary->{log_updates});
     return map { $_->text } $extra, $cluster->written_by($returned)->minus($own);
 }
 

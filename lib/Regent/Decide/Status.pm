@@ -8,6 +8,7 @@ use experimental 'signatures';
 
 use Exporter 'import';
 use Regent::Decide::Failover 'plan_failover';
+use Regent::Decide::Lag 'lag_of';
 use Regent::Decide::Topology qw(errant_transactions find_primary is_deposed is_up source_of);
 use Regent::Json 'boolean';
 use Regent::Position::File 'position_text';
@@ -64,7 +65,7 @@ sub roles_in ($snapshot) {
         +{  $_->%{qw(id section)},
             is_primary => !$primary ? undef : $_ != $primary ? 0 : is_up($_) ? 1 - $_->{read_only} : undef,
             is_replica => !$primary || !is_up($primary) ? undef : $_ != $primary && $is_serving && !is_deposed($snapshot, $_->{id}) ? 1 : 0,
-            lag        => $channel && $channel->{lag},
+            lag_of($snapshot, $_, $primary // {}),
         };
     } $snapshot->{servers}->@*;
 }
@@ -114,7 +115,7 @@ sub _server ($snapshot, $row, $primary) {
         ? position_text($channel && !$is_primary ? $channel->{executed} : $row->{binlog})
         : undef,
         gtids     => $row->{gtids},
-        lag       => $channel && $channel->{lag},
+        lag_of($snapshot, $row, $primary),
         read_only => is_up($row) ? boolean($row->{read_only})               : undef,
         semisync  => is_up($row) ? _semisync($row->{semisync}, $is_primary) : undef,
         error     => $channel && ($channel->{applier_error} // $channel->{receiver_error} // {})->{text},

@@ -87,12 +87,14 @@ sub errant_transactions ($snapshot, $row, $primary) {
     return $errant->minus($errant->written_by($source))
         if $row->{flavor} eq 'mysql' && is_up($primary) && !$row->{other_channels}->@*;
 
-    # A MariaDB primary that logs no replicated events forgets what its predecessors wrote.
     $errant = $errant->written_by($row);
-    return
-          $row->{flavor} eq 'mariadb' && !$source->{log_updates} && $row->{channel}
-        ? $errant->minus(gtids($row, $row->{gtid_applied}))->beyond(gtids($row, $snapshot->{memory}{inherited}))
-        : $errant;
+    return $errant if $row->{flavor} ne 'mariadb';
+
+    # A MariaDB primary that was rebuilt, or logs no replicated events, does not know what its predecessors wrote.
+    # In strict mode a replica cannot have replicated past a truly errant transaction.
+    $errant = $errant->minus(gtids($row, $row->{gtid_applied}, $snapshot->{memory}{inherited}));
+    $errant = $errant->beyond(gtids($row, $snapshot->{memory}{inherited})) if !$source->{log_updates};
+    return $row->{strict_gtids} && $row->{log_updates} ? $errant->beyond(gtids($row, $row->{gtid_applied})) : $errant;
 }
 
 sub _is_stopped ($row) { return $row->{channel}{receiver} eq 'stopped' && $row->{channel}{applier} eq 'stopped' }

@@ -81,7 +81,7 @@ sub write_locks_sql ($self) {
 sub try_table_sql ($self, @names) {
     return
           'SET STATEMENT lock_wait_timeout = 0 FOR SELECT 1 FROM '
-        . join('.', map { '`' . s/`/``/gr . '`' } @names)
+        . join('.', map { $self->quote_name($_) } @names)
         . ' LIMIT 0';
 }
 
@@ -90,6 +90,19 @@ sub privileged_accounts_sql ($self) {
         q{SELECT DISTINCT grantee AS account FROM information_schema.user_privileges WHERE privilege_type = '}
         . ($self->release >= 100_502 ? 'READ_ONLY ADMIN' : 'SUPER') . q{'};
 }
+
+# A harmless statement, logged under the errant server's id with a later number, covers all that it wrote there.
+sub cover_gtids_sql ($self, $errant, $own) {
+    my $floors = $errant->beyond($own)->text;
+    return map {
+        my ($domain, $server_id, $sequence) = split /-/;
+        my $later = index(",$floors,", ",$_,") < 0 ? '' : ', gtid_seq_no = ' . ($sequence + 1_000_000);
+        ("SET SESSION gtid_domain_id = $domain, server_id = $server_id$later", 'FLUSH QUERY CACHE');
+    } split /,/, $errant->text;
+}
+
+sub restore_session_sql ($self) { return 'SET SESSION gtid_domain_id = DEFAULT, server_id = DEFAULT' }
+sub reset_binlog_sql    ($self) { return 'RESET MASTER' }
 
 sub password_file ($self, $datadir, $channel) {
     return "$datadir/master" . (length $channel->{name} ? '-' . lc $channel->{name} : '') . '.info';

@@ -27,6 +27,7 @@ sub _now () { return clock_gettime(CLOCK_MONOTONIC) }
 # there, or no file, has been replaced or disarmed.
 sub start ($class, $path, %args) {
     my $self = bless { %args, path => $path, since => _now() }, $class;
+    $self->{process} = Regent::Node::Process::identify(%args);
     $self->{program} = Regent::Node::Client::find_program($args{directories}->@*);
     for my $server ($self->{primary}, $self->{voters}->@*) {
         my $client = $self->_start_sql($server, 'SELECT 1');
@@ -49,7 +50,7 @@ sub start ($class, $path, %args) {
 # `clock` is this host's time as the previous reply gave it.
 sub renew ($class, $path, %args) {
     my ($pid) = split ' ', slurp($path) // '';
-    1 while waitpid(-1, POSIX::WNOHANG()) > 0;
+    waitpid $pid, POSIX::WNOHANG() if $pid;
     fail(refused => 'the guard is not running') if !$pid || (slurp("/proc/$pid/cmdline") // '') !~ /\Aregent-guard/;
     replace_file($path, "$pid $args{clock}");
     return { clock => _now() };

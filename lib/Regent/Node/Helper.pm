@@ -12,11 +12,13 @@ use JSON::PP      ();
 use Regent::Error qw(error_kind error_text fail);
 use Regent::Node::Address;
 use Regent::Node::Client;
+use Regent::Node::Datadir;
 use Regent::Node::Feed;
 use Regent::Node::Guard;
 use Regent::Node::Logs;
 use Regent::Node::Probe;
 use Regent::Node::Process;
+use Regent::Node::Programs;
 use Regent::Node::System qw(private_directory replace_file slurp);
 
 my $JSON = JSON::PP->new->latin1;
@@ -47,6 +49,9 @@ sub _verbs ($self) {
     return {
         _methods($logs, qw(hold_relay_logs relay_end try_binlog try_relay_logs extract extract_more release)),
         _methods($feed, qw(feed_listen feed_accept feed_write feed_finish feed_close)),
+        _methods(Regent::Node::Programs->new, qw(program_start program_read program_write program_wait programs_end)),
+        stage_datadir => \&Regent::Node::Datadir::stage,
+        swap_datadir  => $numbered->(\&Regent::Node::Datadir::swap),
         _methods($self, qw(hello claim stored_password note_needed)),
         probe           => sub (%args) { Regent::Node::Probe->ask(%args) },
         identify        => \&Regent::Node::Process::identify,

@@ -31,7 +31,7 @@ use Class::Tiny 'snapshot', {
 use constant { FREEZE_SECONDS => 3, MOST_RETURNS => 5 };
 
 sub kind  ($self) { return 'failover' }
-sub steps ($self) { return qw(lock freeze decide fence collect power_off catch_up confirm promote open repoint) }
+sub steps ($self) { return qw(lock freeze decide fence collect power_off catch_up confirm promote open repoint events) }
 
 sub can_be_undone ($self) { return !$self->record->{position} }
 
@@ -46,7 +46,7 @@ async sub step_lock ($self) {
 
     my $memory = $self->memory->data;
     @$record{qw(replicas voters votes fences excluded)} = (@$plan{qw(replicas voters votes)}, [], {});
-    @$record{qw(lease assured_from)}                    = @$memory{qw(guard assured_from)};
+    @$record{qw(lease guard_voters assured_from)} = @$memory{qw(guard guard_voters assured_from)};
     $self->record_settings($snapshot, row_of($snapshot, $record->{primary}));
     await $self->save;
     return "promotion $record->{number}, " . @{ $plan->{replicas} } . ' replicas locked';
@@ -338,7 +338,8 @@ sub _confirm_lock ($self) {
 
 sub _majority_is_frozen ($self) {
     my %is_frozen = map { $_->id => 1 } $self->rescue->replicas->@*;
-    return 2 * (grep { $is_frozen{$_} } $self->record->{voters}->@*) > $self->record->{voters}->@*;
+    my @voters = ($self->record->{guard_voters} // [])->@*;
+    return 2 * (grep { $is_frozen{$_} } @voters) > @voters;
 }
 
 sub _patience ($self) {

@@ -14,7 +14,7 @@ use Regent::Async            qw(background failure_of now poll settle_all within
 use Regent::Decide::Topology qw(is_up is_writer known row_of source_of);
 use Regent::Error            qw(error_kind error_text fail);
 use Regent::Follower 'follow';
-use Regent::Position::File 'position_text';
+use Regent::Position 'gtids';
 use Regent::Replica;
 use Regent::Rescue;
 
@@ -47,7 +47,7 @@ sub record_settings ($self, $snapshot, $primary) {
     }
     my $seen = $self->kind eq 'switch' ? $primary : $primary->{remembered} // {};
     $record->{last_seen} =
-        { $seen->%{qw(flavor server_id uuid binlog gtids sync_binlog flush_at_commit started_at events)} };
+        { $seen->%{qw(flavor server_id uuid binlog gtids sync_binlog flush_at_commit started_at events event_scheduler)} };
     $record->{had_channel} = $seen->{channel} ? 1 : 0;
     $record->{source_id} = $seen->{server_id} // first { $_ } map { $_->{source_id} } values $record->{channels}->%*;
     $record->{semisyncs}{ $primary->{id} } = $seen->{semisync};
@@ -154,7 +154,7 @@ sub adopt_winner ($self) {
     );
     $memory->set(
         primary      => $record->{winner},
-        inherited    => $record->{gtids},
+        inherited => gtids($record, $record->{gtids}, $record->{flavor} eq 'mariadb' ? $memory->data->{inherited} : ())->text,
         owed         => $record->{owed},
         was_open     => 1,
         samples      => [],
@@ -175,9 +175,7 @@ sub adopt_winner ($self) {
         %$remembered,
         binlog   => $record->{position},
         gtids    => $record->{gtids},
-        channel  => undef,
-        semisync => $semisync
-    };
+        channel => undef, semisync => $semisync, $record->{last_seen}->%{qw(events event_scheduler)} };
     return;
 }
 
@@ -222,6 +220,28 @@ async sub step_repoint ($self) {
     return $record->{attached}->@*
         ? join(', ', $record->{attached}->@*) . " now follow $record->{winner}"
         : 'no replica was attached';
+}
+
+sub moves_events ($self) {
+    my $seen = $self->record->{last_seen};
+    return $seen->{event_scheduler} && ($seen->{events} // [])->@* && !$self->cluster->policy->{lenient};
+}
+
+# Replicas hold every event as disabled, whatever it was on the primary. Enabling one is logged, and that disables
+# it on the old primary when it replicates.
+async sub step_events ($self) {
+    my ($record, $winner) = ($self->record, $self->winner);
+    return if $self->cluster->policy->{lenient};
+    my $events = $record->{last_seen}{events};
+    my $move   = async sub {
+        $self->note("it is not known which scheduled events ran on $record->{primary}; enable them on $record->{winner} by hand")
+            if !$events && await $winner->has_events;
+        await $winner->enable_events(@$events) if $events && @$events;
+        return $self->moves_events && await $winner->set_scheduler(1);
+    };
+    my $error = await failure_of($move->());
+    $self->note("the scheduled events were not enabled on $record->{winner}: " . error_text($error)) if $error;
+    return !$error && $events && @$events ? @$events . " scheduled events run on $record->{winner}" : undef;
 }
 
 # Servers that should have been moved but could not be reached.

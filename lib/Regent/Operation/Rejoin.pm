@@ -25,6 +25,7 @@ use Regent::Rescue;
 sub kind          ($self) { return 'rejoin' }
 sub steps         ($self) { return qw(lock demote compare attach) }
 sub can_be_undone ($self) { return 1 }
+sub moves_primary ($self) { return 0 }
 sub returned      ($self) { return $self->server($self->record->{server}) }
 
 # Decides from the servers as they are now, so an old record can never make it rejoin the current primary.
@@ -41,6 +42,7 @@ async sub plan ($self) {
 
     my $memory = $snapshot->{memory};
     my $mark   = $memory->{deposed}{ $row->{id} } // $memory->{behind}{ $row->{id} };
+    fail(refused => "a reseed of $row->{id} was interrupted. Run it again with --reseed") if $mark && $mark->{reseeding};
     $self->{promotion} = $mark && await $cluster->store->get("history-$mark->{operation}");
     $self->{mark}      = $mark;
 
@@ -86,7 +88,7 @@ async sub step_compare ($self) {
     return "$id has nothing that the primary lacks" if !$judgement->{refusal};
     my $saved = $judgement->{extra} ? await $self->_save_extra : '';
     $self->record->{final} = 1;
-    return fail(refused => "$id stays fenced: $judgement->{refusal}.$saved Rebuild it from the primary");
+    return fail(refused => "$id stays fenced: $judgement->{refusal}.$saved 'regent rejoin $id --reseed' rebuilds it");
 }
 
 async sub step_attach ($self) {
@@ -120,12 +122,12 @@ async sub _attach_replica ($self) {
         await $self->returned->start_thread($row->{channel}, 'SQL_THREAD') if $row->{channel}{applier} eq 'stopped';
         return await $replica->start;
     }
-    if (!$promotion && !$record->{manual} && $row->{multi_tier_slave}) {return}
+    return if !$promotion && !$record->{manual} && !$record->{orphan} && row_of($self->{snapshot}, source_of($row))->{channel};
     if (!$promotion || $promotion->{winner} ne $record->{primary}) {
         $record->{final} = 1;
         fail(refused =>
                 "$row->{id} follows ${\ source_of($row)}, and without GTIDs no position on $record->{primary} is known for it. Rebuild it"
-        ) if !$saved->{by_gtid} || !$self->{primary}{log_updates};
+        ) if !$saved->{by_gtid} || !$self->{primary}{log_updates} && !$record->{orphan};
         $promotion = { winner => $record->{primary}, winner_logs_updates => 1, $self->{primary}->%{qw(flavor gtids)} };
     }
 
@@ -154,10 +156,9 @@ async sub _attach_former_primary ($self) {
         ? $promotion->{channels}{ $promotion->{winner} }
         : (first { 1 } map { $_->{channel} } followers($self->{snapshot}, $record->{primary}));
     fail(refused => 'no replica shows how this cluster replicates; attach the server by hand') if !$model;
-    my %options = $model->{options}->%*;
-    delete @options{qw(BIND DELAY)};
+    
     my $replica =
-        Regent::Replica->new(cluster => $self->cluster, id => $row->{id}, saved => { %$model, options => \%options });
+        Regent::Replica->new(cluster => $self->cluster, id => $row->{id}, saved => Regent::Replica::modelled_on($model));
     my $password = await replication_password($self->cluster, $self->{snapshot}, $record->{primary});
 
     my $fetch_own = $self->{judgement}{fetch_own};

@@ -48,6 +48,7 @@ async sub step_open ($self) {
     await settle_all(map { _reconnect($self->server($_->{id}), $_->{channel}) } @waiting);
 
     await $server->allow_writes;
+    await $server->set_scheduler(1) if $memory->server($id)->{event_scheduler};
     await $cluster->routes->publish({
         kind         => 'failover',
         from         => $server->config,

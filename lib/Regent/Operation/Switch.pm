@@ -21,7 +21,7 @@ use Regent::Position::File qw(compare_positions position_text reaches);
 use constant { WAIT_SECONDS => 10, BLOCKER_AGE => 1 };
 
 sub kind  ($self) { return 'switch' }
-sub steps ($self) { return qw(lock prepare withdraw block catch_up promote open retire repoint) }
+sub steps ($self) { return qw(lock prepare withdraw block catch_up promote open retire repoint events) }
 
 sub can_be_undone ($self) { return !$self->record->{opening} }
 
@@ -56,6 +56,7 @@ async sub step_lock ($self) {
     await $self->take_locks($record->{primary}, $plan->{replicas}->@*);
 
     my $primary = row_of($self->{snapshot}, $record->{primary});
+    $primary->{events} = await $self->old->enabled_events->else_done(undef);
     $self->record_settings($self->{snapshot}, $primary);
     $self->record_absent($self->{snapshot});
     $record->{was_open}    = $primary->{read_only} ? 0 : 1;
@@ -103,6 +104,7 @@ async sub step_block ($self) {
     my $timeout = $old->config->{switch_timeout};
     $self->{blocked_at} //= now;
     $self->{deadline} = now + $timeout - min 0.25, $timeout / 5;
+    await $self->_in_time($old->set_scheduler(0), "$record->{primary} did not answer") if $self->moves_events;
     await $self->_in_time($old->forbid_writes(lenient => $self->cluster->policy->{lenient}),
         'running writes did not finish');
     await $self->_in_time($old->hold_write_lock(lenient => $self->cluster->policy->{lenient}),
@@ -242,6 +244,7 @@ async sub _reopen_old ($self) {
     }
     await $old->unseal($record->{newest_session}) if !$record->{was_sealed} && (await $old->progress)->{sealed};
     await $old->allow_writes                      if $record->{was_open};
+    await $old->set_scheduler(1) if $self->moves_events;
     await $old->start_replication($record->{old_channel}) if $record->{old_channel} && $record->{old_channel}{applier} eq 'running';
     $record->{blocked_for} = 0 + sprintf '%.4f', now - $self->{blocked_at} if $self->{blocked_at};
     return await $self->cluster->routes->publish($self->change(from => $self->winner->config, to => $old->config));
@@ -342,12 +345,11 @@ sub _retire ($self) { return ($self->{retiring} //= background($self->_make_old_
 async sub _make_old_a_replica ($self) {
     my ($record, $old) = ($self->record, $self->old);
     my $model   = $record->{channels}{ $record->{winner} };
-    my %options = $model->{options}->%*;
-    delete @options{qw(BIND DELAY)};
+    
     my $replica = Regent::Replica->new(
         cluster => $self->cluster,
         id      => $old->id,
-        saved   => $record->{old_channel} // { %$model, options => \%options }
+        saved   => $record->{old_channel} // Regent::Replica::modelled_on($model)
     );
     my $is_attached = grep { points_at($_, $self->winner->config) } (await $old->channels)->@*;
     $self->{old_as_replica} = $replica;

@@ -25,7 +25,7 @@ sub text ($self) {
 
 sub is_empty ($self)         { return !%$self }
 sub contains ($self, $other) { return $other->minus($self)->is_empty }
-sub union    ($self, $other) { return ref($self)->parse(join ',', $self->text, $other->text) }
+sub count    ($self)         { return scalar keys %$self }
 
 sub minus ($self, $other) {
     return $self->_only(grep { $self->{$_} > ($other->{$_} // -1) } keys %$self);

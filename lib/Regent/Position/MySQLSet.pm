@@ -6,7 +6,7 @@ use experimental 'signatures';
 
 # A MySQL GTID set: for each origin (a UUID, or UUID:tag) a sorted list of disjoint [first, last] ranges.
 
-use List::Util 'max';
+use List::Util qw(max sum0);
 use Regent::Error 'fail';
 
 sub parse ($class, $text) {
@@ -34,7 +34,15 @@ sub text ($self) {
 
 sub is_empty ($self)         { return !%$self }
 sub contains ($self, $other) { return $other->minus($self)->is_empty }
-sub union    ($self, $other) { return ref($self)->parse(join ',', $self->text, $other->text) }
+
+
+sub count ($self) {
+    return sum0 map { $_->[1] - $_->[0] + 1 } map {@$_} values %$self;
+}
+
+sub members ($self) {
+    return map { my $origin = $_; map {"$origin:$_"} map { $_->[0] .. $_->[1] } $self->{$origin}->@* } sort keys %$self;
+}
 
 sub minus ($self, $other) {
     my %rest;

@@ -42,7 +42,8 @@ async sub observe ($self, %options) {
     my $settings = $self->{settings};
     my $channels = await $self->channels(extras => !$options{quick} || $options{heartbeats});
     my $progress = await $self->progress;
-    return { %$settings, %$progress, channels => $channels };
+    my $beat = !$options{quick} && $self->config->{heartbeat_table} ? await $self->_heartbeat : undef;
+    return { %$settings, %$progress, channels => $channels, heartbeat => $beat };
 }
 
 async sub is_writable ($self) { return !(await $self->rows('SELECT @@global.read_only AS closed'))->[0]{closed} }
@@ -70,7 +71,7 @@ async sub channels ($self, %options) {
     }
     for my $channel (@channels) {
         my $extra = $self->{extras}{ $channel->{name} } or next;
-        ($channel->{heartbeats}, $channel->{options}{HEARTBEAT_PERIOD}) = @$extra{qw(heartbeats period)};
+        (@$channel{qw(heartbeats applying_for)}, $channel->{options}{HEARTBEAT_PERIOD}) = @$extra{qw(heartbeats applying_for period)};
     }
     $self->{channel_count} = @channels;
     return \@channels;
@@ -128,6 +129,25 @@ async sub _locked_tables ($self) {
         push @locked, "$table->{Database}.$table->{Table}" if $error && error_code($error) == LOCK_WAIT_TIMEOUT;
     }
     return \@locked;
+}
+
+sub enabled_events ($self) {
+    return $self->rows(q{SELECT event_schema AS db, event_name AS name FROM information_schema.events WHERE status = 'ENABLED' ORDER BY 1, 2});
+}
+
+async sub has_events ($self) { return scalar((await $self->rows('SELECT 1 FROM information_schema.events LIMIT 1'))->@*) }
+
+async sub nontransactional_tables ($self) {
+    my $tables = await $self->rows(q{SELECT CONCAT(table_schema, '.', table_name) AS name FROM information_schema.tables WHERE engine IN ('MyISAM', 'Aria')}
+        . q{ AND table_schema NOT IN ('mysql', 'sys', 'information_schema', 'performance_schema') LIMIT 3});
+    return [map { $_->{name} } @$tables];
+}
+
+# The time in the newest row of a pt-heartbeat table. Only differences between servers are used, so its zone does not matter.
+async sub _heartbeat ($self) {
+    my $table = join '.', map { $self->dialect->quote_name($_) } split /\./, $self->config->{heartbeat_table};
+    my $rows  = await $self->rows("SELECT TIMESTAMPDIFF(MICROSECOND, '2000-01-01', MAX(ts)) / 1e6 AS beat FROM $table")->else_done([]);
+    return $rows->[0]{beat};
 }
 
 async sub newest_session ($self) { return (await $self->rows('SELECT MAX(id) AS id FROM information_schema.processlist'))->[0]{id} }
@@ -213,6 +233,7 @@ async sub read_settings ($self) {
         sync_binlog     => 0 + $value{sync_binlog},
         flush_at_commit => 0 + $value{innodb_flush_log_at_trx_commit},
         log_bin         => $on->('log_bin'),
+        strict_gtids    => $on->('gtid_strict_mode'),
         log_updates     => $on->('log_slave_updates'),
         relay_log_purge => $on->('relay_log_purge'),
         event_scheduler => $on->('event_scheduler'),

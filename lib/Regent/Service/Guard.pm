@@ -9,7 +9,7 @@ use Future::AsyncAwait;
 
 use List::Util 'max';
 use Regent::Async qw(background failure_of now value_within);
-use Regent::Decide::Topology 'voters';
+use Regent::Decide::Topology qw(known source_of voters);
 use Regent::Error 'error_text';
 use Regent::Route::Vip;
 use Regent::Snapshot 'FEED_USER';
@@ -18,7 +18,9 @@ use Class::Tiny 'cluster';
 
 sub keep ($self, $snapshot, $primary) {
     return if $self->{work} && !$self->{work}->is_ready;
-    my @voters = voters($snapshot, $primary->{id});
+    
+    # A replica of a replica can never say that it follows the primary.
+    my @voters = grep { source_of(known($_)) eq $primary->{id} } voters($snapshot, $primary->{id});
     return $self->{work} = background($self->disarm) if !$snapshot->{settings}{self_fence} || @voters < 2;
     return if $primary->{read_only} || !$primary->{locked} || !$primary->{helper};
     return $self->{work} = background($self->_keep($primary, @voters));
@@ -44,12 +46,13 @@ async sub _keep ($self, $primary, @voters) {
         my $renew = sub { $node->call(guard_renew => clock => $_[0]{clock}) };
         $self->{reply} = await $renew->($self->{reply})->then($renew)->else_done(undef);
         return if $self->{reply};
+        $cluster->memory->set(guard => undef) if $node->is_ready;    # the helper says that it is gone
         return delete $self->{armed};
     }
-    my $process = $cluster->memory->data->{processes}{ $primary->{id} } // return;
+    
     my $lease   = max 2, $cluster->config->get('failure_timeout'), 3 * $cluster->config->get('ping_interval');
     $self->{reply} = eval {
-        await $node->call(guard_start => $self->_orders($primary, @voters), process => $process, lease => $lease);
+        await $node->call(guard_start => $self->_orders($primary, @voters), $primary->%{qw(pid_file datadir)}, lease => $lease);
     };
     my $error = $@;
     $cluster->alert(
@@ -58,7 +61,7 @@ async sub _keep ($self, $primary, @voters) {
     );
     return if $error;
     $self->{armed} = $signature;
-    $cluster->memory->set(guard => $lease);
+    $cluster->memory->set(guard => $lease, guard_voters => [map { $_->{id} } @voters]);
     return $cluster->log->info("the guard is armed on $primary->{id}, with a lease of $lease s");
 }
 

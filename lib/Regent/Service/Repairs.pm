@@ -9,6 +9,7 @@ use Future::AsyncAwait;
 
 use Regent::Async            qw(background failure_of now wall_time);
 use Regent::Decide::Topology qw(followers is_up known row_of source_of);
+use Regent::Decide::Return 'why_not_adopt';
 use Regent::Error 'error_text';
 use Regent::Log;
 use Regent::Position::File 'compare_positions';
@@ -24,7 +25,7 @@ async sub start_due ($self, $snapshot, $primary, $on_outcome) {
     await $self->_restart_witnesses($snapshot);
     await $self->_restore_semisync($primary);
     await $self->_persist_read_only($snapshot);
-    my $operation = (await $self->_scheduled_switch($primary)) // $self->_next_rejoin($snapshot) // return;
+    my $operation = (await $self->_scheduled_switch($primary)) // $self->_next_rejoin($snapshot, $primary) // return;
     background($self->_perform($operation)->on_done($on_outcome)->else_done);
     return;
 }
@@ -36,7 +37,7 @@ sub _clear_marks ($self, $snapshot, $primary) {
     for my $row (grep { source_of($_) eq $primary->{id} && $_->{channel}{receiver} eq 'running' }
         $snapshot->{servers}->@*)
     {
-        next if ($memory->data->{deposed}{ $row->{id} } // {})->{had_channel};
+        next if grep {$_} ($memory->data->{deposed}{ $row->{id} } // {})->@{qw(had_channel reseeding)};
         $memory->mark($_ => $row->{id}, undef) for grep { $memory->data->{$_}{ $row->{id} } } qw(deposed behind);
         $self->cluster->alert("rejoin $row->{id}" => undef);
     }
@@ -114,11 +115,12 @@ async sub _scheduled_switch ($self, $primary) {
 }
 
 # A refusal that more time cannot change holds until the server restarts.
-sub _next_rejoin ($self, $snapshot) {
+sub _next_rejoin ($self, $snapshot, $primary) {
     my $memory = $snapshot->{memory};
     return if $self->cluster->policy->{lenient} && !$snapshot->{settings}{auto_rejoin};
-    for my $id (sort keys $memory->{behind}->%*, $snapshot->{settings}{auto_rejoin} ? keys $memory->{deposed}->%* : ())
-    {
+    my %is_orphan = map { $_ => 1 } $self->_orphans($snapshot, $primary);
+    for my $id (sort keys %is_orphan, keys $memory->{behind}->%*, $snapshot->{settings}{auto_rejoin} ? keys $memory->{deposed}->%* : ()) {
+        next if ($memory->{deposed}{$id} // {})->{reseeding};
         my $row   = row_of($snapshot, $id) // next;
         my $tried = $self->{tried}{$id}    // { at => -RETRY_SECONDS };
         next if $self->sentinel->is_watching($id);
@@ -129,9 +131,25 @@ sub _next_rejoin ($self, $snapshot) {
             if ($tried->{started_at} // 0) == $row->{started_at}
             && ($tried->{final} || now < $tried->{at} + RETRY_SECONDS);
         $self->{tried}{$id} = { at => now, started_at => $row->{started_at} };
-        return $self->manager->create(rejoin => server => $id);
+        return $self->manager->create(rejoin => server => $id, orphan => $is_orphan{$id});
     }
     return;
+}
+
+# Replicas of a replica that neither they nor the manager have reached for failure_timeout.
+sub _orphans ($self, $snapshot, $primary) {
+    my (%since, @orphans);
+    for my $row (grep { $_->{channel} && $_ != $primary && !$snapshot->{memory}{behind}{ $_->{id} } } $snapshot->{servers}->@*) {
+        my $source = row_of($snapshot, source_of($row));
+        next if $source == $primary || $source->{state} ne 'down' || $row->{channel}{receiver} ne 'connecting';
+        $since{ $row->{id} } = $self->{orphaned_since}{ $row->{id} } // now;
+        next if now < $since{ $row->{id} } + $snapshot->{settings}{failure_timeout};
+        my $why = why_not_adopt($row, $source, $primary);
+        $self->cluster->alert("orphan $row->{id}" => $why && "$row->{id} has lost $source->{id}, and is not moved: $why");
+        push @orphans, $row->{id} if !$why;
+    }
+    $self->{orphaned_since} = \%since;
+    return @orphans;
 }
 
 async sub _perform ($self, $operation) {

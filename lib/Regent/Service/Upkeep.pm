@@ -9,7 +9,7 @@ use Future::AsyncAwait;
 
 use List::Util 'first';
 
-use Regent::Async qw(background delay failure_of now wall_time);
+use Regent::Async qw(background delay failure_of now value_within);
 use Regent::Decide::Diagnosis 'diagnose_restart';
 use Regent::Decide::Status 'rehearse';
 use Regent::Decide::Topology qw(find_primary has_restarted is_up);
@@ -34,7 +34,7 @@ use Class::Tiny qw(watcher), {
     },
 };
 
-use constant SSH_RETRY_SECONDS => 5;
+use constant { SSH_RETRY_SECONDS => 5, EVENT_SECONDS => 5 };
 
 sub cluster ($self) { return $self->watcher->cluster }
 
@@ -61,6 +61,8 @@ async sub round ($self) {
     await $self->_check_for_stall($snapshot, $primary);
     return if !is_up($primary) || $generation != $manager->generation || await $self->_is_closed($snapshot, $primary);
 
+    await $self->_list_events($primary);
+    return if $generation != $manager->generation;
     $cluster->memory->remember($snapshot, $primary);
     $self->_tell_troubles($snapshot, $primary);
     
@@ -213,6 +215,12 @@ async sub _is_closed ($self, $snapshot, $primary) {
     $cluster->memory->remember_restart($primary) if !$record->{error};
     $watcher->wake;
     return 1;
+}
+
+async sub _list_events ($self, $primary) {
+    return if now < ($self->{events_listed_at}{ $primary->{id} } // -EVENT_SECONDS) + EVENT_SECONDS;
+    $self->{events_listed_at} = { $primary->{id} => now };
+    return $primary->{events} = await value_within(1, $self->cluster->server($primary->{id})->enabled_events);
 }
 
 sub _replace_live_primary ($self, $snapshot, $primary, $diagnosis) {

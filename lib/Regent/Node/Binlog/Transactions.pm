@@ -21,6 +21,7 @@ use constant COMPRESSED_QUERY => 165;
 my %COMMITS = map { $_ => 1 } 16, 38, 40;    # Xid, XA_prepare, Transaction_payload
 
 # With allow_gaps it only groups: for a replica's own relay log, which skips what the replica already has.
+# With only_from, a server id, it returns only that server's own transactions.
 sub new ($class, $events, $from, %options) {
     return bless { %options, events => $events, reached => $from }, $class;
 }
@@ -45,6 +46,7 @@ sub next_transaction ($self) {
         next                        if reaches($self->{reached}, $open->{end});
         $self->_gap($open->{start}) if compare_positions($open->{start}, $self->{reached}) && !$self->{allow_gaps};
         $self->{reached} = $open->{end};
+        next if $self->{only_from} && $open->{origin} != $self->{only_from};
         return $open;
     }
     return;
@@ -79,6 +81,7 @@ sub _begin ($self, $event) {
     $self->{open} = {
         start   => $start,
         next    => $event->{end},
+        origin  => $event->{server_id},
         format  => $self->description,
         extents => [[@$event{qw(file offset length)}]],
         grouped => $event->{type} == MARIA_GTID && !(ord($event->{file}->bytes($event->{offset} + HEADER + 12, 1)) & 1),

@@ -19,7 +19,7 @@ use constant { COM_QUERY => 0x03, COM_BINLOG_DUMP => 0x12, LONGEST_REQUEST => 65
 # LONG_FLAG, CONNECT_WITH_DB, PROTOCOL_41, TRANSACTIONS, SECURE_CONNECTION, PLUGIN_AUTH
 use constant CAPABILITIES => 0x4 | 0x8 | 0x200 | 0x2000 | 0x8000 | 0x80000;
 
-# %source: flavor, version, server_id, uuid, gtid_mode, gtid_position, and the token.
+# %source: flavor, version, server_id, uuid, gtid_mode, and the token.
 sub new ($class, $socket, %source) { return bless { %source, socket => $socket, sequence => 0 }, $class }
 
 sub sequence ($self) { return $self->{sequence} }
@@ -67,7 +67,7 @@ sub _answer ($self, $query) {
     my %value = (
         unix_timestamp  => time,
         binlog_checksum => 'CRC32',
-        binlog_gtid_pos => $self->{gtid_position},
+        binlog_gtid_pos => '',    # anything else would overwrite what the replica has applied
         server_id       => $self->{server_id},
         server_uuid     => $self->{uuid},
         gtid_mode       => $self->{gtid_mode},
@@ -81,8 +81,7 @@ sub _rows ($self, $columns, @rows) {
     my $eof    = pack 'C v v', 0xfe, 0, 2;
     my @data   = map {
         join '',
-            map { length() < 251 ? pack('C/a', $_) : pack('C v/a', 0xfc, $_) }
-            @$_
+            map { pack 'C/a', $_ } @$_
     } @rows;
     return $self->_write(chr $columns, ($column) x $columns, $eof, @data, $eof);
 }

@@ -67,8 +67,13 @@ sub crash ($self) {
 
 sub shut_down ($self) {
     kill TERM => $self->pid;
+    return $self->await_end;
+}
+
+sub await_end ($self) {
     wait_until "$self has stopped", sub { has_ended($self->pid) };
-    return $self->crash;
+    $self->crash;
+    return $self;
 }
 
 sub freeze ($self) { return kill STOP => $self->pid }

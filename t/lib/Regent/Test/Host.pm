@@ -9,7 +9,7 @@ use experimental 'signatures';
 use IO::Socket::IP;
 use Regent::Test::Util qw(end_process free_port program run_or_die spawn wait_until);
 
-use Class::Tiny qw(directory key_directory env),
+use Class::Tiny qw(directory key_directory env ssh_ip),
     { ip => '127.0.0.1', prefix => sub { [] }, ssh_port => sub { free_port() } };
 
 sub start ($self, $command, %options) { return spawn([$self->prefix->@*, @$command], %options) }
@@ -20,7 +20,7 @@ sub start_sshd ($self) {
     my ($directory, $keys) = ($self->directory, $self->key_directory);
     mkdir '/run/sshd' if $> == 0;
     my %settings = (
-        ListenAddress          => $self->ip,
+        ListenAddress => $self->ssh_ip // $self->ip,
         Port                   => $self->ssh_port,
         HostKey                => "$keys/host",
         AuthorizedKeysFile     => "$keys/manager.pub",
@@ -36,7 +36,7 @@ sub start_sshd ($self) {
         [program('sshd'), qw(-D -e -f /dev/null), map { "-o$_=$settings{$_}" } sort { $b cmp $a } keys %settings],
         log => "$directory/sshd.log");
     return wait_until 'sshd listens',
-        sub { IO::Socket::IP->new(PeerHost => $self->ip, PeerPort => $self->ssh_port, Timeout => 1) };
+        sub { IO::Socket::IP->new(PeerHost => $self->ssh_ip // $self->ip, PeerPort => $self->ssh_port, Timeout => 1) };
 }
 
 sub sshd_pid  ($self) { return $self->{sshd} }

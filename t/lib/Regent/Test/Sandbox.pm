@@ -15,7 +15,7 @@ use Regent::Test::Software;
 use Regent::Test::Util qw(run_or_die wait_until);
 use Regent::Test::Writer;
 
-use Class::Tiny qw(gtid semisync workers lab boots_writable ip port host_env),
+use Class::Tiny qw(gtid semisync workers lab boots_writable ip port host_env ssh_ip ackers),
     {
     software      => 'mariadb',
     size          => 3,
@@ -137,7 +137,7 @@ sub enable_semisync ($self, $primary) {
     $primary->sql('SET GLOBAL rpl_semi_sync_master_enabled = 1');
     $primary->sql('SET GLOBAL rpl_semi_sync_master_wait_for_slave_count = ' . $self->semisync) if $self->semisync > 1;
     return wait_until 'the ackers are attached',
-        sub { $primary->value(q{SHOW STATUS LIKE 'Rpl_semi_sync_master_clients'}) == $self->size - 1 };
+        sub { $primary->value(q{SHOW STATUS LIKE 'Rpl_semi_sync_master_clients'}) == ($self->ackers // $self->size - 1) };
 }
 
 sub await_replicas ($self, $primary, @replicas) {
@@ -262,7 +262,7 @@ sub _database ($self, $number, $keys) {
         name     => $name,
         software => $software,
         $self->port ? (port => $self->port) : (),
-        host    => Regent::Test::Host->new(directory => $directory, key_directory => $keys, env => $self->host_env, %place),
+        host    => Regent::Test::Host->new(directory => $directory, key_directory => $keys, env => $self->host_env, ssh_ip => $self->ssh_ip, %place),
         options => { $self->_server_options($software, $number), $self->options->%*, %own },
     );
 }

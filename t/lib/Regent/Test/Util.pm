@@ -16,7 +16,7 @@ use Path::Tiny 'path';
 use POSIX       qw(WNOHANG _exit);
 use Time::HiRes qw(sleep time);
 
-our @EXPORT_OK = qw(checkout program spawn run_or_die has_ended end_process descendants free_port wait_until);
+our @EXPORT_OK = qw(certificates checkout program spawn run_or_die has_ended end_process descendants free_port wait_until);
 
 my $CHECKOUT = path(dirname(__FILE__), '../../../..')->realpath;
 
@@ -44,6 +44,16 @@ sub run_or_die (@command) {
     waitpid spawn(\@command, log => "$log"), 0;
     confess "'@command' failed: " . $log->slurp if $?;
     return $log->slurp;
+}
+
+# A directory with ca.pem, and server.pem and server.key for loopback, which also serve a client.
+sub certificates () {
+    my $directory = Path::Tiny->tempdir;
+    my @request   = (qw(openssl req -x509 -nodes -days 2 -newkey rsa:2048 -subj));
+    run_or_die(@request, '/CN=Test authority', -keyout => "$directory/ca.key", -out => "$directory/ca.pem");
+    run_or_die(@request, '/O=Test', -keyout => "$directory/server.key", -out => "$directory/server.pem", '-CA', "$directory/ca.pem", '-CAkey', "$directory/ca.key",
+        -addext => 'subjectAltName=IP:127.0.0.1', -addext => 'basicConstraints=CA:FALSE');
+    return $directory;
 }
 
 sub has_ended ($pid) { return waitpid($pid, WNOHANG) != 0 }

@@ -210,7 +210,9 @@ sub binlog_sizes ($self) {
     return $self->_read(sub { +{ 'bin.000001' => $self->_progress->{binlog}{pos} } });
 }
 
-sub sessions ($self) {
+sub enabled_events ($self) { return $self->_read(sub { [] }) }
+sub has_events ($self) { return $self->_read(sub {0}) }
+sub sessions         ($self) {
     return $self->_read(sub { [] });
 }
 

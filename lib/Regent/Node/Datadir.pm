@@ -1,0 +1,45 @@
+package Regent::Node::Datadir;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# Replaces a stopped server's data with a copy that was prepared beside it.
+
+use File::Find 'find';
+use File::Path 'remove_tree';
+use Regent::Error 'fail';
+use Regent::Node::Process;
+
+use constant STAGING => '.regent-copy';
+
+my $NOT_DATA = qr/\A(?:\.\.?|lost\+found|\Q${\ STAGING}\E|.*\.(?:cnf|pem|key|err|log))\z/;
+
+sub stage (%args) {
+    my $staging = "$args{datadir}/" . STAGING;
+    remove_tree($staging, { error => \my $errors });
+    mkdir $staging, oct 700 or fail(refused => "cannot create $staging: $!");
+    return { directory => $staging };
+}
+
+sub swap (%args) {
+    my ($datadir, $staging) = ($args{datadir}, "$args{datadir}/" . STAGING);
+    fail(refused => "$staging holds no prepared copy") if !-e "$staging/ibdata1";
+    fail(refused => "a server may still be running in $datadir")
+        if Regent::Node::Process::inspect(binlog_directory => $datadir)->{state} eq 'present' || eval { Regent::Node::Process::identify(%args) };
+
+    remove_tree(map({"$datadir/$_"} _data_in($datadir)), { error => \my $errors });
+    fail(refused => "cannot empty $datadir: " . join ' ', map {%$_} @$errors) if @$errors;
+    my ($owner, $group) = (stat $datadir)[4, 5];
+    find({ no_chdir => 1, wanted => sub { -l or chown $owner, $group, $_ } }, $staging);
+    rename "$staging/$_", "$datadir/$_" or fail(refused => "cannot move $_ into $datadir: $!") for _data_in($staging);
+    remove_tree($staging);
+    return {};
+}
+
+sub _data_in ($directory) {
+    opendir my $listing, $directory or fail(unreadable => "cannot list $directory: $!");
+    return grep { !/$NOT_DATA/ } readdir $listing;
+}
+
+1;

@@ -1,0 +1,147 @@
+package Regent::Operation::Reseed;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# Rebuilds a server from a healthy replica, and attaches it. Only ever run by hand; the record starts with `server`.
+# From the first destructive step until the end, the server is marked, so that it is neither promoted nor attached.
+
+use parent 'Regent::Operation';
+
+use List::Util 'first';
+use Regent::Account 'replication_password';
+use Regent::Async qw(failure_of poll settle_all);
+use Regent::Copy::Backup;
+use Regent::Copy::Clone;
+use Regent::Decide::Topology qw(errant_transactions find_primary followers is_up known row_of);
+use Regent::Error qw(error_text fail);
+use Regent::Fence;
+use Regent::Position::File qw(file_number position);
+use Regent::Replica;
+
+sub kind          ($self) { return 'reseed' }
+sub steps         ($self) { return qw(lock keep copy attach) }
+sub can_be_undone ($self) { return 1 }
+sub moves_primary ($self) { return 0 }
+sub target        ($self) { return $self->server($self->record->{server}) }
+
+async sub plan ($self) {
+    my ($id, $cluster) = ($self->record->{server}, $self->cluster);
+    await $cluster->start_nodes;
+    my $snapshot = $self->{snapshot} = await $cluster->snapshot(patience => 3);
+    my ($primary, $why) = find_primary($snapshot);
+    my $row = $self->{row} = row_of($snapshot, $id);
+    fail(refused => 'there is no writable primary' . ($why ? ": $why" : '')) if !$primary || !is_up($primary) || $primary->{read_only};
+    fail(refused => "$id is the primary")                                    if $primary == $row;
+    fail(refused => "$id has replicas of its own; move them first")          if grep { $_ != $primary } followers($snapshot, $id);
+
+    my $mark = $snapshot->{memory}{deposed}{$id} // {};
+    $self->{facts} = $mark->{reseeding} // (is_up($row) ? { $row->%{qw(id datadir pid_file flavor release)} } : fail(refused => "$id cannot be reached: $row->{error}. Start it"));
+    my $donor = $self->{donor} = (first { $_ != $row && _can_donate($snapshot, $_, $primary, $self->{facts}) } followers($snapshot, $primary->{id}))
+        // fail(refused => 'no replica can be copied: it must run the same version, and replicate with no delay, filter, error or errant transaction');
+
+    my $class = $donor->{flavor} eq 'mariadb' ? 'Regent::Copy::Backup' : 'Regent::Copy::Clone';
+    $self->{copy} = $class->new(cluster => $cluster, donor => $donor->{id}, target => $id, check => sub { $self->check_cancelled });
+    my @obstacles = await $self->{copy}->obstacles($donor, $self->{facts});
+    push @obstacles, "$id cannot be reached over SSH" if !@obstacles && !$cluster->node($id)->is_ready;
+    return {
+        server => $id, primary => $primary->{id}, donor => $donor->{id}, refusals => [map { { code => 'cannot_copy', text => $_ } } @obstacles],
+        actions => [
+            $mark->{reseeding} ? () : "save the transactions that $id wrote itself in " . $cluster->config->state_directory,
+            "DESTROY all data in $self->{facts}{datadir} on $id", "copy $donor->{id} with " . $self->{copy}->method, "attach it to $primary->{id}",
+        ],
+    };
+}
+
+sub _can_donate ($snapshot, $row, $primary, $target) {
+    my $channel = $row->{channel};
+    return "@$channel{qw(receiver applier)}" eq 'running running' && !$channel->{delay} && !$channel->{filters} && !$row->{other_channels}->@*
+        && $row->{flavor} eq $target->{flavor} && int($row->{release} / 100) == int($target->{release} / 100) && errant_transactions($snapshot, $row, $primary)->is_empty;
+}
+
+async sub step_lock ($self) {
+    my ($record, $plan) = ($self->record, await $self->plan);
+    $self->refuse_if($plan->{refusals});
+    @$record{qw(primary donor channel)} = (@$plan{qw(primary donor)}, $self->{donor}{channel});
+    $self->{password} = await replication_password($self->cluster, $self->{snapshot}, $record->{primary});
+    await $self->take_locks($record->{donor}, is_up($self->{row}) ? $record->{server} : ());
+    return;
+}
+
+# Nothing is destroyed unless this has worked.
+async sub step_keep ($self) {
+    my ($record, $row, $cluster) = ($self->record, $self->{row}, $self->cluster);
+    my $mark = $self->memory->data->{deposed}{ $row->{id} } // {};
+    return if $mark->{reseeding} || !$row->{log_bin};
+    await $self->target->demote;
+
+    my $promotion = $mark->{operation} && await $cluster->store->get("history-$mark->{operation}");
+    my $sizes     = await $self->target->binlog_sizes;
+    my ($oldest)  = sort { file_number($a) <=> file_number($b) } keys %$sizes;
+    my $end       = $promotion && $promotion->{primary} eq $row->{id} && $promotion->{end};
+    my $from      = $end && ($sizes->{ $end->{file} } // 0) >= $end->{pos} ? $end : position($oldest, 4);
+    my $path      = $cluster->config->state_directory . "/$record->{id}-own.binlog";
+    my $extract   = await $cluster->node($row->{id})->save_extract($path, directories => [$row->{binlog_dir}], from => $from, only_from => $row->{server_id});
+    fail(refused => "its transactions could not be saved, so nothing was destroyed: $extract->{problem}") if $extract->{problem};
+    $record->{kept} = $extract->{transactions} ? $path : undef;
+    return $extract->{transactions} ? "$extract->{transactions} transactions of its own are saved in $path" : 'it has no transactions of its own';
+}
+
+# Without GTIDs, the donor's applier stands still during the copy, so that the copy has a known position.
+async sub step_copy ($self) {
+    my ($record, $memory, $donor) = ($self->record, $self->memory, $self->server($self->record->{donor}));
+    $memory->mark(deposed => $record->{server}, { operation => $record->{id}, reseeding => $self->{facts} });
+    await $memory->save;
+    await $self->save;
+    await $self->target->stop_replication($self->{row}{channel}) if $self->{row}{channel};
+    if (!$record->{channel}{by_gtid}) {
+        await $donor->stop_applier($record->{channel});
+        $record->{position} = (await $donor->channel($record->{channel}{name}))->{executed};
+    }
+    await $self->{copy}->copy($self->{donor}, $self->{facts});
+    await $self->_release_donor;
+    return "$record->{donor} is copied";
+}
+
+async sub step_attach ($self) {
+    my ($record, $target, $cluster) = ($self->record, $self->target, $self->cluster);
+    $target->disconnect;
+    my $is_back = async sub { $self->check_cancelled; !(await failure_of($cluster->lock->log_in($target))) && $target->is_locked };
+    await poll($self->{copy}->SERVICE_SECONDS, $is_back) or fail(timeout => "$record->{server} did not start");
+    my $row = await $target->observe;
+    fail(failed => "the copy into $record->{server} did not complete") if $row->{flavor} eq 'mysql' && !await $target->has_been_cloned;
+    await $target->set_number(read_only => 1);
+
+    # It has inherited the donor's channel, without the relay logs.
+    for my $channel ($row->{channels}->@*) {
+        await $target->stop_replication($channel);
+        await $target->forget_source($channel);
+    }
+    await $target->reset_binlog if $row->{flavor} eq 'mariadb' && $row->{log_bin};
+    await $target->set_semisync({ enabled => 0 });
+    my $replica = Regent::Replica->new(cluster => $cluster, id => $record->{server}, saved => Regent::Replica::modelled_on($record->{channel}));
+    await $replica->attach($self->server($record->{primary})->config, password => $self->{password}, by_gtid => $record->{channel}{by_gtid}, position => $record->{position});
+    $self->memory->mark($_ => $record->{server}, undef) for qw(deposed behind);
+    return "$record->{server} follows $record->{primary}";
+}
+
+async sub step_take_over ($self) { return fail(cancelled => 'the manager stopped during the reseed') }
+
+async sub undo ($self, $error) {
+    my ($record, $cluster) = ($self->record, $self->cluster);
+    await settle_all($self->target->abort_clone, map { $cluster->node($_)->call('programs_end') } @$record{qw(server donor)});
+    await $self->_release_donor;
+    $self->note("$record->{server} may hold no usable data. Run 'regent rejoin $record->{server} --reseed' again");
+    return 'undone';
+}
+
+async sub _release_donor ($self) {
+    my ($record, $donor) = ($self->record, $self->server($self->record->{donor}));
+    await $self->cluster->lock->log_in($donor);
+    my $channel = await $donor->channel($record->{channel}{name});
+    return $channel->{applier} eq 'stopped' && await $donor->start_thread($channel, 'SQL_THREAD');
+}
+
+1;
