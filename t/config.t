@@ -3,7 +3,7 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 
-use Path::Tiny 'tempdir';
+use Path::Tiny qw(path tempdir);
 use Test::More;
 use Regent::Config;
 use Regent::Dialect;
@@ -128,6 +128,10 @@ subtest 'versions as servers report them' => sub {
         for sort keys %expected;
 };
 
-ok(Regent::Config->load($_, global => '/dev/null'), "$_ loads") for glob 'samples/minimal.cnf';
+ok(Regent::Config->load($_, global => '/dev/null'), "$_ loads") for 'samples/minimal.cnf';
+ok(load(path('samples/production.cnf')->slurp_raw =~ s{/etc/regent/\w+\.password}{/dev/null}gr), 'samples/production.cnf loads');
+
+my $manual = path('docs/configuration.md')->slurp_raw;
+is_deeply [grep { $manual !~ /`\Q$_\E`/ } sort map {s/_file\z//r} grep { $_ ne 'master_pid_file' } Regent::Config::Parameters::parameter_names()], [], 'every parameter is documented';
 
 done_testing;

@@ -34,7 +34,7 @@ sub script ($is_mha, $gtid) {
             servers => [map { my $status = $_->replication; $plain->(join ' ', $_->name, $_->is_writable ? 'writable' : 'read-only', $status ? @$status{qw(Master_Port Slave_SQL_Running)} : ()) } @live],
         };
         $seen = @calls;
-        note $process->output if $ENV{VERBOSE};
+        note "== $what: $exit\n", $process->output if $ENV{VERBOSE};
     };
     my $await_ping = sub ($manager) {
         $manager->await_output(qr/Ping\(SELECT\) succeeded/);
@@ -78,7 +78,7 @@ sub script ($is_mha, $gtid) {
     $note->('second failover too soon', $start->('masterha_master_switch', $dead->($three), '--interactive=0'));
     $note->('declined failover', $start->('masterha_master_switch', $dead->($three), '--ignore_last_failover', { input => "no\n" }));
     $note->('manual failover',   $start->('masterha_master_switch', $dead->($three), '--ignore_last_failover', { input => "yes\nyes\n" }));
-    is_intact($box, primaries => [$one], replicas => [$four], rows => 10);
+    push @steps, [map { $_->value('SELECT COUNT(*) FROM app.writes') } $one, $four];
 
     $four->crash;
     $note->('start with a dead replica', $start->('masterha_manager'));
@@ -88,7 +88,7 @@ sub script ($is_mha, $gtid) {
 for my $gtid (grep { ($ENV{GTID} // $_) == $_ } 0, 1) {
     subtest $gtid ? 'GTID' : 'file/position' => sub {
         my ($mha, $regent) = map { [script($_, $gtid)] } 1, 0;
-        is_deeply $regent->[$_], $mha->[$_], ref $mha->[$_] eq 'HASH' ? $mha->[$_]{what} : 'the edited config' or diag explain $regent->[$_], $mha->[$_] for 0 .. $#$mha;
+        is_deeply $regent->[$_], $mha->[$_], ref $mha->[$_] eq 'HASH' ? $mha->[$_]{what} : 'config and data' or diag explain $regent->[$_], $mha->[$_] for 0 .. $#$mha;
     };
 }
 

@@ -217,9 +217,13 @@ sub _replica ($survey, $row, $primary) {
             $row, 'it has the vip, but is not the primary', 'Remove the address from this host.'
             )
         : (),
-        $row->{semisync}{enabled}
-            && $row->{log_updates}
-            && never_falls_back($row->{semisync})
+        $row->{lacks_account}
+        ? _finding(error => 'no_repl_account', $row, "$row->{lacks_account} lacks REPLICATION SLAVE here, so nobody could follow it", 'Create the account here too.') : (),
+        $row->{flavor} eq 'mysql' && $row->{release} >= 80_000 && !(grep { $channel->{options}{$_} } qw(SSL GET_PUBLIC_KEY PUBLIC_KEY_PATH))
+        ? _finding(note => 'cold_login', $row, 'with caching_sha2_password, it could not log in to a new primary', 'If that plugin is used, set SOURCE_SSL=1 or GET_SOURCE_PUBLIC_KEY=1.') : (),
+        source_of($row) ne $primary->{id} && !$channel->{by_gtid}
+        ? _finding(warning => 'second_tier_by_position', $row, 'without GTIDs it cannot be moved if ' . source_of($row) . ' dies', 'Let it replicate by GTID.') : (),
+        $row->{semisync}{enabled} && $row->{log_updates} && never_falls_back($row->{semisync})
             && !$row->{semisync}{clients}
         ? _finding(
             error => 'replica_waits_for_acks',

@@ -183,11 +183,9 @@ sub write_config ($self, %settings) {
 # Starts a program from bin/. A last argument that is a hash holds options for Regent::Test::Process.
 sub command ($self, @command) {
     my %options = ref $command[-1] eq 'HASH' ? (pop @command)->%* : ();
-    return Regent::Test::Process->start(
-        $self->directory, \@command,
-        prefix => $self->lab && $self->lab->manager->prefix,
-        %options
-    );
+    my $process = Regent::Test::Process->start($self->directory, \@command, prefix => $self->lab && $self->lab->manager->prefix, %options);
+    $self->{commands} = [$process, grep { $_->is_running } ($self->{commands} // [])->@*];
+    return $process;
 }
 
 sub start_regent ($self, $verb, @arguments) {
@@ -197,7 +195,7 @@ sub regent ($self, @arguments) { return $self->start_regent(@arguments)->finish 
 
 # Returns once the monitor watches a primary and knows what it can know of the hosts.
 sub monitor ($self, %options) {
-    my $monitor = $self->start_regent('monitor', \%options)->await_output(qr/watching/);
+    my $monitor = $self->start_regent('monitor', ($options{flags} // [])->@*, \%options)->await_output(qr/watching/);
     $self->await_memory;
     return $monitor;
 }
@@ -308,6 +306,7 @@ sub DEMOLISH ($self, @) { return $self->stop }
 sub stop ($self) {
     return if $$ != ($self->{owner} // 0);
     local ($?, $@) = ($?, $@);
+    $_ && $_->slay for (delete $self->{commands} // [])->@*;
     for my $database ((delete $self->{databases} // [])->@*) {
         $database->crash;
         $database->host->stop_sshd;
