@@ -77,7 +77,7 @@ sub script ($is_mha, $gtid) {
     $three->crash;
     $note->('second failover too soon', $start->('masterha_master_switch', $dead->($three), '--interactive=0'));
     $note->('declined failover', $start->('masterha_master_switch', $dead->($three), '--ignore_last_failover', { input => "no\n" }));
-    $note->('manual failover',   $start->('masterha_master_switch', $dead->($three), '--ignore_last_failover', { input => "yes\nyes\n" }));
+    $note->('manual failover',   $start->('masterha_master_switch', $dead->($three), '--ignore_last_failover', '--interactive=0'));
     push @steps, [map { $_->value('SELECT COUNT(*) FROM app.writes') } $one, $four];
 
     $four->crash;

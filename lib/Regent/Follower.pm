@@ -12,6 +12,7 @@ use Regent::Async 'now';
 use Regent::Decide::Failover 'holders_of_more';
 use Regent::Error 'fail';
 use Regent::Feed 'feed';
+use Regent::Replica;
 use Regent::Position::File qw(position_text reaches);
 
 our @EXPORT_OK = qw(follow points_at);
@@ -29,7 +30,9 @@ async sub follow ($replica, $rescue, %limit) {
     fail(applier => "its applier stopped with error $error->{code}: $error->{text}")
         if $error && !$limit{retry_applier};
 
+    my $must_drain = Regent::Replica::is_stuck_on_fragments($row) && $replica->held && ((await $replica->goal) // {})->{fragment};
     if ($by_gtid && $record->{winner_logs_updates}) {
+        await $replica->drain(await($replica->goal), %limit) if $must_drain && !$channel->{delay};
         await $server->stop_replication($channel);
         _refuse_if_ahead(await(_look($replica)), $record);
     }

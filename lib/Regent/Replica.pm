@@ -10,6 +10,7 @@ use Future::AsyncAwait;
 
 use Regent::Async qw(background delay failure_of now poll);
 use Regent::Error qw(error_text fail);
+use Regent::Feed 'roll_back_fragment';
 use Regent::Position 'gtids';
 use Regent::Position::File qw(compare_positions position_text reaches);
 use Regent::Snapshot 'FEED_USER';
@@ -26,6 +27,8 @@ sub modelled_on ($channel) {
     delete @options{qw(BIND DELAY)};
     return { %$channel, options => \%options };
 }
+
+sub is_stuck_on_fragments ($row) { return $row->{flavor} eq 'mysql' && $row->{release} < 80_000 && $row->{workers} }
 
 sub server  ($self) { return $self->cluster->server($self->id) }
 sub node    ($self) { return $self->cluster->node($self->id) }
@@ -79,6 +82,7 @@ async sub drain ($self, $goal, %limit) {
     until ($channel && (!$goal || reaches($channel->{executed}, $goal->{whole}))) {
         $channel = await $self->_await_applier($goal, $is_exact++, %limit);
         last if $channel->{applier} eq 'stopped' && $channel->{receiver} eq 'stopped';
+        await roll_back_fragment($self, $channel, $goal) if $goal && $goal->{format} && $goal->{fragment} && is_stuck_on_fragments($self->row);
         await $self->server->stop_replication($channel);
         $channel = await $self->channel;
     }

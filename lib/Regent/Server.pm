@@ -85,11 +85,14 @@ async sub point_at ($self, $channel, %source) {
         map { $_ => $source{options}{$_} } sort keys $source{options}->%*,
     );
     my $error =
-        await failure_of($self->_change_source($self->dialect->change_sql($channel, $source{by_gtid}, @settings)));
+        await failure_of($self->_change_source($self->dialect->change_sql($channel, $source{by_gtid} // '', @settings)));
     $error->{message} =~ s/\Q$source{password}\E/xxx/g if ref $error && length $source{password};
     die $error                                         if $error;
     return;
 }
+
+# MySQL only: with the applier running, this keeps the relay log.
+sub point_receiver_at ($self, $channel, @settings) { return $self->change($self->dialect->change_sql($channel, undef, @settings)) }
 
 sub forget_source ($self, $channel) { return $self->change($self->dialect->forget_sql($channel)) }
 

@@ -63,8 +63,10 @@ subtest 'a parallel applier that was killed with gaps' => sub {
     my $brake   = $winner->sql('SET GLOBAL super_read_only = 0')->session;
     $brake->do($_) for 'SET sql_log_bin = 0', 'BEGIN', 'INSERT INTO app.writes VALUES (0, NULL)';
     insert_rows($primary->sql('INSERT INTO app.writes VALUES (0, NULL)'), 20);
-    wait_until 'later transactions have overtaken the first', sub { $winner->value('SELECT COUNT(*) FROM app.writes') };
-    $winner->dbh->do("KILL $_") for $winner->column(q{SELECT processlist_id FROM performance_schema.threads WHERE name LIKE '%replica_worker'});
+    wait_until 'later transactions have overtaken the first', sub {
+        $winner->value('SELECT COUNT(*) FROM app.writes') && $winner->value(q{SELECT COUNT(*) FROM information_schema.innodb_trx WHERE trx_state = 'LOCK WAIT'});
+    };
+    $winner->dbh->do('KILL ' . $winner->value(q{SELECT trx_mysql_thread_id FROM information_schema.innodb_trx WHERE trx_state = 'LOCK WAIT'}));
     wait_until 'the applier has stopped', sub { $winner->replication->{Slave_SQL_Running} eq 'No' };
     $brake->disconnect;
     $primary->crash;

@@ -86,7 +86,7 @@ subtest 'Consul, a webhook, and JSON to syslog' => sub {
     my ($primary, $winner) = $box->databases;
     my $port   = free_port();
     my $consul = spawn([$program, qw(agent -dev -bind=127.0.0.1 -dns-port=-1 -grpc-port=-1 -serf-wan-port=-1), "-http-port=$port", '-server-port=' . free_port(),
-        '-serf-lan-port=' . free_port(), '-hcl=disable_update_check=true', '-hcl=ports{grpc_tls=-1}'], log => $box->directory . '/consul.log');
+        '-serf-lan-port=' . free_port(), '-hcl=disable_update_check=true'], log => $box->directory . '/consul.log');
     my $http    = HTTP::Tiny->new(no_proxy => '127.0.0.1');
     my $key     = "http://127.0.0.1:$port/v1/kv/regent/app/primary";
     my $entry   = sub { decode_json($http->get("$key?raw")->{content}) };

@@ -57,7 +57,7 @@ subtest 'HUP adds and drops clusters, and a bad file harms no other' => sub {
     is watcher_of('three'), $kept, 'the others run on';
     my $status = $fleet->regent('status')->finish;
     is $status->exit_code, 1, 'status --conf-dir exits 1';
-    like $status->stdout, qr/\ACluster.*\nbroken +TROUBLE.*\none +TROUBLE.*cooldown.*\n(?:.* ok .*\n){3}\z/, 'with trouble first';
+    like $status->stdout, qr/\ACluster.*\nbroken +TROUBLE.*\none +TROUBLE.*no replica can be promoted.*\n(?:.* ok .*\n){3}\z/, 'with trouble first';
     ok wait_until('the dropped one has stopped', sub { $service->stderr =~ /two: stopped/ }), 'the dropped one is let go';
 };
 
@@ -87,12 +87,14 @@ subtest 'Prometheus' => sub {
 
 subtest 'the page' => sub {
     my ($primary, $replica) = $boxes[3]->databases;
-    $replica->local_sql('CREATE TABLE app.`<script>x` (id INT)');
-    $primary->sql('CREATE TABLE app.`<script>x` (id INT)');
+    $primary->sql('CREATE TABLE app.names (name VARCHAR(20) PRIMARY KEY)');
+    $boxes[3]->await_replicas($primary, $replica);
+    $replica->local_sql(q{INSERT INTO app.names VALUES ('<script>x')});
+    $primary->sql(q{INSERT INTO app.names VALUES ('<script>x')});
     wait_until 'the error shows', sub { grep { ($_->{servers}[1]{error} // '') =~ /<script>/ } $fleet->statuses };
     my $page = page('%3Cimg%20src%3Dx%20onerror%3Dalert(1)%3E%22%26');
     like $page->at('h2')->text,                  qr/\Q$marked/,        'a name with markup stays text';
-    like $page->at('.tree .tree, .tree ul .card')->all_text, qr/'<script>x'/, 'and so does an SQL error, in the tree';
+    like $page->at('.tree ul .card')->all_text, qr/'<script>x'/, 'and so does an SQL error, in the tree';
     is $page->find('#fleet img, main img, main script')->size, 0, 'no element came of them';
     is_deeply $page->find('[src], link[href]')->map(sub { $_->{src} // $_->{href} })->grep(qr{//})->to_array, [], 'nothing is loaded from outside';
 

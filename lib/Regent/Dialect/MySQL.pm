@@ -55,7 +55,7 @@ sub threads_sql ($self, $verb, $channel, $thread = '') {
 sub forget_sql ($self, $channel) { return ('RESET ' . $self->_replica . ' ALL FOR CHANNEL ?', $channel->{name}) }
 
 sub change_sql ($self, $channel, $by_gtid, @settings) {
-    my ($clauses, @values) = $self->assignments(@settings, AUTO_POSITION => $by_gtid ? 1 : 0);
+    my ($clauses, @values) = $self->assignments(@settings, defined $by_gtid ? (AUTO_POSITION => $by_gtid ? 1 : 0) : ());
     my $verb = $self->_has_new_words ? 'CHANGE REPLICATION SOURCE' : 'CHANGE MASTER';
     return ("$verb TO $clauses FOR CHANNEL ?", @values, $channel->{name});
 }

@@ -56,6 +56,12 @@ sub feed_write ($self, %args) {
     return {};
 }
 
+sub feed_restart ($self, %args) {
+    my $packets = $self->_stream->packets_for_restart($self->{source}{restart_at}, pack 'H*', $args{format});
+    print { $self->{socket} } $packets or fail(unreachable => "the replica hung up: $!");
+    return {};
+}
+
 sub feed_finish ($self, %args) {
     $self->_stream->finish($args{to});
     return { sent_to => $self->_stream->sent_to };

@@ -48,7 +48,7 @@ sub _verbs ($self) {
     };
     return {
         _methods($logs, qw(hold_relay_logs relay_end try_binlog try_relay_logs extract extract_more release)),
-        _methods($feed, qw(feed_listen feed_accept feed_write feed_finish feed_close)),
+        _methods($feed, qw(feed_listen feed_accept feed_write feed_restart feed_finish feed_close)),
         _methods(Regent::Node::Programs->new, qw(program_start program_read program_write program_wait programs_end)),
         stage_datadir => \&Regent::Node::Datadir::stage,
         swap_datadir  => $numbered->(\&Regent::Node::Datadir::swap),

@@ -35,7 +35,7 @@ sub relay_end ($self) {
     my $whole  = $relay->{executed};
     while (my $transaction = $reader->next_transaction) { $whole = $transaction->{end} }
     fail(gap => 'the relay log ends before ' . position_text($relay->{received})) if !reaches($events->position, $relay->{received});
-    return { whole => $whole, fragment => $reader->has_fragment ? 1 : 0 };
+    return { whole => $whole, format => unpack('H*', $events->description // ''), fragment => $reader->has_fragment ? 1 : 0 };
 }
 
 sub try_binlog ($self, %args) {

@@ -14,7 +14,7 @@ use List::Util 'first';
 use Regent::Error 'fail';
 use Regent::Position::File 'position';
 
-use constant { COM_QUERY => 0x03, COM_BINLOG_DUMP => 0x12, LONGEST_REQUEST => 65_536, PATIENCE => 2 };
+use constant { COM_QUERY => 0x03, COM_BINLOG_DUMP => 0x12, COM_BINLOG_DUMP_GTID => 0x1e, LONGEST_REQUEST => 65_536, PATIENCE => 2 };
 
 # LONG_FLAG, CONNECT_WITH_DB, PROTOCOL_41, TRANSACTIONS, SECURE_CONNECTION, PLUGIN_AUTH
 use constant CAPABILITIES => 0x4 | 0x8 | 0x200 | 0x2000 | 0x8000 | 0x80000;
@@ -29,6 +29,7 @@ sub negotiate ($self) {
     $self->_log_in;
     my ($command, $body) = unpack 'C a*', $self->_read;
     while ($command != COM_BINLOG_DUMP) {
+        return $self->{restart_at} if $command == COM_BINLOG_DUMP_GTID && $self->{restart_at};
         $command == COM_QUERY ? $self->_answer($body) : $self->_ok;
         ($command, $body) = unpack 'C a*', $self->_read;
     }

@@ -13,7 +13,7 @@ use experimental 'signatures';
 use List::Util 'min';
 use Regent::Error 'fail';
 use Regent::Node::Binlog::Event qw(HEADER ROTATE FORMAT MARIA_GTID);
-use Regent::Node::Binlog::Event qw(has_checksums rotate_event rotate_target starts_transaction);
+use Regent::Node::Binlog::Event qw(has_checksums neutral_format rotate_event rotate_target starts_transaction);
 use Regent::Position::File      qw(compare_positions position position_text reaches);
 
 use constant LONGEST_PACKET => 0xffffff;
@@ -55,6 +55,13 @@ sub packets_for ($self, $piece) {
     return delete $self->{output};
 }
 
+# What a source sends after it has restarted in mid-transaction, here at $position.
+sub packets_for_restart ($self, $position, $format) {
+    $self->{output} = '';
+    $self->_announce($position, neutral_format($format, $position->{pos}));
+    return delete $self->{output};
+}
+
 sub finish ($self, $expected) {
     fail(corrupt => 'the extract is truncated')
         if $self->{remaining} || length $self->{input} || compare_positions($self->{at}, $expected);
@@ -79,12 +86,16 @@ sub _begin_transaction ($self, $type, $event, $start) {
     $self->{sending}       = !$self->{before_wanted} && !($type == MARIA_GTID && $self->_is_applied($event));
     return if !$self->{sending} || !compare_positions($at, $self->{sent_to});
 
-    # MariaDB's receiver dies on a Rotate that no format description follows.
-    for my $announcement (rotate_event($at, $self->{server_id}, $self->{checksums}), $self->{format}) {
+    return $self->_announce($at, $self->{format});
+}
+
+# MariaDB's receiver dies on a Rotate that no format description follows.
+sub _announce ($self, $position, $format) {
+    for my $announcement (rotate_event($position, $self->{server_id}, $self->{checksums}), $format) {
         $self->_start_payload(length $announcement);
         $self->_put($announcement);
     }
-    $self->{checksums} = has_checksums($self->{format});
+    $self->{checksums} = has_checksums($format);
     return;
 }
 
