@@ -61,7 +61,7 @@ sub variables_sql ($self) {
         server_id server_uuid log_bin log_slave_updates log_replica_updates binlog_format sync_binlog gtid_mode
         innodb_flush_log_at_trx_commit datadir pid_file socket basedir log_bin_basename relay_log_basename
         relay_log_purge slave_parallel_workers replica_parallel_workers slave_parallel_threads event_scheduler
-        binlog_encryption encrypt_binlog wsrep_on group_replication_group_name gtid_strict_mode
+        binlog_encryption encrypt_binlog wsrep_on group_replication_group_name gtid_strict_mode slave_preserve_commit_order replica_preserve_commit_order slave_parallel_type
     );
     return "SHOW GLOBAL VARIABLES WHERE Variable_name IN ($names) OR Variable_name LIKE 'rpl\\_semi\\_sync%'";
 }

@@ -19,7 +19,7 @@ our @EXPORT_OK = qw(feed roll_back_fragment);
 # Resolves to the end of the last transaction that the replica has now received, or undef if it needed none.
 async sub feed ($replica, $channel, $extracts) {
     my @extracts = @$extracts;
-    shift @extracts while @extracts && (!$extracts[0]{last} || reaches($channel->{executed}, $extracts[0]{last}));
+    shift @extracts while @extracts && !$extracts[0]{growing} && (!$extracts[0]{last} || reaches($channel->{executed}, $extracts[0]{last}));
     return undef if !@extracts;    ## no critic (ProhibitExplicitReturnUndef)
 
     my $node = $replica->node;
@@ -81,9 +81,10 @@ async sub _send ($replica, $channel, $extracts) {
     await $server->start_replication($channel);
     await $accepted;
     for my $extract (@$extracts) {
-        await $node->send_extract($extract->{path});
+        await $node->send_extract(@$extract{qw(path growing)});
     }
-    return (await $node->call(feed_finish => to => $extracts->[-1]{to}))->{sent_to};
+    my $final = $extracts->[-1]{growing} ? await $extracts->[-1]{growing} : $extracts->[-1];
+    return (await $node->call(feed_finish => to => $final->{to}))->{sent_to};
 }
 
 async sub _await_receipt ($replica, $sent_to) {

@@ -11,7 +11,7 @@ use File::Temp;
 use IO::Async::Stream;
 use Net::OpenSSH;
 use Text::ParseWords 'shellwords';
-use Regent::Async qw(background loop now poll within);
+use Regent::Async qw(background delay loop now poll within);
 use Regent::Error 'fail';
 use Regent::Json qw(from_json to_json);
 use Regent::Node::Binlog::Event 'MAGIC';
@@ -51,8 +51,10 @@ sub call ($self, $verb, %args) {
     return within(CALL_SECONDS, $reply, 'the helper on ' . $self->config->{id} . " did not answer '$verb'");
 }
 
-# Has the helper extract transactions, and keeps them in a file. Resolves to the extract's summary.
+# Has the helper extract transactions, and keeps them in a file. Resolves to the extract's summary. If it takes
+# more than one piece, `on_growing` is called once the first is in the file.
 async sub save_extract ($self, $path, %what) {
+    my $on_growing = delete $what{on_growing};
     my $reply = await $self->call(extract => %what);
     return $reply->{summary} if $reply->{summary} && !compare_positions($reply->{summary}->@{qw(from to)});
 
@@ -61,6 +63,9 @@ async sub save_extract ($self, $path, %what) {
         my $next = !$reply->{summary} && $self->call(extract_more => id => $reply->{id});
         print {$file} $reply->{payload} // '' or fail(store => "cannot write $path: $!");
         last if !$next;
+        $file->flush;
+        $on_growing->() if $on_growing;
+        undef $on_growing;
         $reply = await $next;
     }
     ($file->flush && (!$reply->{summary}{transactions} || $file->sync) && close $file)
@@ -68,11 +73,15 @@ async sub save_extract ($self, $path, %what) {
     return $reply->{summary};
 }
 
-async sub send_extract ($self, $path) {
+# $growing is a Future, for a file that is still being written.
+async sub send_extract ($self, $path, $growing = undef) {
     open my $file, '<:raw', $path or fail(gap => "cannot read $path: $!");    ## no critic (BriefOpen)
-    seek $file, length MAGIC, 0;
-    while (read $file, my $piece, PIECE) {
-        await $self->call(feed_write => payload => $piece);
+    sysseek $file, length MAGIC, 0;
+    while (1) {
+        my $is_complete = !$growing || $growing->is_ready;
+        my $length      = sysread $file, my $piece, PIECE;
+        last if !$length && $is_complete;
+        await($length ? $self->call(feed_write => payload => $piece) : delay(0.01));
     }
     return;
 }

@@ -15,7 +15,8 @@ use Regent::Error          qw(error_kind error_text fail);
 use Regent::Position::File qw(compare_positions position_text reaches);
 
 # `replicas` are the frozen Regent::Replica objects, whose relay logs may serve.
-use Class::Tiny qw(cluster record), { replicas => sub { [] } };
+# `on_growing` is called, once, with a large extract that is still being written.
+use Class::Tiny qw(cluster record on_growing), { replicas => sub { [] } };
 
 sub restart_at ($self, $position) {
     my $record = $self->record;
@@ -121,8 +122,10 @@ sub directories_in ($config) { return split /\s*,\s*/, $config->{master_binlog_d
 async sub _read ($self, $source, $from, $until) {
     my $record = $self->record;
     my $path   = sprintf '%s/%s-%d.binlog', $self->cluster->config->state_directory, $record->{id}, ++$record->{files};
-    my $extract =
-        eval { await $source->{node}->save_extract($path, $source->{where}->@*, from => $from, until => $until) };
+    my $written = Future->new;
+    my $tell    = sub { (delete $self->{on_growing} // return)->({ path => $path, from => $from, growing => $written }) };
+    my $saving  = $source->{node}->save_extract($path, $source->{where}->@*, from => $from, until => $until, $until ? () : (on_growing => $tell));
+    my $extract = eval { await $saving->on_ready($written) };
     my $error = $@;
     die $error if !$extract && error_kind($error) =~ /\A(?:bug|store)\z/;
 

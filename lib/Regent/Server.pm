@@ -125,6 +125,11 @@ async sub cover_gtids ($self, $errant, $own) {
 
 sub reset_binlog ($self) { return $self->change($self->dialect->reset_binlog_sql) }
 
+async sub flush_logs ($self) {
+    await $self->change('FLUSH LOCAL ENGINE LOGS');
+    return await $self->change('FLUSH LOCAL BINARY LOGS');
+}
+
 sub flush_tables ($self) { return $self->change('FLUSH NO_WRITE_TO_BINLOG TABLES') }
 
 # On MariaDB, a session that began under the seal stays read-only for life, so all later than $spared are ended.

@@ -11,6 +11,7 @@ use POSIX 'strftime';
 use Regent;
 use Regent::Error qw(error_kind error_text fail);
 use Regent::Node::LocalServer;
+use Regent::Node::Prefetch;
 use Regent::Node::Purge;
 use Regent::Node::Save;
 use Regent::Position::File qw(position position_text);
@@ -18,6 +19,7 @@ use Regent::Position::File qw(position position_text);
 my %VERB = (
     'purge-relay-logs' =>
         [\&purge_relay_logs, Regent::Node::LocalServer::FLAGS, qw(workdir=s force disable-relay-log-purge)],
+    'prefetch' => [\&prefetch, Regent::Node::LocalServer::FLAGS, qw(channel=s connections=i seconds=f until-idle)],
     'save-binlogs' => [\&save_binlogs, qw(binlog-dir=s start-file=s start-pos=i output-file=s relay)],
 );
 
@@ -67,6 +69,16 @@ sub purge_relay_logs (%flags) {
     );
     $stamped->('All relay log purging operations succeeded.')
         if !$server->settings->{purges} || $flags{'disable-relay-log-purge'};
+    return 0;
+}
+
+sub prefetch (%flags) {
+    local $0 = 'regent-node prefetch';
+    my $connections = $flags{connections} // 4;
+    fail(usage => '--connections takes 1 to 64') if $connections < 1 || $connections > 64;
+    STDOUT->autoflush(1);
+    Regent::Node::Prefetch->run(server => Regent::Node::LocalServer->new(%flags), channel => $flags{channel}, connections => $connections,
+        seconds => $flags{seconds} // 3, until_idle => $flags{'until-idle'}, say => sub ($text) { say $text });
     return 0;
 }
 

@@ -23,7 +23,9 @@ sub find_program (@directories) {
 
 # $options are lines of a [client] group (host, port, user, password and so on), and `include`, an option file to
 # read first. The statement starts at once.
-sub new ($class, $program, $options, $sql) {
+sub new ($class, $program, $options, $sql) { return $class->spawn($program, $options, undef, "--execute=$sql") }
+
+sub spawn ($class, $program, $options, $input, @flags) {
     pipe my $account_out, my $account_in or fail(refused => "pipe: $!");
     pipe my $output,      my $client_out or fail(refused => "pipe: $!");
     my %options = %$options;
@@ -35,10 +37,10 @@ sub new ($class, $program, $options, $sql) {
     my $pid = fork // fail(refused => "fork: $!");
     if (!$pid) {
         fcntl $account_out, F_SETFD, 0;
-        open STDIN,  '<',  File::Spec->devnull or _exit(127);
+        ($input ? open STDIN, '<&', $input : open STDIN, '<', File::Spec->devnull) or _exit(127);
         open STDOUT, '>&', $client_out         or _exit(127);
         open STDERR, '>&', $client_out         or _exit(127);
-        exec $program, '--defaults-file=/dev/fd/' . fileno $account_out, '--batch', '--force', "--execute=$sql"
+        exec $program, '--defaults-file=/dev/fd/' . fileno $account_out, '--batch', '--force', @flags
             or _exit(127);
     }
     return bless { pid => $pid, output => $output, text => '' }, $class;
@@ -52,10 +54,13 @@ sub rows_by ($self, $deadline) {
     }
     kill KILL => $self->{pid} if !$ended;
     waitpid $self->{pid}, 0;
-    return if $? || $self->{text} =~ /^ERROR \d+/m;
+    return $? || $self->{text} =~ /^ERROR \d+/m ? () : parse_rows($self->{text});
+}
+
+sub parse_rows ($text) {
 
     my ($names, @rows) = map { [map { s/\\(.)/$UNESCAPED{$1} \/\/ $1/ger } split /\t/, $_, -1] }
-        grep { !/\A(?:\S+: )?(?:\[?warning|deprecated)/i } split /\n/, $self->{text};
+        grep { !/\A(?:\S+: )?(?:\[?warning|deprecated)/i } split /\n/, $text;
     return [map { my %row; @row{@$names} = @$_; \%row } @rows];
 }
 

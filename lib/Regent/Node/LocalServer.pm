@@ -9,6 +9,7 @@ use experimental 'signatures';
 use File::Basename 'dirname';
 use Regent::Error 'fail';
 use Regent::Node::Client;
+use Regent::Node::Session;
 use Regent::Node::System 'slurp';
 use Regent::Position::File 'position';
 
@@ -26,9 +27,14 @@ sub new ($class, %flags) {
         $class;
 }
 
-sub start ($self, $sql) { return Regent::Node::Client->new(@$self{qw(program options)}, $sql) }
+sub open_session ($self) { return Regent::Node::Session->new(@$self{qw(program options)}) }
 
-sub rows ($self, $sql, $seconds = 30) { return $self->start($sql)->rows($seconds)->@* }
+# From now on, all statements go over one read-only session.
+sub keep_session ($self) { return $self->{session} = $self->open_session }
+
+sub rows ($self, $sql, $seconds = 30) {
+    return ($self->{session} ? $self->{session}->rows($sql) : Regent::Node::Client->new(@$self{qw(program options)}, $sql)->rows($seconds))->@*;
+}
 
 sub settings ($self) {
     return $self->{settings} //= ($self->rows(

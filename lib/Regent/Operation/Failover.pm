@@ -20,7 +20,7 @@ use Regent::Error qw(error_kind error_text fail);
 use Regent::Examination;
 use Regent::Feed 'feed';
 use Regent::Fence;
-use Regent::Position 'gtids';
+use Regent::Haste;
 use Regent::Position::File qw(position_text reaches);
 
 # `snapshot` starts as the one on which the diagnosis was made.
@@ -34,6 +34,8 @@ sub kind  ($self) { return 'failover' }
 sub steps ($self) { return qw(lock freeze decide fence collect power_off catch_up confirm promote open repoint events) }
 
 sub can_be_undone ($self) { return !$self->record->{position} }
+
+sub haste ($self) { return Regent::Haste->new(operation => $self) }
 
 sub fence ($self) { return $self->{fence} //= Regent::Fence->new(cluster => $self->cluster, record => $self->record) }
 
@@ -124,7 +126,11 @@ async sub step_collect ($self) {
 
     $rescue->restart_at($from)
         if !$record->{base} || !reaches($record->{collected}, $from) || await failure_of($rescue->extracts_from($from));
+    
+    # With a large difference, the applier starts on it while the rest is still being read.
+    $rescue->on_growing(!$record->{extracts}->@* && reaches($from, $record->{base}) && sub { $self->{early_feed} = background($self->_apply($winner, [@_])) } || undef);
     await $rescue->extend;
+    $rescue->on_growing(undef);
     $self->log->warning($_) for $rescue->problems;
 
     # The rules against losing data were waived on the strength of this binlog.
@@ -161,6 +167,7 @@ async sub step_catch_up ($self) {
     my $record = $self->record;
     my $winner = $self->replica($record->{winner});
     $record->{missing} = [];
+    await $self->_settle_early_feed;
     await $self->_apply_logs($winner) if !$record->{peer};
 
     my @ahead = await $self->_holders_of_more;
@@ -174,6 +181,7 @@ async sub step_catch_up ($self) {
         fail(gap => $text) if !$record->{lossy} && !$self->_is_expendable($row);
         push $record->{missing}->@*, $text;
     }
+    await $self->haste->put_back($record->{winner});
     return "$record->{winner} has applied everything up to " . position_text($record->{end});
 }
 
@@ -253,6 +261,7 @@ async sub step_take_over ($self) {
     }
     await $self->_leave_peer;
     await $self->step_freeze;
+    
     return ('the winner had not been opened', 'decide');
 }
 
@@ -267,6 +276,7 @@ async sub recover ($self, $error) {
     push $record->{short}->@*, $record->{winner} if $kind ne 'applier';
     $self->log->warning("$record->{winner}: $reason");
     await failure_of($self->_leave_peer);
+    await $self->_end_haste;
     await $self->_look;
     return 'decide';
 }
@@ -278,6 +288,7 @@ async sub undo ($self, $error) {
         return 'failed';
     }
     await $self->_confirm_lock;
+    await $self->_end_haste;
     await $self->put_replicas_back(source_alive => $record->{host}{answers});
     $self->memory->set(closed => { operation => $record->{id}, semisync => $record->{wanted_semisync} })
         if $record->{withdrawing};
@@ -289,6 +300,7 @@ async sub undo ($self, $error) {
 
 async sub step_repoint ($self) {
     my $record = $self->record;
+    await $self->_end_haste;
     $self->note("$record->{primary} is not fenced: if it is alive, clients that reach it can still write there")
         if !$record->{fences}->@*;
     $record->{verdict} = verdict($record);
@@ -343,13 +355,45 @@ sub _majority_is_frozen ($self) {
 }
 
 sub _patience ($self) {
-    return (check => sub { $self->check_cancelled }, patience => $self->winner->config->{catch_up_timeout});
+    return (check => sub { $self->check_cancelled; fail(cancelled => 'the failover has moved on') if $self->{is_giving_up} }, patience => $self->winner->config->{catch_up_timeout});
+}
+
+async sub _drain ($self, $winner) {
+    my ($executed, $received) = $winner->row->{channel}->@{qw(executed received)};
+    my $backlog = !$executed ? 0 : $received->{pos} - ($executed->{file} eq $received->{file} ? $executed->{pos} : 0);
+    await $self->haste->relax_durability($winner->row) if $backlog > Regent::Haste::LARGE_BACKLOG;
+    return await $winner->drain(await($winner->goal), $self->_patience);
+}
+
+async sub _apply ($self, $winner, $extracts) {
+    my $channel = await $self->_drain($winner);
+    await $self->haste->relax_durability($winner->row);
+    await $self->haste->add_workers($winner->row);
+    my $fed = await feed($winner, $channel, $extracts);
+    return $fed && await $winner->drain({ whole => $fed }, $self->_patience);
+}
+
+# If it failed, the winner goes on from wherever it got to.
+async sub _settle_early_feed ($self) {
+    my $error = await failure_of(delete $self->{early_feed} // return);
+    return $error && $self->log->warning('the early feed ended: ' . error_text($error));
+}
+
+async sub _end_haste ($self) {
+    $self->{is_giving_up} = 1;
+    await $self->_settle_early_feed;
+    $self->{is_giving_up} = 0;
+    for my $id (sort keys(($self->record->{hastened} // {})->%*)) {
+        my $error = await failure_of($self->haste->put_back($id));
+        $self->note("unless it has restarted, $id still has sync_binlog=0 and innodb_flush_log_at_trx_commit=2: " . error_text($error)) if $error;
+    }
+    return;
 }
 
 async sub _apply_logs ($self, $winner) {
     my $record  = $self->record;
-    my $channel = await $winner->drain(await($winner->goal), $self->_patience);
-    return                                if !$channel->{executed};
+    my $channel = await $self->_drain($winner);
+    return if !$channel->{executed};
     $record->{end} = $channel->{executed} if reaches($channel->{executed}, $record->{end});
 
     my $fed = eval { await feed($winner, $channel, await $self->rescue->extracts_from($channel->{executed})) };

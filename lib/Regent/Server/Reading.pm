@@ -234,6 +234,7 @@ async sub read_settings ($self) {
         flush_at_commit => 0 + $value{innodb_flush_log_at_trx_commit},
         log_bin         => $on->('log_bin'),
         strict_gtids    => $on->('gtid_strict_mode'),
+        keeps_commit_order => $self->dialect->flavor eq 'mariadb' || $on->('slave_preserve_commit_order') && ($value{slave_parallel_type} // '') ne 'DATABASE' ? 1 : 0,
         log_updates     => $on->('log_slave_updates'),
         relay_log_purge => $on->('relay_log_purge'),
         event_scheduler => $on->('event_scheduler'),

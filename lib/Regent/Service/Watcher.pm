@@ -26,7 +26,7 @@ use Class::Tiny qw(cluster election primary doubt stopping),
     };
 
 # The silence of a primary counts from when its answer was due, so the pulse is short.
-use constant { PULSE_SECONDS => 0.25, LATE_SECONDS => 0.25, RETRY_SECONDS => 10 };
+use constant { PULSE_SECONDS => 0.2, LATE_SECONDS => 0.25, RETRY_SECONDS => 10 };
 
 sub setting ($self, $name) { return $self->cluster->config->get($name) }
 

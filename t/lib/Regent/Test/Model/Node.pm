@@ -90,7 +90,7 @@ sub save_extract ($self, $path, %what) {
     });
 }
 
-sub send_extract ($self, $path) {
+sub send_extract ($self, $path, $) {
     return $self->_ask(sub {
         my ($file, $channel) = ($self->{world}{files}{ $self->{actor}{home} . $path }, $self->{host}{channel});
         fail(unreachable => 'the replica hung up')            if $self->{host}{state} ne 'up' || !$channel->{on_feed};
