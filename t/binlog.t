@@ -122,13 +122,21 @@ subtest 'no reader passes over the end of a file that it has not seen' => sub {
     $source->rotate->add_transaction;
 
     my $event = \&Regent::Test::Binlog::event;
-    my $head  = "\xfebin" . $event->(15, Regent::Test::Binlog::format_body(), 0, 2) . $event->(4, pack('Q<', $second->{end}{pos}) . 'bin.000001', 0);
-    my $late  = from_relay($source, { 'relay.000001' => $head, 'relay.000002' => $source->relay_files(0)->{'relay.000002'} }, from => $first->{end});
+    my $head =
+          "\xfebin"
+        . $event->(15, Regent::Test::Binlog::format_body(), 0, 2)
+        . $event->(4, pack('Q<', $second->{end}{pos}) . 'bin.000001', 0);
+    my $late = from_relay(
+        $source,
+        { 'relay.000001' => $head, 'relay.000002' => $source->relay_files(0)->{'relay.000002'} },
+        from => $first->{end}
+    );
     like $late->{problem}, qr/does not continue from/, 'a relay log that began after the last transaction of a binlog';
 
     my %files = $source->files->%*;
     substr($files{'bin.000001'}, $first->{end}{pos}) = '';
-    my $short = from_binlog($source, \%files, from => $first->{end}, known_sizes => { 'bin.000001' => $second->{end}{pos} });
+    my $short =
+        from_binlog($source, \%files, from => $first->{end}, known_sizes => { 'bin.000001' => $second->{end}{pos} });
     like $short->{problem}, qr/but once reached/, 'a binlog that a reboot cut between two transactions';
 };
 

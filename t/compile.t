@@ -19,7 +19,7 @@ path($_)->visit(
 ) for grep { -d } qw(bench bin lib samples t tools xt);
 
 sub perl_says (@arguments) {
-    my $pid    = open3(my $input, my $output, undef, $^X, '-Ilib', '-It/lib', @arguments);
+    my $pid = open3(my $input, my $output, undef, $^X, '-Ilib', '-It/lib', @arguments);
     close $input;
     my $result = do { local $/ = undef; readline $output };
     waitpid $pid, 0;

@@ -129,9 +129,15 @@ subtest 'versions as servers report them' => sub {
 };
 
 ok(Regent::Config->load($_, global => '/dev/null'), "$_ loads") for 'samples/minimal.cnf';
-ok(load(path('samples/production.cnf')->slurp_raw =~ s{/etc/regent/\w+\.password}{/dev/null}gr), 'samples/production.cnf loads');
+ok(load(path('samples/production.cnf')->slurp_raw =~ s{/etc/regent/\w+\.password}{/dev/null}gr),
+    'samples/production.cnf loads');
 
 my $manual = path('docs/configuration.md')->slurp_raw;
-is_deeply [grep { $manual !~ /`\Q$_\E`/ } sort map {s/_file\z//r} grep { $_ ne 'master_pid_file' } Regent::Config::Parameters::parameter_names()], [], 'every parameter is documented';
+is_deeply [
+    grep { $manual !~ /`\Q$_\E`/ }
+    sort map { s/_file\z//r } grep { $_ ne 'master_pid_file' } Regent::Config::Parameters::parameter_names()
+    ],
+    [],
+    'every parameter is documented';
 
 done_testing;

@@ -11,10 +11,12 @@ use Test::More;
 use Regent::Test::Fleet;
 
 my $fleet = Regent::Test::Fleet->new;
-$fleet->add(sprintf('cluster%02d', $_), options => { innodb_log_file_size => '4M', innodb_buffer_pool_size => '8M' }) for 1 .. 50;
+$fleet->add(sprintf('cluster%02d', $_), options => { innodb_log_file_size => '4M', innodb_buffer_pool_size => '8M' })
+    for 1 .. 50;
 $fleet->start;
 my @records = $fleet->lose_a_rack(10);
-note sprintf 'the slowest opened its primary %.2f s after the crash was seen', max map { $_->{detected_in} + $_->{opened_after} } @records;
+note sprintf 'the slowest opened its primary %.2f s after the crash was seen',
+    max map { $_->{detected_in} + $_->{opened_after} } @records;
 $fleet->service->stop;
 
 done_testing;

@@ -18,17 +18,26 @@ my @boxes   = map { $fleet->add("cluster$_", size => 3, gtid => $_ % 2, settings
 my $service = $fleet->start;
 
 my @FAULTS = (
-    sub ($box, $primary, $) { my $known = $box->history('failover'); $primary->crash; $box->await_operation(failover => $known + 1); $primary->start },
+    sub ($box, $primary, $) {
+        my $known = $box->history('failover');
+        $primary->crash;
+        $box->await_operation(failover => $known + 1);
+        $primary->start;
+    },
     sub ($box, $, $replica) { $replica->crash; $replica->start },
-    sub ($box, @)           { $box->regent('switch', '--yes') },
+    sub ($box, @) { $box->regent('switch', '--yes') },
     sub ($box, $primary, $) { $primary->host->stop_sshd; $primary->host->start_sshd },
-    sub ($box, $primary, $) { $primary->dbh->do("KILL $_") for $primary->column(q{SELECT id FROM information_schema.processlist WHERE user = 'regent'}) },
+    sub ($box, $primary, $) {
+        $primary->dbh->do("KILL $_")
+            for $primary->column(q{SELECT id FROM information_schema.processlist WHERE user = 'regent'});
+    },
 );
 
 sub await_rest ($box) {
     my $is_whole = sub {
         my ($status) = grep { $_->{cluster} eq $box->name } $fleet->statuses;
-        $status->{ok} && !$status->{trouble} && 3 == grep { descendants($_->host->sshd_pid) } $box->databases and $box->database($status->{primary});
+        $status->{ok} && !$status->{trouble} && 3 == grep { descendants($_->host->sshd_pid) } $box->databases
+            and $box->database($status->{primary});
     };
     return wait_until 'the cluster is whole', $is_whole, 120;
 }
@@ -41,7 +50,11 @@ sub footprint () {
         my %now  = (
             processes   => scalar @pids,
             descriptors => scalar(map { glob "/proc/$_/fd/*" } @pids),
-            kilobytes   => sum0(map { (eval { path("/proc/$_/status")->slurp } // '') =~ /RssAnon:\s+(\d+)/ } @pids),
+            kilobytes   => sum0(
+                map {
+                    (eval { path("/proc/$_/status")->slurp } // '') =~ /RssAnon:\s+(\d+)/
+                } @pids
+            ),
         );
         $least{$_} = $now{$_} for grep { $now{$_} < ($least{$_} // 1e12) } keys %now;
         $fleet->http(GET => '/metrics');
@@ -61,17 +74,23 @@ while (time < $deadline) {
         await_rest($box);
     }
     push @samples, footprint;
-    note join ' ', $faults, map {"$_=$samples[-1]{$_}"} sort keys $samples[-1]->%*;
+    note join ' ', $faults, map { "$_=$samples[-1]{$_}" } sort keys $samples[-1]->%*;
 }
 
 # The first quarter is warm-up: modules are loaded, and buffers reach their size.
 my @early = @samples[@samples / 4 .. @samples / 2];
 for my $what (qw(processes descriptors kilobytes)) {
-    cmp_ok $samples[-1]{$what}, '<=', ($what eq 'kilobytes' ? 1.02 : 1) * max(map { $_->{$what} } @early), "no growth in $what over $faults faults";
+    cmp_ok $samples[-1]{$what}, '<=', ($what eq 'kilobytes' ? 1.02 : 1) * max(map { $_->{$what} } @early),
+        "no growth in $what over $faults faults";
 }
 for my $box (@boxes) {
     my $primary = await_rest($box);
-    is_intact($box, primaries => [$primary], replicas => [grep { $_ ne $primary } $box->databases], rows => 5 * $faults / @boxes);
+    is_intact(
+        $box,
+        primaries => [$primary],
+        replicas  => [grep { $_ ne $primary } $box->databases],
+        rows      => 5 * $faults / @boxes
+    );
 }
 unlike $service->stop->stderr, qr/unexpected|is not watched| at \S+ line \d/, 'no watcher failed';
 

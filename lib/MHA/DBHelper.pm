@@ -8,12 +8,13 @@ use DBI;
 
 sub new ($class, @) { return bless { dbh => undef, connection_id => undef }, $class }
 
-sub connect ($self, $host, $port, $user, $password, $raise_error = 0, $attempts = 2, @) {    ## no critic (ProhibitManyArgs)
+sub connect ($self, $host, $port, $user, $password, $raise_error = 0, $attempts = 2, @)
+{    ## no critic (ProhibitManyArgs)
     my $source = 'dbi:mysql:host=' . ($host =~ /:/ ? "[$host]" : $host) . ";port=$port;mysql_connect_timeout=4";
     delete $self->{dbh};
     $self->{dbh} ||= DBI->connect($source, $user, $password, { PrintError => 0 }) for 1 .. $attempts || 2;
     die "cannot connect to $host:$port: " . DBI->errstr . "\n" if !$self->{dbh} && $raise_error;
-    return undef                                               if !$self->{dbh};    ## no critic (ProhibitExplicitReturnUndef)
+    return undef if !$self->{dbh};    ## no critic (ProhibitExplicitReturnUndef)
     $self->{dbh}{RaiseError} = $raise_error ? 1 : 0;
     $self->{connection_id} = $self->{dbh}{mysql_thread_id};
     return $self->{dbh};
@@ -37,11 +38,11 @@ sub rename_user ($self, $from, $to, @) { return $self->execute(q{RENAME USER ?@'
 sub get_variable ($self, $sql, @) { return ($self->{dbh}->selectrow_hashref($sql) // {})->{Value} }
 
 sub kill_threads ($self, @threads) {
-    my $dbh    = $self->{dbh};
+    my $dbh      = $self->{dbh};
     my $is_fatal = $dbh->{RaiseError};
     local $dbh->{RaiseError} = 0;
     for my $thread (@threads) {
-        next                     if $dbh->do('KILL ' . int $thread->{Id}) || $dbh->err == 1094;
+        next                    if $dbh->do('KILL ' . int $thread->{Id}) || $dbh->err == 1094;
         die $dbh->errstr . "\n" if $is_fatal;
     }
     return 0;
@@ -49,8 +50,10 @@ sub kill_threads ($self, @threads) {
 
 sub show_master_status ($self, @) {
     my $dbh = $self->{dbh};
-    my $sql = $dbh->{mysql_serverversion} >= 80_200 && $dbh->{mysql_serverinfo} !~ /MariaDB/ ? 'SHOW BINARY LOG STATUS' : 'SHOW MASTER STATUS';
-    return ($dbh->selectrow_hashref($sql) // return)->@{qw(File Position Binlog_Do_DB Binlog_Ignore_DB Executed_Gtid_Set)};
+    my $sql = $dbh->{mysql_serverversion} >= 80_200
+        && $dbh->{mysql_serverinfo} !~ /MariaDB/ ? 'SHOW BINARY LOG STATUS' : 'SHOW MASTER STATUS';
+    return ($dbh->selectrow_hashref($sql) // return)
+        ->@{qw(File Position Binlog_Do_DB Binlog_Ignore_DB Executed_Gtid_Set)};
 }
 
 1;

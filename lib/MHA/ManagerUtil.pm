@@ -9,7 +9,8 @@ use experimental 'signatures';
 use MHA::NodeUtil;
 
 sub exec_system ($command, $log = undef, @) {
-    return MHA::NodeUtil::system_rc(system '/bin/sh', '-c', $log ? (qq{{ $command\n} >> "\$1" 2>&1}, 'sh', $log) : $command);
+    return MHA::NodeUtil::system_rc(system '/bin/sh',
+        '-c', $log ? (qq{{ $command\n} >> "\$1" 2>&1}, 'sh', $log) : $command);
 }
 
 1;

@@ -69,7 +69,7 @@ sub config_files ($self) {
     my @files = ($self->option('conf') // [])->@*;
     for my $directory (($self->option('conf-dir') // [])->@*) {
         opendir my $listing, $directory or fail(usage => "cannot list $directory: $!");
-        push @files, map {"$directory/$_"} sort grep {/\A[^.].*\.cnf\z/s} readdir $listing;
+        push @files, map { "$directory/$_" } sort grep { /\A[^.].*\.cnf\z/s } readdir $listing;
     }
     return @files;
 }

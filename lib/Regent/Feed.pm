@@ -19,7 +19,10 @@ our @EXPORT_OK = qw(feed roll_back_fragment);
 # Resolves to the end of the last transaction that the replica has now received, or undef if it needed none.
 async sub feed ($replica, $channel, $extracts) {
     my @extracts = @$extracts;
-    shift @extracts while @extracts && !$extracts[0]{growing} && (!$extracts[0]{last} || reaches($channel->{executed}, $extracts[0]{last}));
+    shift @extracts
+        while @extracts
+        && !$extracts[0]{growing}
+        && (!$extracts[0]{last} || reaches($channel->{executed}, $extracts[0]{last}));
     return undef if !@extracts;    ## no critic (ProhibitExplicitReturnUndef)
 
     my $node = $replica->node;
@@ -39,7 +42,14 @@ async sub feed ($replica, $channel, $extracts) {
 async sub roll_back_fragment ($replica, $channel, $goal) {
     my ($server, $node) = ($replica->server, $replica->node);
     my ($port,   $user) = await _listen($replica, restart_at => $goal->{whole});
-    await $server->point_receiver_at($channel, HOST => '127.0.0.1', PORT => $port, USER => $user, SSL => 0, SSL_VERIFY_SERVER_CERT => 0);
+    await $server->point_receiver_at(
+        $channel,
+        HOST                   => '127.0.0.1',
+        PORT                   => $port,
+        USER                   => $user,
+        SSL                    => 0,
+        SSL_VERIFY_SERVER_CERT => 0
+    );
     my $accepted = background($node->call('feed_accept'));
     await $server->start_thread($channel, 'IO_THREAD');
     await $accepted;
@@ -55,8 +65,13 @@ async sub roll_back_fragment ($replica, $channel, $goal) {
 
 async sub _listen ($replica, %more) {
     my ($saved, $token) = ($replica->saved, FEED_USER . Regent::Cluster::random_token());
-    my $listener = await $replica->node->call(feed_listen => $replica->row->%{qw(flavor version gtid_mode)},
-        token => $token, server_id => $saved->{source_id}, uuid => $saved->{source_uuid}, %more);
+    my $listener = await $replica->node->call(
+        feed_listen => $replica->row->%{qw(flavor version gtid_mode)},
+        token       => $token,
+        server_id   => $saved->{source_id},
+        uuid        => $saved->{source_uuid},
+        %more
+    );
     return ($listener->{port}, $token);
 }
 
@@ -72,7 +87,8 @@ async sub _send ($replica, $channel, $extracts) {
     await $server->point_at(
         $channel,
         host     => '127.0.0.1',
-        port => $port, user     => $token,
+        port     => $port,
+        user     => $token,
         position => $from,
         options  => \%options
     );

@@ -46,7 +46,7 @@ async sub close_primary ($self) {
     my ($cluster, $record) = ($self->cluster, $self->record);
     my ($id,      $host)   = @$record{qw(primary host)};
     $record->{fences} = [];
-    
+
     # A primary that was dead and answers has restarted, perhaps without semi-sync.
     $record->{semisync}{fences} = 0 if $host->{answers};
     $self->add(ackers_frozen => 'too few semi-sync ackers are left for it to complete a commit')

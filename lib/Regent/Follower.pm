@@ -30,7 +30,8 @@ async sub follow ($replica, $rescue, %limit) {
     fail(applier => "its applier stopped with error $error->{code}: $error->{text}")
         if $error && !$limit{retry_applier};
 
-    my $must_drain = Regent::Replica::is_stuck_on_fragments($row) && $replica->held && ((await $replica->goal) // {})->{fragment};
+    my $must_drain =
+        Regent::Replica::is_stuck_on_fragments($row) && $replica->held && ((await $replica->goal) // {})->{fragment};
     if ($by_gtid && $record->{winner_logs_updates}) {
         await $replica->drain(await($replica->goal), %limit) if $must_drain && !$channel->{delay};
         await $server->stop_replication($channel);

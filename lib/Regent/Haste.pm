@@ -8,14 +8,16 @@ use Future::AsyncAwait;
 # Lets a winner with a large backlog apply faster: no syncing while it is still closed, and parallel workers that
 # keep the commit order. The old values are journalled first. They are put back, and the logs flushed, before it opens.
 
-
-
 use Class::Tiny qw(operation);
 
 use constant { LARGE_BACKLOG => 500_000, WORKERS => 4 };
 
 async sub relax_durability ($self, $row) {
-    return await $self->_change($row->{id}, sync_binlog => [$row->{sync_binlog}, 0], innodb_flush_log_at_trx_commit => [$row->{flush_at_commit}, 2]);
+    return await $self->_change(
+        $row->{id},
+        sync_binlog                    => [$row->{sync_binlog},     0],
+        innodb_flush_log_at_trx_commit => [$row->{flush_at_commit}, 2]
+    );
 }
 
 # Only while its applier is stopped. On MariaDB the workers are shared with any other channel.
@@ -28,7 +30,7 @@ async sub add_workers ($self, $row) {
 async sub put_back ($self, $id) {
     my ($record, $server) = ($self->operation->record, $self->operation->server($id));
     my $old = ($record->{hastened} // {})->{$id} // return;
-    
+
     # MariaDB changes its workers only while replication is stopped.
     await $server->stop_replication($record->{channels}{$id}) if exists $old->{slave_parallel_threads};
     for my $name (sort keys %$old) { await $server->set_number($name => $old->{$name}) }

@@ -18,14 +18,25 @@ use Class::Tiny qw(name urls), { tls => sub { {} }, seconds => 2 };
 
 sub BUILD ($self, $) {
     my %tls = map { $self->tls->{$_} ? ("SSL_${_}_file" => $self->tls->{$_}) : () } qw(ca cert key);
-    $self->{agent} = Net::Async::HTTP->new(user_agent => 'Regent', max_redirects => 0, pipeline => 0, max_connections_per_host => 4, %tls);
+    $self->{agent} = Net::Async::HTTP->new(
+        user_agent               => 'Regent',
+        max_redirects            => 0,
+        pipeline                 => 0,
+        max_connections_per_host => 4,
+        %tls
+    );
     return loop->add($self->{agent});
 }
 
 async sub request ($self, $method, $path, $data = undef, @headers) {
     my ($urls, $problem) = ($self->urls);
     for my $url ([@$urls]->@*) {
-        my $request  = HTTP::Request->new($method, $url . $path, ['Content-Type' => 'application/json', @headers], defined $data ? public_json($data, 1) : ());
+        my $request = HTTP::Request->new(
+            $method,
+            $url . $path,
+            ['Content-Type' => 'application/json', @headers],
+            defined $data ? public_json($data, 1) : ()
+        );
         my $response = eval { await $self->{agent}->do_request(request => $request, timeout => $self->seconds) };
         return $response if $response && $response->code < 500;
         $problem = $response ? $response->status_line : "$@" =~ s/ at \S+ line \d+.*|\s+\z//sr;
@@ -34,6 +45,8 @@ async sub request ($self, $method, $path, $data = undef, @headers) {
     return fail(unreachable => $self->name . " does not answer: $problem");
 }
 
-sub split_urls ($text) { return [map {s{/+\z}{}r} split /\s*,\s*/, $text] }
+sub split_urls ($text) {
+    return [map { s{/+\z}{}r } split /\s*,\s*/, $text];
+}
 
 1;

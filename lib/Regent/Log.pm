@@ -67,7 +67,14 @@ sub _write ($self, $level, $text) {
 
 sub _output (%args) {
     my @common = (min_level => $args{level} // 'info', newline => 1);
-    return ['Syslog', @common, ident => 'regent', facility => 'daemon', logopt => 'pid', socket => { type => 'unix', path => $args{syslog} }] if $args{syslog};
+    return [
+        'Syslog', @common,
+        ident    => 'regent',
+        facility => 'daemon',
+        logopt   => 'pid',
+        socket   => { type => 'unix', path => $args{syslog} }
+        ]
+        if $args{syslog};
     return ['Screen', @common, stderr => 1] if !$args{file};
     eval { path($args{file})->touchpath; 1 }
         or fail(usage => "cannot write the log $args{file}: $!. Set manager_log to a file that this user may write.");

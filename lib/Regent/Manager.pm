@@ -42,7 +42,8 @@ sub handle ($self, $request) {
 async sub perform ($self, $operation) {
     while (my $current = $self->operation) {
         fail(refused => 'a ' . $current->kind . ' is in progress')
-            if $current->kind =~ /failover|switch/ || !$operation->moves_primary && ($current->record->{manual} || !$operation->record->{manual});
+            if $current->kind =~ /failover|switch/
+            || !$operation->moves_primary && ($current->record->{manual} || !$operation->record->{manual});
         $current->cancel('a ' . $operation->kind . ' comes first');
         await $self->when_idle;
     }
@@ -99,7 +100,8 @@ async sub request_failover ($self, %request) {
 async sub request_switch ($self, %request) {
     await $self->_settle_first(%request);
     $request{to} &&= $self->cluster->config->find_server($request{to})->{id};
-    my $operation = $self->create(switch => manual => 1,
+    my $operation = $self->create(
+        switch => manual => 1,
         %request{qw(primary to kill_blockers wait detach_old skip_lock blocker_age)}
     );
     return { plan => await $operation->plan } if $request{dry_run};

@@ -55,7 +55,7 @@ sub call ($self, $verb, %args) {
 # more than one piece, `on_growing` is called once the first is in the file.
 async sub save_extract ($self, $path, %what) {
     my $on_growing = delete $what{on_growing};
-    my $reply = await $self->call(extract => %what);
+    my $reply      = await $self->call(extract => %what);
     return $reply->{summary} if $reply->{summary} && !compare_positions($reply->{summary}->@{qw(from to)});
 
     open my $file, '>:raw', $path or fail(store => "cannot write $path: $!");    ## no critic (BriefOpen)

@@ -89,7 +89,7 @@ sub refuse_if ($self, $refusals) {
 # A step returns a line for the timeline, and may name the step that comes next.
 async sub run_step ($self, $name) {
     my $record = $self->record;
-    $record->{step} = $name if $name ne 'take_over';
+    $record->{step}  = $name if $name ne 'take_over';
     $self->{current} = $name;
     $self->check_cancelled;
     my ($started, $method) = (now, "step_$name");

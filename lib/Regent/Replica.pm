@@ -82,7 +82,8 @@ async sub drain ($self, $goal, %limit) {
     until ($channel && (!$goal || reaches($channel->{executed}, $goal->{whole}))) {
         $channel = await $self->_await_applier($goal, $is_exact++, %limit);
         last if $channel->{applier} eq 'stopped' && $channel->{receiver} eq 'stopped';
-        await roll_back_fragment($self, $channel, $goal) if $goal && $goal->{format} && $goal->{fragment} && is_stuck_on_fragments($self->row);
+        await roll_back_fragment($self, $channel, $goal)
+            if $goal && $goal->{format} && $goal->{fragment} && is_stuck_on_fragments($self->row);
         await $self->server->stop_replication($channel);
         $channel = await $self->channel;
     }
@@ -194,7 +195,8 @@ async sub put_back ($self, %undo) {
     if ($moved || $is_safe && $channel->{by_gtid} ne $saved->{by_gtid}) {
         await $server->stop_replication($channel);
         $channel = await $self->channel;
-        await $self->point_back($moved && index($channel->{user}, FEED_USER) != 0 && $undo{position} || $channel->{executed});
+        await $self->point_back($moved && index($channel->{user}, FEED_USER) != 0 && $undo{position}
+                || $channel->{executed});
         $channel = await $self->channel;
     }
     await $server->start_thread($channel, 'SQL_THREAD', may_discard => $is_safe)

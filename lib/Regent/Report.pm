@@ -25,8 +25,8 @@ my %OUTCOME = (
 sub report_subject ($name, $record) {
     my $what =
           $record->{server} ? "of $record->{server}"
-        : $record->{opened}           ? "from $record->{primary} to $record->{winner}"
-        :                               'of ' . ($record->{primary} // 'the primary');
+        : $record->{opened} ? "from $record->{primary} to $record->{winner}"
+        :                     'of ' . ($record->{primary} // 'the primary');
     return "$name: $record->{kind} $what: $OUTCOME{$record->{outcome}}";
 }
 

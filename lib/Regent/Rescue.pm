@@ -27,7 +27,7 @@ sub restart_at ($self, $position) {
 # A manager that takes over through etcd has the record, but not the files.
 sub forget_lost_files ($self) {
     my $record = $self->record;
-    my @files  = map { $_->{path} } map {@$_} $record->{extracts} // (), ($record->{lead_ins} // [])->@*;
+    my @files  = map { $_->{path} } map { @$_ } $record->{extracts} // (), ($record->{lead_ins} // [])->@*;
     return if !grep { !$self->cluster->store->has_file($_) } @files;
     return $self->restart_at($record->{position} ? $record->{end} : undef);
 }
@@ -88,9 +88,9 @@ async sub _gather ($self, $from, $until) {
 
 sub _sources ($self) {
     my ($cluster, $record) = ($self->cluster, $self->record);
-    my @binlog = (server_id => $record->{source_id});
+    my @binlog     = (server_id => $record->{source_id});
     my %known_size = map { $_->{file} => $_->{pos} } sort { compare_positions($a, $b) }
-        grep {defined} map { $_->row->{channel}{received} } $self->replicas->@*;
+        grep { defined } map { $_->row->{channel}{received} } $self->replicas->@*;
     my @donors = sort { compare_positions($b->row->{channel}{received}, $a->row->{channel}{received}) }
         grep { $_->held } $self->replicas->@*;
     return (
@@ -120,13 +120,18 @@ sub _sources ($self) {
 sub directories_in ($config) { return split /\s*,\s*/, $config->{master_binlog_dir} // '/var/lib/mysql,/var/log/mysql' }
 
 async sub _read ($self, $source, $from, $until) {
-    my $record = $self->record;
-    my $path   = sprintf '%s/%s-%d.binlog', $self->cluster->config->state_directory, $record->{id}, ++$record->{files};
+    my $record  = $self->record;
+    my $path    = sprintf '%s/%s-%d.binlog', $self->cluster->config->state_directory, $record->{id}, ++$record->{files};
     my $written = Future->new;
-    my $tell    = sub { (delete $self->{on_growing} // return)->({ path => $path, from => $from, growing => $written }) };
-    my $saving  = $source->{node}->save_extract($path, $source->{where}->@*, from => $from, until => $until, $until ? () : (on_growing => $tell));
+    my $tell = sub { (delete $self->{on_growing} // return)->({ path => $path, from => $from, growing => $written }) };
+    my $saving = $source->{node}->save_extract(
+        $path, $source->{where}->@*,
+        from  => $from,
+        until => $until,
+        $until ? () : (on_growing => $tell)
+    );
     my $extract = eval { await $saving->on_ready($written) };
-    my $error = $@;
+    my $error   = $@;
     die $error if !$extract && error_kind($error) =~ /\A(?:bug|store)\z/;
 
     my $problem = $extract ? $extract->{problem} : error_text($error);

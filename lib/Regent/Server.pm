@@ -85,14 +85,17 @@ async sub point_at ($self, $channel, %source) {
         map { $_ => $source{options}{$_} } sort keys $source{options}->%*,
     );
     my $error =
-        await failure_of($self->_change_source($self->dialect->change_sql($channel, $source{by_gtid} // '', @settings)));
+        await failure_of(
+        $self->_change_source($self->dialect->change_sql($channel, $source{by_gtid} // '', @settings)));
     $error->{message} =~ s/\Q$source{password}\E/xxx/g if ref $error && length $source{password};
     die $error                                         if $error;
     return;
 }
 
 # MySQL only: with the applier running, this keeps the relay log.
-sub point_receiver_at ($self, $channel, @settings) { return $self->change($self->dialect->change_sql($channel, undef, @settings)) }
+sub point_receiver_at ($self, $channel, @settings) {
+    return $self->change($self->dialect->change_sql($channel, undef, @settings));
+}
 
 sub forget_source ($self, $channel) { return $self->change($self->dialect->forget_sql($channel)) }
 
@@ -101,10 +104,16 @@ sub set_scheduler ($self, $is_on) { return $self->change('SET GLOBAL event_sched
 # Without DEFINER, an event would from now on run as Regent's account.
 async sub enable_events ($self, @events) {
     my %is_wanted = map { ("$_->{db}\0$_->{name}" => 1) } @events;
-    my $disabled  = await $self->rows(q{SELECT event_schema AS db, event_name AS name, definer AS definer FROM information_schema.events WHERE status <> 'ENABLED'});
+    my $disabled  = await $self->rows(
+        q{SELECT event_schema AS db, event_name AS name, definer AS definer FROM information_schema.events WHERE status <> 'ENABLED'}
+    );
     for my $event (grep { $is_wanted{"$_->{db}\0$_->{name}"} } @$disabled) {
-        my ($definer, $name) = map { join shift @$_, map { $self->dialect->quote_name($_) } grep {length} @$_ }
-            ['@', $event->{definer} =~ /\A(.*)\@(.*)\z/s], ['.', @$event{qw(db name)}];
+        my ($definer, $name) = map {
+            join shift @$_,
+                map  { $self->dialect->quote_name($_) }
+                grep { length }
+                @$_
+        } ['@', $event->{definer} =~ /\A(.*)\@(.*)\z/s], ['.', @$event{qw(db name)}];
         await $self->change("ALTER DEFINER = $definer EVENT $name ENABLE");
     }
     return;
@@ -116,7 +125,7 @@ async sub cover_gtids ($self, $errant, $own) {
     for my $statement ($self->dialect->cover_gtids_sql($errant, $own)) {
         last if $error = await failure_of($self->change($statement));
     }
-    
+
     await $self->change('ROLLBACK');
     await $self->change($self->dialect->restore_session_sql);
     die $error if $error;
@@ -181,13 +190,14 @@ async sub release_write_lock ($self) {
         $blocker       ? $self->kill_threads(CONNECTION => $blocker->id)      : (),
     );
     $self->drop_connection('blocker');
-    die $_ for grep {defined} @errors;
+    die $_ for grep { defined } @errors;
     return;
 }
 
 async sub end_clients ($self, %options) {
-    my $clients = await $self->side_rows(
-        $self->dialect->clients_sql($options{only_waiting} ? q{state LIKE 'Waiting for%lock'} : 'id > ' . int($options{after} // 0)));
+    my $clients = await $self->side_rows($self->dialect->clients_sql(
+        $options{only_waiting} ? q{state LIKE 'Waiting for%lock'} : 'id > ' . int($options{after} // 0)
+    ));
     my %is_own = map { $_ => 1 } $self->own_ids;
     return await $self->kill_threads(CONNECTION => grep { !$is_own{$_} } map { $_->{id} } @$clients);
 }

@@ -29,9 +29,10 @@ async sub survey ($cluster) {
         grep { is_up($_) } $snapshot->{servers}->@*
     );
     if ($primary && is_up($primary)) {
-        $snapshot->{blockers}       = [blockers(await($cluster->server($primary->{id})->activity), 1)];
+        $snapshot->{blockers}         = [blockers(await($cluster->server($primary->{id})->activity), 1)];
         $snapshot->{nontransactional} = await $cluster->server($primary->{id})->nontransactional_tables->else_done([]);
-        $snapshot->{binlog_servers} = [await Future->needs_all(map { _try_binlog_server($_, $primary) } $cluster->binlog_nodes->@*)];
+        $snapshot->{binlog_servers} =
+            [await Future->needs_all(map { _try_binlog_server($_, $primary) } $cluster->binlog_nodes->@*)];
         $snapshot->{lacks_password} = await failure_of(replication_password($cluster, $snapshot, $primary->{id}));
     }
     $snapshot->{missing_hooks} = [_missing_hooks($cluster->config)];
@@ -56,7 +57,8 @@ async sub _examine ($cluster, $snapshot, $row, $primary) {
     $row->{privileged_accounts} = await $server->privileged_accounts->else_done([]);
     $row->{boots_read_only}     = await $server->has_persisted_read_only->else_done(0);
     my $user = $server->config->{repl_user} // ($row->{channel} // {})->{user};
-    $row->{lacks_account} = $user if $user && $row->{log_bin} && !$row->{no_master} && !await $server->may_replicate($user)->else_done(1);
+    $row->{lacks_account} = $user
+        if $user && $row->{log_bin} && !$row->{no_master} && !await $server->may_replicate($user)->else_done(1);
     return $row->{abilities} = { ssh => $node->failure } if !$node->is_ready;
 
     my %trial  = _trials($cluster, $row, $node, $server->config);

@@ -31,8 +31,15 @@ sub serve ($class, $listener, $supervisor, $token) {
     Mojo::IOLoop->stream($stream);
     $stream->timeout(0);
     $stream->on(close => sub (@) { Mojo::IOLoop->stop });
-    $stream->on(read  => sub ($, $bytes) { $buffer .= $bytes; $self->{fleet}->clusters(from_json($1)) while $buffer =~ s/\A(.*)\n// });
-    Mojo::Server::Daemon->new(app => $self, listen => ['http://*?fd=' . fileno $listener], silent => 1, inactivity_timeout => 10)->run;
+    $stream->on(read =>
+            sub ($, $bytes) { $buffer .= $bytes; $self->{fleet}->clusters(from_json($1)) while $buffer =~ s/\A(.*)\n// }
+    );
+    Mojo::Server::Daemon->new(
+        app                => $self,
+        listen             => ['http://*?fd=' . fileno $listener],
+        silent             => 1,
+        inactivity_timeout => 10
+    )->run;
     return 0;
 }
 
@@ -44,15 +51,26 @@ sub startup ($self) {
     $self->hook(before_dispatch => \&_protect);
 
     my $routes = $self->routes;
-    $routes->get('/'             => sub ($c) { $c->reply->static('index.html') });
-    $routes->get('/api/clusters' => sub ($c) { _reply($c, $c->app->{fleet}->statuses->then(sub ($all) { +{ clusters => $all } })) });
-    $routes->get('/metrics'      => \&_metrics);
+    $routes->get('/' => sub ($c) { $c->reply->static('index.html') });
+    $routes->get(
+        '/api/clusters' => sub ($c) {
+            _reply(
+                $c,
+                $c->app->{fleet}->statuses->then(sub ($all) {
+                    +{ clusters => $all };
+                })
+            );
+        }
+    );
+    $routes->get('/metrics'                        => \&_metrics);
     $routes->get('/health/#cluster/<role>/#server' => [role => [qw(primary replica)]] => \&_health);
 
     my $cluster = $routes->under('/api/clusters/#cluster' => \&_is_known);
-    $cluster->get('/'        => sub ($c) { _reply($c, $c->app->{fleet}->status(_name($c))) });
-    $cluster->get('/history' => sub ($c) { _reply($c, $c->app->{fleet}->ask(_name($c), { action => 'history', most => HISTORY })) });
-    $routes->under('/api/clusters/#cluster' => \&_is_authorised)->under('/' => \&_is_known)->post('/:order' => [order => [qw(pause resume switch)]] => \&_act);
+    $cluster->get('/' => sub ($c) { _reply($c, $c->app->{fleet}->status(_name($c))) });
+    $cluster->get('/history' =>
+            sub ($c) { _reply($c, $c->app->{fleet}->ask(_name($c), { action => 'history', most => HISTORY })) });
+    $routes->under('/api/clusters/#cluster' => \&_is_authorised)->under('/' => \&_is_known)
+        ->post('/:order' => [order => [qw(pause resume switch)]] => \&_act);
     return;
 }
 
@@ -61,7 +79,8 @@ sub _protect ($c) {
     $headers->content_security_policy(q{default-src 'self'; img-src 'self' data:; frame-ancestors 'none'});
     $headers->header('X-Content-Type-Options' => 'nosniff');
     $headers->cache_control('no-cache');
-    return $c->req->error && _error($c, $c->req->is_limit_exceeded ? 413 : 400, 'the request is malformed, or larger than 16 KB');
+    return $c->req->error
+        && _error($c, $c->req->is_limit_exceeded ? 413 : 400, 'the request is malformed, or larger than 16 KB');
 }
 
 sub _name ($c) { return Encode::encode('UTF-8', $c->stash('cluster')) }
@@ -69,7 +88,8 @@ sub _name ($c) { return Encode::encode('UTF-8', $c->stash('cluster')) }
 sub _is_known ($c) { return $c->app->{fleet}->knows(_name($c)) || _error($c, 404, 'there is no such cluster') && undef }
 
 sub _is_authorised ($c) {
-    my $token = $c->app->{token} // return _error($c, 403, 'changes over HTTP are off; start the monitor with --token-file') && undef;
+    my $token = $c->app->{token}
+        // return _error($c, 403, 'changes over HTTP are off; start the monitor with --token-file') && undef;
     return 1 if secure_compare(sha256($c->req->headers->authorization // ''), sha256("Bearer $token"));
     $c->res->headers->www_authenticate('Bearer');
     return _error($c, 401, 'this needs the header Authorization: Bearer TOKEN') && undef;
@@ -78,13 +98,20 @@ sub _is_authorised ($c) {
 sub _act ($c) {
     my ($fleet, $name, $action) = ($c->app->{fleet}, _name($c), $c->stash('order'));
     my $body    = length $c->req->body ? eval { from_json($c->req->body) } : {};
-    my %allowed = map { $_ => 1 } 'dry_run', $action eq 'pause' ? 'for' : $action eq 'switch' ? qw(to kill_blockers) : ();
+    my %allowed = map { $_ => 1 } 'dry_run',
+        $action eq 'pause' ? 'for' : $action eq 'switch' ? qw(to kill_blockers) : ();
     return _error($c, 400, 'the body must be a JSON object, with any of: ' . join ', ', sort keys %allowed)
-        if ref $body ne 'HASH' || grep { !$allowed{$_} || (/\A(?:for|to)\z/ ? ref $body->{$_} : !Cpanel::JSON::XS::is_bool($body->{$_})) } keys %$body;
-    my $seconds = defined $body->{for} ? seconds_in($body->{for}) || return _error($c, 400, '"for" takes a time such as "30m"') : undef;
+        if ref $body ne 'HASH'
+        || grep { !$allowed{$_} || (/\A(?:for|to)\z/ ? ref $body->{$_} : !Cpanel::JSON::XS::is_bool($body->{$_})) }
+        keys %$body;
+    my $seconds =
+        defined $body->{for}
+        ? seconds_in($body->{for}) || return _error($c, 400, '"for" takes a time such as "30m"')
+        : undef;
 
     $c->inactivity_timeout(OPERATION_SECONDS);
-    my $answer = $fleet->ask($name, { $body->%{qw(to kill_blockers dry_run)}, action => $action, seconds => $seconds }, OPERATION_SECONDS);
+    my $answer = $fleet->ask($name, { $body->%{qw(to kill_blockers dry_run)}, action => $action, seconds => $seconds },
+        OPERATION_SECONDS);
     return _reply($c, $answer);
 }
 
@@ -92,15 +119,19 @@ sub _act ($c) {
 # is not there, changes nothing.
 sub _health ($c) {
     my ($fleet, $role, $id) = ($c->app->{fleet}, $c->stash('role'), $c->stash('server'));
-    my $answer = sub ($code, $words) { $c->res->message($words); $c->render(text => "$words\n", format => 'txt', status => $code) };
-    my $limit  = seconds_in($c->param('lag') // USABLE_LAG) // return $answer->(400, 'unknown');
+    my $answer = sub ($code, $words) {
+        $c->res->message($words);
+        $c->render(text => "$words\n", format => 'txt', status => $code);
+    };
+    my $limit = seconds_in($c->param('lag') // USABLE_LAG) // return $answer->(400, 'unknown');
     return $answer->(404, 'unknown') if !$fleet->knows(_name($c));
 
     my $judge = sub ($roles) {
         my $row = first { $_->{id} eq $id || $_->{section} eq $id } $roles->{servers}->@*;
         return $answer->(404, 'unknown') if !$row;
         my $is_usable = $role eq 'primary' ? $row->{is_primary} : $row->{is_replica} && ($row->{lag} // 0) <= $limit;
-        return $answer->(defined $row->{"is_$role"} ? $is_usable ? (200, 'ready up') : (503, 'down') : (503, 'unknown'));
+        return $answer->(
+            defined $row->{"is_$role"} ? $is_usable ? (200, 'ready up') : (503, 'down') : (503, 'unknown'));
     };
     $c->render_later;
     return $fleet->ask(_name($c), { action => 'roles' })->then($judge, sub (@) { $answer->(503, 'unknown') });
@@ -109,7 +140,8 @@ sub _health ($c) {
 sub _metrics ($c) {
     $c->render_later;
     $c->res->headers->content_type('text/plain; version=0.0.4; charset=utf-8');
-    return $c->app->{fleet}->statuses->then(sub ($all) { $c->render(data => Encode::encode('UTF-8', Encode::decode('UTF-8', metrics($all)))) });
+    return $c->app->{fleet}->statuses->then(
+        sub ($all) { $c->render(data => Encode::encode('UTF-8', Encode::decode('UTF-8', metrics($all)))) });
 }
 
 # An operation's record says with its exit code how it went.
@@ -117,11 +149,15 @@ sub _reply ($c, $promise) {
     $c->render_later;
     my $status_of = sub ($exit) { !$exit || $exit == 10 ? 200 : $exit == 1 ? 409 : 500 };
     return $promise->then(
-        sub ($result) { $c->render(data => public_json($result, 1), format => 'json', status => $status_of->($result->{exit})) },
-        sub ($error)  { _error($c, $STATUS{ $error->[0] } // 500, $error->[1]) },
+        sub ($result) {
+            $c->render(data => public_json($result, 1), format => 'json', status => $status_of->($result->{exit}));
+        },
+        sub ($error) { _error($c, $STATUS{ $error->[0] } // 500, $error->[1]) },
     );
 }
 
-sub _error ($c, $status, $text) { return $c->render(data => public_json({ error => $text }, 1), format => 'json', status => $status) }
+sub _error ($c, $status, $text) {
+    return $c->render(data => public_json({ error => $text }, 1), format => 'json', status => $status);
+}
 
 1;

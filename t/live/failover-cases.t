@@ -92,22 +92,26 @@ subtest q{the winner's own relay log survives, though both its threads were stop
 };
 
 for my $fault (undef, 'KILL,collect') {
-    subtest 'a large difference is applied in haste, and the settings come back' . ($fault ? ', also if the manager dies' : '') => sub {
+    subtest 'a large difference is applied in haste, and the settings come back'
+        . ($fault ? ', also if the manager dies' : '') => sub {
         my $box = sandbox(size => 2);
         my ($primary, $winner) = $box->databases;
         my $monitor  = $box->monitor(fault => $fault);
-        my $settings = sub { $winner->value(q{SELECT CONCAT_WS(' ', @@sync_binlog, @@innodb_flush_log_at_trx_commit, @@slave_parallel_threads)}) };
-        my $brake    = $winner->sql('STOP SLAVE IO_THREAD')->session;
+        my $settings = sub {
+            $winner->value(
+                q{SELECT CONCAT_WS(' ', @@sync_binlog, @@innodb_flush_log_at_trx_commit, @@slave_parallel_threads)});
+        };
+        my $brake = $winner->sql('STOP SLAVE IO_THREAD')->session;
         $brake->do('LOCK TABLES app.writes READ');
-        $primary->sql(map {"INSERT INTO app.writes VALUES (-$_, REPEAT('x', 50000))"} 1 .. 400)->crash;
+        $primary->sql(map { "INSERT INTO app.writes VALUES (-$_, REPEAT('x', 50000))" } 1 .. 400)->crash;
         $fault ? $monitor->finish : wait_until 'it is hastened', sub { $settings->() eq '0 2 4' };
         isnt $settings->(), '1 1 0', 'the winner is hastened';
         $brake->disconnect;
         $monitor = $box->start_regent('monitor') if $fault;
         is $box->await_operation('failover')->{verdict}{name}, 'lossless', 'lossless';
-        is $settings->(), '1 1 0', 'its settings are as before';
+        is $settings->(),                                      '1 1 0',    'its settings are as before';
         is_intact($box, primaries => [$winner], replicas => [], rows => 400);
-    };
+        };
 }
 
 my %damage = (

@@ -16,20 +16,27 @@ use Regent::Test::Util qw(checkout end_process free_port program run_or_die spaw
 
 needs($_, program($_)) for qw(chromium haproxy promtool);
 
-my $marked = '<img src=x onerror=alert(1)>"&';
-my $fleet  = Regent::Test::Fleet->new;
-my @boxes  = map { $fleet->add($_) } qw(one two three), $marked;
-my $notify = IO::Socket::UNIX->new(Type => SOCK_DGRAM, Local => "\0regent-test-notify-$$");
+my $marked  = '<img src=x onerror=alert(1)>"&';
+my $fleet   = Regent::Test::Fleet->new;
+my @boxes   = map { $fleet->add($_) } qw(one two three), $marked;
+my $notify  = IO::Socket::UNIX->new(Type => SOCK_DGRAM, Local => "\0regent-test-notify-$$");
 my $service = $fleet->start('--log-format=text', { env => { NOTIFY_SOCKET => "\@regent-test-notify-$$" } });
-my %bearer = (headers => { Authorization => 'Bearer ' . $fleet->token });
+my %bearer  = (headers => { Authorization => 'Bearer ' . $fleet->token });
 
-sub watcher_of ($name) { return (grep { $_->{cluster} eq $name } $fleet->statuses)[0]{monitor}{pid} }
+sub watcher_of ($name) {
+    return (grep { $_->{cluster} eq $name } $fleet->statuses)[0]{monitor}{pid};
+}
 
 sub page ($fragment) {
     my $profile = Path::Tiny->tempdir;
-    my @quiet   = map {"--disable-$_"} qw(gpu quic background-networking component-update sync);
-    return Mojo::DOM->new(run_or_die(qw(chromium --headless --no-first-run --no-proxy-server --virtual-time-budget=1500 --dump-dom), @quiet, $> ? () : '--no-sandbox',
-        "--user-data-dir=$profile", $fleet->url("/#$fragment")) =~ s/\A.*?(?=<html)//sr);
+    my @quiet   = map { "--disable-$_" } qw(gpu quic background-networking component-update sync);
+    return Mojo::DOM->new(
+        run_or_die(
+            qw(chromium --headless --no-first-run --no-proxy-server --virtual-time-budget=1500 --dump-dom),
+            @quiet,                     $> ? () : '--no-sandbox',
+            "--user-data-dir=$profile", $fleet->url("/#$fragment")
+        ) =~ s/\A.*?(?=<html)//sr
+    );
 }
 
 subtest 'systemd is told' => sub {
@@ -57,24 +64,30 @@ subtest 'HUP adds and drops clusters, and a bad file harms no other' => sub {
     is watcher_of('three'), $kept, 'the others run on';
     my $status = $fleet->regent('status')->finish;
     is $status->exit_code, 1, 'status --conf-dir exits 1';
-    like $status->stdout, qr/\ACluster.*\nbroken +TROUBLE.*\none +TROUBLE.*no replica can be promoted.*\n(?:.* ok .*\n){3}\z/, 'with trouble first';
-    ok wait_until('the dropped one has stopped', sub { $service->stderr =~ /two: stopped/ }), 'the dropped one is let go';
+    like $status->stdout,
+        qr/\ACluster.*\nbroken +TROUBLE.*\none +TROUBLE.*no replica can be promoted.*\n(?:.* ok .*\n){3}\z/,
+        'with trouble first';
+    ok wait_until('the dropped one has stopped', sub { $service->stderr =~ /two: stopped/ }),
+        'the dropped one is let go';
 };
 
 subtest 'the API' => sub {
     my $status_of = sub (@request) { $fleet->http(@request)->{status} };
     is $status_of->(POST => '/api/clusters/three/pause'), 401, 'no token';
-    is $status_of->(POST => '/api/clusters/three/switch', headers => { Authorization => 'Bearer wrong' }), 401, 'a wrong one';
+    is $status_of->(POST => '/api/clusters/three/switch', headers => { Authorization => 'Bearer wrong' }), 401,
+        'a wrong one';
     is $status_of->(POST => '/api/clusters/nowhere/pause', %bearer), 404, 'no such cluster';
-    is $status_of->(POST => '/api/clusters/three/switch', %bearer, content => $_), 400, "a bad body: $_" for '{"dry_run":"no"}', '{"too":"x"}', '[', '{"to":"db9"}';
+    is $status_of->(POST => '/api/clusters/three/switch', %bearer, content => $_), 400, "a bad body: $_"
+        for '{"dry_run":"no"}', '{"too":"x"}', '[', '{"to":"db9"}';
     my $client = IO::Socket::IP->new(PeerHost => '127.0.0.1', PeerPort => $fleet->port);
     print {$client} "POST /api/clusters/three/pause HTTP/1.1\r\nContent-Length: 1000000000\r\n\r\n", 'x' x 20_000;
     like scalar readline $client, qr/ 413 /, 'an oversized request is refused before it has been sent';
 
-    is $status_of->(POST => '/api/clusters/three/pause', %bearer, content => '{"for":"10m"}'), 200, 'pause';
+    is $status_of->(POST => '/api/clusters/three/pause', %bearer, content => '{"for":"10m"}'),  200,      'pause';
     is decode_json($fleet->http(GET => '/api/clusters/three')->{content})->{blockers}[0]{code}, 'paused', 'shows';
-    is $status_of->(POST => '/api/clusters/three/resume', %bearer), 200, 'resume';
-    is decode_json($fleet->http(GET => '/api/clusters/one/history')->{content})->{operations}[0]{kind}, 'failover', 'history';
+    is $status_of->(POST => '/api/clusters/three/resume', %bearer),                             200,      'resume';
+    is decode_json($fleet->http(GET => '/api/clusters/one/history')->{content})->{operations}[0]{kind}, 'failover',
+        'history';
 };
 
 subtest 'Prometheus' => sub {
@@ -91,12 +104,15 @@ subtest 'the page' => sub {
     $boxes[3]->await_replicas($primary, $replica);
     $replica->local_sql(q{INSERT INTO app.names VALUES ('<script>x')});
     $primary->sql(q{INSERT INTO app.names VALUES ('<script>x')});
-    wait_until 'the error shows', sub { grep { ($_->{servers}[1]{error} // '') =~ /<script>/ } $fleet->statuses };
+    wait_until 'the error shows', sub {
+        grep { ($_->{servers}[1]{error} // '') =~ /<script>/ } $fleet->statuses;
+    };
     my $page = page('%3Cimg%20src%3Dx%20onerror%3Dalert(1)%3E%22%26');
-    like $page->at('h2')->text,                  qr/\Q$marked/,        'a name with markup stays text';
+    like $page->at('h2')->text,                 qr/\Q$marked/,   'a name with markup stays text';
     like $page->at('.tree ul .card')->all_text, qr/'<script>x'/, 'and so does an SQL error, in the tree';
     is $page->find('#fleet img, main img, main script')->size, 0, 'no element came of them';
-    is_deeply $page->find('[src], link[href]')->map(sub { $_->{src} // $_->{href} })->grep(qr{//})->to_array, [], 'nothing is loaded from outside';
+    is_deeply $page->find('[src], link[href]')->map(sub { $_->{src} // $_->{href} })->grep(qr{//})->to_array, [],
+        'nothing is loaded from outside';
 
     $page = page('one');
     like $page->at('main')->all_text, qr/No: the last failover was less than/, 'it says why there could be no failover';
@@ -111,15 +127,21 @@ subtest 'a client behind HAProxy follows a switch and a failover, and outlives R
     $box->await_memory;
     my ($writes, $reads) = (free_port(), free_port());
     my $config = $box->directory->child('haproxy.cfg');
-    $config->spew(checkout->child('samples/haproxy.cfg')->slurp =~ s/192\.0\.2\.1(\d):3306/($box->databases)[$1 - 1]/ger =~ s/192\.0\.2\.5/127.0.0.1/gr
-        =~ s/8080/$fleet->port/ger =~ s/bind :3306/bind 127.0.0.1:$writes/r =~ s/bind :3307/bind 127.0.0.1:$reads/r);
+    $config->spew(
+        checkout->child('samples/haproxy.cfg')->slurp =~ s/192\.0\.2\.1(\d):3306/($box->databases)[$1 - 1]/ger =~
+            s/192\.0\.2\.5/127.0.0.1/gr =~ s/8080/$fleet->port/ger =~ s/bind :3306/bind 127.0.0.1:$writes/r =~
+            s/bind :3307/bind 127.0.0.1:$reads/r);
     my $haproxy = spawn([program('haproxy'), '-db', '-f', $config], log => $box->directory . '/haproxy.log');
-    my $reaches = sub ($port) { DBI->connect("dbi:mysql:host=127.0.0.1;port=$port", 'app', 'app', { RaiseError => 1, PrintError => 0 })->selectrow_array('SELECT @@server_id') };
-    my $writer  = Regent::Test::Writer->start($box->directory, [["127.0.0.1:$writes"]], retry => 0.02);
+    my $reaches = sub ($port) {
+        DBI->connect("dbi:mysql:host=127.0.0.1;port=$port", 'app', 'app', { RaiseError => 1, PrintError => 0 })
+            ->selectrow_array('SELECT @@server_id');
+    };
+    my $writer = Regent::Test::Writer->start($box->directory, [["127.0.0.1:$writes"]], retry => 0.02);
     $writer->await_acks(10);
     isnt wait_until('a replica serves reads', sub { $reaches->($reads) }), 1, 'reads go to a replica';
 
-    is decode_json($fleet->http(POST => '/api/clusters/app/switch', %bearer, content => '{"to":"server2"}')->{content})->{outcome}, 'done', 'a switch over HTTP';
+    is decode_json($fleet->http(POST => '/api/clusters/app/switch', %bearer, content => '{"to":"server2"}')->{content})
+        ->{outcome}, 'done', 'a switch over HTTP';
     $writer->await_acks(10);
     ok wait_until('writes reach server2', sub { $reaches->($writes) == 2 }), 'the client follows it';
     $second->crash;
@@ -127,8 +149,8 @@ subtest 'a client behind HAProxy follows a switch and a failover, and outlives R
     $writer->await_acks(10);
     is $service->stop->exit_code, 0, 'the service stops';
     $winner->value('SELECT SLEEP(1)');
-    is $reaches->($writes), $winner->options->{server_id}, 'and HAProxy keeps the primary';
-    is scalar($writer->stop->missing_on($winner)), 0, 'no acknowledged write is missing';
+    is $reaches->($writes),                        $winner->options->{server_id}, 'and HAProxy keeps the primary';
+    is scalar($writer->stop->missing_on($winner)), 0,                             'no acknowledged write is missing';
     end_process($haproxy);
 };
 

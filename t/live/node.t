@@ -59,20 +59,32 @@ for my $software ('mariadb', '8.4') {
         $primary->sql(
             q{CREATE TABLE app.wide (price DECIMAL(12, 3), at DATETIME(3), kind ENUM('a', 'b'), bits BIT(10), note TEXT, code CHAR(100), ratio DOUBLE,}
                 . ' name VARCHAR(300), id INT, PRIMARY KEY (name, id))',
-            map {"INSERT INTO app.wide VALUES (1.5, NOW(), 'b', 5, 'text', 'c', NULL, 'it''s', -$_)"} 1 .. 6
+            map { "INSERT INTO app.wide VALUES (1.5, NOW(), 'b', 5, 'text', 'c', NULL, 'it''s', -$_)" } 1 .. 6
         );
         $box->await_replicas($primary, $replica);
         $replica->sql('STOP SLAVE SQL_THREAD', q{SET GLOBAL log_output = 'TABLE'}, 'SET GLOBAL general_log = 1');
-        $primary->sql('UPDATE app.wide SET ratio = 1 WHERE id > -4', 'DELETE FROM app.wide WHERE id = -4', q{SET binlog_format = 'STATEMENT'},
-            q{UPDATE app.wide SET ratio = 2 WHERE name = 'it''s' AND id = -5}, 'DELETE FROM app.wide WHERE id = -ABS(6)');
+        $primary->sql(
+            'UPDATE app.wide SET ratio = 1 WHERE id > -4',
+            'DELETE FROM app.wide WHERE id = -4',
+            q{SET binlog_format = 'STATEMENT'},
+            q{UPDATE app.wide SET ratio = 2 WHERE name = 'it''s' AND id = -5},
+            'DELETE FROM app.wide WHERE id = -ABS(6)'
+        );
         my $before   = [$replica->checksums, $replica->binlog_position];
-        my $prefetch = $box->command(qw(regent-node prefetch --user=root --until-idle), '--socket=' . $replica->socket, '--client-bindir=' . $replica->software->base . '/bin');
-        my $reads    = sub { $replica->column(q{SELECT argument FROM mysql.general_log WHERE argument LIKE 'DO (SELECT%'}) };
+        my $prefetch = $box->command(
+            qw(regent-node prefetch --user=root --until-idle),
+            '--socket=' . $replica->socket,
+            '--client-bindir=' . $replica->software->base . '/bin'
+        );
+        my $reads =
+            sub { $replica->column(q{SELECT argument FROM mysql.general_log WHERE argument LIKE 'DO (SELECT%'}) };
         wait_until 'it has read ahead', sub { $reads->() == 5 };
-        is_deeply [map { $replica->value(s/\ADO \(SELECT COUNT\(.*?\)\)(.*)\)\z/SELECT COUNT(*) $1/sr) } $reads->()], [(1) x 5], 'each read finds its row';
+        is_deeply [map { $replica->value(s/\ADO \(SELECT COUNT\(.*?\)\)(.*)\)\z/SELECT COUNT(*) $1/sr) } $reads->()],
+            [(1) x 5], 'each read finds its row';
         is_deeply [$replica->checksums, $replica->binlog_position], $before, 'nothing was written';
         $replica->sql('START SLAVE SQL_THREAD');
-        like $prefetch->finish->stdout, qr/^4 rows and 1 statements read ahead, 1 events skipped/m, 'it ends with its counts';
+        like $prefetch->finish->stdout, qr/^4 rows and 1 statements read ahead, 1 events skipped/m,
+            'it ends with its counts';
     };
 }
 

@@ -18,11 +18,14 @@ sub flags ($self) { return qw(conf-dir=s@ observe etcd=s listen=s token-file=s l
 
 sub run ($self) {
     $self->_check_options;
-    return $self->_monitor($self->config)->run->get if !$self->is_fleet && !$self->option('listen') && !$ENV{NOTIFY_SOCKET};
+    return $self->_monitor($self->config)->run->get
+        if !$self->is_fleet && !$self->option('listen') && !$ENV{NOTIFY_SOCKET};
 
     # What is loaded before the fork is shared by all watchers.
     require Regent::Etcd::Election if $self->option('etcd');
-    require $_ for qw(Regent/Dialect/MariaDB.pm Regent/Dialect/MySQL.pm Regent/Route/Hooks.pm IO/Async/Timer/Periodic.pm IO/Async/Future.pm
+    require $_
+        for
+        qw(Regent/Dialect/MariaDB.pm Regent/Dialect/MySQL.pm Regent/Route/Hooks.pm IO/Async/Timer/Periodic.pm IO/Async/Future.pm
         IO/Async/Process.pm IO/Async/Internals/TimeQueue.pm Log/Dispatch/File.pm);
     DBI->install_driver('mysql');
     Regent::Node::Bundle::program();
@@ -33,14 +36,19 @@ sub run ($self) {
         Regent::Service::Supervisor::report_to($socket, $monitor);
         $monitor->run->get;
     };
-    return Regent::Service::Supervisor->new(files => sub { $self->config_files }, watch => $watch, web => scalar $self->_web,
-        log => Regent::Log->new($self->_logging))->run;
+    return Regent::Service::Supervisor->new(
+        files => sub { $self->config_files },
+        watch => $watch,
+        web   => scalar $self->_web,
+        log   => Regent::Log->new($self->_logging)
+    )->run;
 }
 
 sub _check_options ($self) {
-    fail(usage => 'name the clusters with --conf FILE or --conf-dir DIR') if !$self->option('conf') && !$self->option('conf-dir');
-    fail(usage => '--log-format takes text or json')                      if ($self->option('log-format') // 'text') !~ /\A(?:text|json)\z/;
-    fail(usage => '--token-file needs --listen')                          if $self->option('token-file') && !$self->option('listen');
+    fail(usage => 'name the clusters with --conf FILE or --conf-dir DIR')
+        if !$self->option('conf') && !$self->option('conf-dir');
+    fail(usage => '--log-format takes text or json') if ($self->option('log-format') // 'text') !~ /\A(?:text|json)\z/;
+    fail(usage => '--token-file needs --listen')     if $self->option('token-file') && !$self->option('listen');
     fail(usage => '--observe changes nothing and serves nothing, so it takes neither --etcd nor --listen')
         if $self->option('observe') && ($self->option('etcd') || $self->option('listen'));
     my (undef, $expected) = read_value(publish_etcd => $self->option('etcd') // '');
@@ -50,7 +58,7 @@ sub _check_options ($self) {
 sub _logging ($self) {
     my $syslog = $self->option('syslog');
     return (
-        defined $syslog ? (syslog => $syslog || '/dev/log') : (),
+        defined $syslog                               ? (syslog => $syslog || '/dev/log')    : (),
         ($self->option('log-format') // '') eq 'json' ? (format => \&Regent::Log::json_line) : (),
     );
 }
@@ -58,17 +66,26 @@ sub _logging ($self) {
 sub _monitor ($self, $config) {
     my %logging = $self->_logging;
     $logging{name} = $config->name if $self->is_fleet || %logging;
-    return Regent::Service::Monitor->new(config => $config, policy => { observe => $self->option('observe') }, logging => \%logging, etcd => $self->option('etcd'))->obey_signals;
+    return Regent::Service::Monitor->new(
+        config  => $config,
+        policy  => { observe => $self->option('observe') },
+        logging => \%logging,
+        etcd    => $self->option('etcd')
+    )->obey_signals;
 }
 
 # The port is opened here, so that a mistake stops the service at its start.
 sub _web ($self) {
     my $address = $self->option('listen') // return;
-    my ($host, $port) = $address =~ /\A\[?(.+?)\]?:(\d+)\z/a or fail(usage => '--listen takes HOST:PORT, such as 127.0.0.1:8080');
-    my $listener = IO::Socket::IP->new(LocalHost => $host, LocalPort => $port, Listen => 512, ReuseAddr => 1) // fail(usage => "cannot listen on $address: $@");
-    my $file     = $self->option('token-file');
-    my $token    = $file && (eval { path($file)->slurp_raw } // fail(usage => "cannot read $file: $!")) =~ s/\A\s+|\s+\z//gr;
-    fail(usage => "the token in $file must be one word of 16 characters or more") if $file && $token !~ /\A[!-~]{16,}\z/;
+    my ($host, $port) = $address =~ /\A\[?(.+?)\]?:(\d+)\z/a
+        or fail(usage => '--listen takes HOST:PORT, such as 127.0.0.1:8080');
+    my $listener = IO::Socket::IP->new(LocalHost => $host, LocalPort => $port, Listen => 512, ReuseAddr => 1)
+        // fail(usage => "cannot listen on $address: $@");
+    my $file = $self->option('token-file');
+    my $token =
+        $file && (eval { path($file)->slurp_raw } // fail(usage => "cannot read $file: $!")) =~ s/\A\s+|\s+\z//gr;
+    fail(usage => "the token in $file must be one word of 16 characters or more")
+        if $file && $token !~ /\A[!-~]{16,}\z/;
     $self->{listener} = $listener;
     return sub ($socket) {
         require Regent::Web;

@@ -14,7 +14,11 @@ sub changes_cluster ($self) { return 1 }
 
 sub run ($self, $name = undef) {
     my $id = $self->server_id($name) // fail(usage => 'name the server: regent rejoin SERVER --conf FILE');
-    return $self->operate(sub ($plan) {"Destroy all data on $id, and copy $plan->{donor}?"}, action => 'reseed', server => $id) if $self->option('reseed');
+    return $self->operate(
+        sub ($plan) { "Destroy all data on $id, and copy $plan->{donor}?" },
+        action => 'reseed',
+        server => $id
+    ) if $self->option('reseed');
     return $self->operate(sub ($plan) { "Attach $id to $plan->{primary}?" }, action => 'rejoin', server => $id);
 }
 

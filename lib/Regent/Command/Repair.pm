@@ -13,7 +13,7 @@ sub changes_cluster ($self) { return 1 }
 
 sub run ($self) {
     fail(usage => 'say what to repair: --errant') if !$self->option('errant');
-    return $self->operate(sub ($plan) {"Log these on $plan->{primary}?"}, action => 'repair');
+    return $self->operate(sub ($plan) { "Log these on $plan->{primary}?" }, action => 'repair');
 }
 
 1;

@@ -11,7 +11,7 @@ use Future::Utils 'fmap_scalar';
 use Regent::Async qw(value_within);
 use Regent::Cluster;
 use Regent::Decide::Status qw(status_of trouble_first trouble_of unknown_status);
-use Regent::Error qw(error_text fail);
+use Regent::Error          qw(error_text fail);
 use Regent::Json 'boolean';
 use Regent::Report 'table';
 use Regent::Schedule 'time_text';
@@ -29,8 +29,11 @@ sub run ($self) {
 sub _fleet ($self) {
     my @files = $self->config_files or fail(usage => 'there is no *.cnf file in that directory');
     my $one   = sub ($file) {
-        Future->call(sub { $self->status($self->load_config($file)) })
-            ->else(sub ($error, @) { Future->done(unknown_status(Regent::Config::name_of($file), 'misconfigured', error_text($error))) });
+        Future->call(sub { $self->status($self->load_config($file)) })->else(
+            sub ($error, @) {
+                Future->done(unknown_status(Regent::Config::name_of($file), 'misconfigured', error_text($error)));
+            }
+        );
     };
     my @fleet = trouble_first((fmap_scalar { $one->($_) } foreach => \@files, concurrent => 20)->get);
     my @rows  = map {
@@ -77,9 +80,10 @@ sub _lines ($status) {
         table([qw(Server Role State Position Lag Semi-sync Notes)], @rows),
         '',
         "Monitor:   $monitor->{state}"
-            . ($monitor->{step}  ? ", step $monitor->{step}" : '')
-            . ($monitor->{pid}   ? " (pid $monitor->{pid})"  : '')
-            . ($monitor->{guard} ? ', guard armed' : '') . ($monitor->{leader} ? ", in charge: $monitor->{leader}" : ''),
+            . ($monitor->{step}   ? ", step $monitor->{step}"         : '')
+            . ($monitor->{pid}    ? " (pid $monitor->{pid})"          : '')
+            . ($monitor->{guard}  ? ', guard armed'                   : '')
+            . ($monitor->{leader} ? ", in charge: $monitor->{leader}" : ''),
         $monitor->{diagnosis} ? "Primary:   $monitor->{diagnosis}{name}: $monitor->{diagnosis}{reason}" : (),
         $status->{blockers}->@*
         ? ()

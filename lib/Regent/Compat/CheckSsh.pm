@@ -18,7 +18,9 @@ sub run ($self, @) {
     my @failed = grep { !$_->is_ready } $cluster->all_nodes;
     $log->error($_->config->{id} . ': ' . $_->failure) for @failed;
     $cluster->shut_down;
-    @failed ? say {*STDERR} 'SSH Configuration Check Failed!' : $log->info('All SSH connection tests passed successfully.');
+    @failed
+        ? say {*STDERR} 'SSH Configuration Check Failed!'
+        : $log->info('All SSH connection tests passed successfully.');
     return @failed ? 1 : 0;
 }
 

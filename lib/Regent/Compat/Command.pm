@@ -73,12 +73,18 @@ sub _load_config ($self) {
     my %overrides = (manager_workdir => $self->option('workdir'), manager_log => $self->option('log_output'));
     my $global    = $self->option('global_conf');
     delete @overrides{ grep { !defined $overrides{$_} } keys %overrides };
-    return Regent::Config->load($self->config_file, global => $global && !-e $global ? '/dev/null' : $global, defaults => \%DEFAULTS, overrides => \%overrides);
+    return Regent::Config->load(
+        $self->config_file,
+        global    => $global && !-e $global ? '/dev/null' : $global,
+        defaults  => \%DEFAULTS,
+        overrides => \%overrides
+    );
 }
 
 # Unknown flags stay in the list, and most commands ignore them.
 sub _parse ($self, $arguments) {
-    Getopt::Long::Parser->new(config => ['pass_through'])->getoptionsfromarray($arguments, $self->options, qw(help version), $self->flags);
+    Getopt::Long::Parser->new(config => ['pass_through'])
+        ->getoptionsfromarray($arguments, $self->options, qw(help version), $self->flags);
     return;
 }
 

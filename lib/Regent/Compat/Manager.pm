@@ -9,10 +9,10 @@ use experimental 'signatures';
 use parent 'Regent::Compat::Run';
 
 use IO::Async::Timer::Periodic;
-use Regent::Async qw(background loop);
-use Regent::Compat::Rules qw(against_failover against_filters against_health against_start);
+use Regent::Async            qw(background loop);
+use Regent::Compat::Rules    qw(against_failover against_filters against_health against_start);
 use Regent::Decide::Topology qw(is_up row_of);
-use Regent::Error qw(error_text fail);
+use Regent::Error            qw(error_text fail);
 use Regent::Service::Monitor;
 
 sub flags ($self) {
@@ -59,13 +59,19 @@ sub check ($self) {
     $self->log->warning($_) for $self->config->warnings->@*;
     my ($survey, $primary) = $self->discover;
     $self->refuse_if(against_start($survey, $primary, $self->options->%*));
-    $self->refuse_if(against_health($survey, $primary, $self->option(seconds_behind_master => 30))) if $self->option('check_repl_health');
-    $self->refuse_if(map { $_->failure } grep { !$_->is_ready } $cluster->binlog_nodes->@*)          if !$self->option('ignore_binlog_server_error');
+    $self->refuse_if(against_health($survey, $primary, $self->option(seconds_behind_master => 30)))
+        if $self->option('check_repl_health');
+    $self->refuse_if(map { $_->failure } grep { !$_->is_ready } $cluster->binlog_nodes->@*)
+        if !$self->option('ignore_binlog_server_error');
     $self->{to} = $self->chosen_server;
-    $self->log->warning("a failover would be refused: $_") for $self->against_error_flag, $self->against_recent_failover;
+    $self->log->warning("a failover would be refused: $_")
+        for $self->against_error_flag, $self->against_recent_failover;
 
-    return $cluster->routes->announce({ to => $cluster->server($primary->{id})->config, number => $cluster->number })->get if is_up($primary);
-    fail(declined => 'the primary is not alive') if $self->is_interactive && !$self->agrees('Master is not currently alive. Proceed?');
+    return $cluster->routes->announce({ to => $cluster->server($primary->{id})->config, number => $cluster->number })
+        ->get
+        if is_up($primary);
+    fail(declined => 'the primary is not alive')
+        if $self->is_interactive && !$self->agrees('Master is not currently alive. Proceed?');
     return;
 }
 
@@ -73,7 +79,10 @@ sub check ($self) {
 sub primary_is_dead ($self, $watcher, $operation) {
     my $snapshot = $operation->snapshot;
     my $primary  = row_of($snapshot, $operation->record->{primary});
-    my @reasons  = (against_failover($snapshot, $primary), against_filters($snapshot, $primary), $self->against_error_flag, $self->against_recent_failover);
+    my @reasons  = (
+        against_failover($snapshot, $primary), against_filters($snapshot, $primary),
+        $self->against_error_flag,             $self->against_recent_failover
+    );
     if (@reasons) {
         $self->log->error("Got ERROR: $_") for @reasons;
         $self->{exit} = 1;
@@ -85,17 +94,26 @@ sub primary_is_dead ($self, $watcher, $operation) {
 }
 
 sub _monitor ($self) {
-    my $monitor = Regent::Service::Monitor->new(config => $self->config, policy => $self->policy,
-        logging => { file => $self->log_file, format => \&Regent::Compat::Command::log_line });
+    my $monitor = Regent::Service::Monitor->new(
+        config  => $self->config,
+        policy  => $self->policy,
+        logging => { file => $self->log_file, format => \&Regent::Compat::Command::log_line }
+    );
     $self->policy->@{qw(request before_failover on_outcome)} = (
         { to => $self->{to}, skip_repoint => $self->option('skip_change_master') },
-        sub (@arguments)        { $self->_before_failover($monitor, @arguments) },
+        sub (@arguments) { $self->_before_failover($monitor, @arguments) },
         sub ($watcher, $record) { $self->_after_operation($watcher, $record) },
     );
     loop->attach_signal($_ => sub (@) { $monitor->stop }) for qw(INT TERM HUP QUIT);
     $self->{edited} = $self->_edit_time;
     my $interval = $self->config->get('ping_interval');
-    loop->add(IO::Async::Timer::Periodic->new(first_interval => 0.1, interval => $interval < 1 ? $interval : 1, on_tick => sub (@) { $self->_tick($monitor) })->start);
+    loop->add(
+        IO::Async::Timer::Periodic->new(
+            first_interval => 0.1,
+            interval       => $interval < 1 ? $interval : 1,
+            on_tick        => sub (@) { $self->_tick($monitor) }
+        )->start
+    );
     $monitor->run($self->cluster)->get;
     return $self->{exit} // 1;
 }
@@ -107,8 +125,12 @@ sub _tick ($self, $monitor) {
     my $watcher = $monitor->watcher;
     return if $self->{is_dead} || !$watcher->primary || $watcher->stopping;
     $self->config($monitor->config);
-    $self->status_file->write_state($watcher->doubt && $watcher->doubt->{name} ne 'alive' ? 20 : 0, $self->config->find_server($watcher->primary)->{hostname});
-    $self->log->info('Ping(' . $self->config->get('ping_type') . q{) succeeded, waiting until MySQL doesn't respond..}) if !$watcher->doubt && !$self->{pinged}++;
+    $self->status_file->write_state(
+        $watcher->doubt && $watcher->doubt->{name} ne 'alive' ? 20 : 0,
+        $self->config->find_server($watcher->primary)->{hostname}
+    );
+    $self->log->info('Ping(' . $self->config->get('ping_type') . q{) succeeded, waiting until MySQL doesn't respond..})
+        if !$watcher->doubt && !$self->{pinged}++;
     return if $self->{edited} eq $self->_edit_time;
     $self->{edited} = $self->_edit_time;
     return background($monitor->reload);

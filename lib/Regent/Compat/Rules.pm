@@ -20,7 +20,7 @@ sub uses_gtids ($survey) {
 sub against_failover ($survey, $primary) {
     my @others = grep { $_ != $primary } $survey->{servers}->@*;
     return (
-        map({"$_->{id} is dead, and does not have ignore_fail=1"} grep { !is_up($_) && !$_->{ignore_fail} } @others),
+        map({ "$_->{id} is dead, and does not have ignore_fail=1" } grep { !is_up($_) && !$_->{ignore_fail} } @others),
         map({ _unfit($survey, $_, $primary) } grep { is_up($_) } @others),
         followers($survey, $primary->{id}) ? () : 'there is no live replica',
     );
@@ -28,7 +28,8 @@ sub against_failover ($survey, $primary) {
 
 sub _unfit ($survey, $row, $primary) {
     my $channel = $row->{channel} // return "$row->{id} is no replica of this cluster, so there are two primaries";
-    return "$row->{id} replicates from ${\ source_of($row)}, which is not the primary. Set multi_tier_slave=1 if that is intended"
+    return
+        "$row->{id} replicates from ${\ source_of($row)}, which is not the primary. Set multi_tier_slave=1 if that is intended"
         if source_of($row) ne $primary->{id} && !$row->{multi_tier_slave};
     return "the applier of $row->{id} stopped with error $channel->{applier_error}{code}"
         if $channel->{applier} eq 'stopped' && $channel->{applier_error} && !$row->{ignore_fail};
@@ -42,13 +43,17 @@ sub against_start ($survey, $primary, %flags) {
     return (
         against_failover($survey, $primary),
         against_filters($survey, $primary),
-        map({"$_->{id} cannot be used: $_->{error}"} grep { $_->{state} eq 'error' } @rows),
-        map({"$_->{id} is dead; --ignore_fail_on_start is needed to start without it"}
+        map({ "$_->{id} cannot be used: $_->{error}" } grep { $_->{state} eq 'error' } @rows),
+        map({ "$_->{id} is dead; --ignore_fail_on_start is needed to start without it" }
             grep { $_ != $primary && !is_up($_) && $_->{ignore_fail} && !$flags{ignore_fail_on_start} } @rows),
-        map({"the account $_->{lacks_account} lacks REPLICATION SLAVE on $_->{id}"} grep { $_->{lacks_account} } @replicas),
+        map({ "the account $_->{lacks_account} lacks REPLICATION SLAVE on $_->{id}" }
+            grep { $_->{lacks_account} } @replicas),
         elect($survey, $primary, live => 1)->{winner} ? () : 'no replica can become the primary',
-        uses_gtids($survey) ? () : (
-            map({"$_->{id}: $_->{abilities}{ssh}"} grep { $_->{abilities}{ssh} } @replicas, is_up($primary) && !$flags{skip_ssh_check} ? $primary : ()),
+        uses_gtids($survey)
+        ? ()
+        : (
+            map({ "$_->{id}: $_->{abilities}{ssh}" } grep { $_->{abilities}{ssh} } @replicas,
+                is_up($primary) && !$flags{skip_ssh_check} ? $primary : ()),
             is_up($primary) && $primary->{abilities}{binlog} ? "$primary->{id}: $primary->{abilities}{binlog}" : (),
         ),
     );
@@ -64,9 +69,9 @@ sub against_filters ($survey, $primary) {
 sub against_health ($survey, $primary, $limit) {
     return map {
         my $channel = $_->{channel};
-              $channel->{receiver} ne 'running' || $channel->{applier} ne 'running' ? "replication is not running on $_->{id}"
-            : ($channel->{lag} // 0) > ($limit || 1)                                ? "$_->{id} is $channel->{lag} s behind"
-            :                                                                         ()
+        $channel->{receiver} ne 'running' || $channel->{applier} ne 'running' ? "replication is not running on $_->{id}"
+            : ($channel->{lag} // 0) > ($limit || 1)                          ? "$_->{id} is $channel->{lag} s behind"
+            : ()
     } followers($survey, $primary->{id});
 }
 

@@ -17,16 +17,20 @@ use Regent::Compat::Rules 'uses_gtids';
 use Regent::Compat::StatusFile;
 use Regent::Config::Edit 'remove_section';
 use Regent::Decide::Topology qw(find_primary followers is_up);
-use Regent::Error qw(error_text fail);
+use Regent::Error            qw(error_text fail);
 use Regent::Report 'report_lines';
 use Regent::Survey 'survey';
 
 use Class::Tiny {
-    log         => sub ($self) { $self->new_log($self->log_file) },
-    cluster     => sub ($self) { Regent::Cluster->new(config => $self->config, log => $self->log, policy => $self->policy) },
-    status_file => sub ($self) { Regent::Compat::StatusFile->new(directory => $self->config->get('manager_workdir'), app => $self->config->name) },
-    policy      => sub ($self) {
-        +{  lenient        => 1,
+    log     => sub ($self) { $self->new_log($self->log_file) },
+    cluster =>
+        sub ($self) { Regent::Cluster->new(config => $self->config, log => $self->log, policy => $self->policy) },
+    status_file => sub ($self) {
+        Regent::Compat::StatusFile->new(directory => $self->config->get('manager_workdir'), app => $self->config->name);
+    },
+    policy => sub ($self) {
+        +{
+            lenient        => 1,
             publish_first  => 1,
             announced      => 1,
             exit_if_locked => 1,
@@ -38,12 +42,14 @@ use Class::Tiny {
 };
 
 sub common_flags ($self) {
-    return $self->config_flags, qw(workdir|manager_workdir=s interactive=i new_master_host=s new_master_port=i seconds_behind_master=i
+    return $self->config_flags,
+        qw(workdir|manager_workdir=s interactive=i new_master_host=s new_master_port=i seconds_behind_master=i
         remove_dead_master_conf|remove_orig_master_conf check_only);
 }
 
 sub failover_flags ($self) {
-    return qw(log_output|manager_log=s dead_master_host=s dead_master_ip=s dead_master_port=i ssh_reachable=i last_failover_minute=i
+    return
+        qw(log_output|manager_log=s dead_master_host=s dead_master_ip=s dead_master_port=i ssh_reachable=i last_failover_minute=i
         ignore_last_failover wait_on_failover_error=i skip_save_master_binlog skip_change_master skip_disable_read_only
         wait_until_gtid_in_sync=i ignore_binlog_server_error);
 }
@@ -65,29 +71,39 @@ sub clean_up ($self) {
 sub refuse_if ($self, @reasons) { return @reasons && fail(refused => join '; ', @reasons) }
 
 sub claim ($self) {
-    $self->cluster->store->claim or fail(refused => 'a manager is already running for ' . $self->config->name . '. Stop it first');
+    $self->cluster->store->claim
+        or fail(refused => 'a manager is already running for ' . $self->config->name . '. Stop it first');
     return $self->cluster->memory->load->get;
 }
 
 sub chosen_server ($self) {
-    my $host = $self->option('new_master_host') // return;
-    my $port = $self->option(new_master_port => 3306);
+    my $host     = $self->option('new_master_host') // return;
+    my $port     = $self->option(new_master_port => 3306);
     my ($server) = grep { $_->{hostname} eq $host && $_->{port} == $port } $self->config->servers->@*;
     return ($server // fail(usage => "$host:$port is not a configured server"))->{id};
 }
 
 # Logs the servers as MHA lists them, and returns the survey and the primary's row.
 sub discover ($self, $survey = survey($self->cluster)->get) {
-    my ($log, @rows) = ($self->log, $survey->{servers}->@*);
-    my ($primary, $why) = find_primary($survey);
+    my ($log,     @rows) = ($self->log, $survey->{servers}->@*);
+    my ($primary, $why)  = find_primary($survey);
     my @replicas = $primary ? followers($survey, $primary->{id}) : ();
     $log->info('GTID failover mode = ' . (uses_gtids($survey) ? 1 : 0));
-    for my $list (['Dead Servers:', grep { !is_up($_) } @rows], ['Alive Servers:', grep { is_up($_) } @rows], ['Alive Slaves:', @replicas]) {
+    for my $list (
+        ['Dead Servers:',  grep { !is_up($_) } @rows],
+        ['Alive Servers:', grep { is_up($_) } @rows],
+        ['Alive Slaves:',  @replicas]
+        )
+    {
         $log->info($_) for shift @$list, map { '  ' . $self->label($_->{id}) } @$list;
     }
-    fail(refused => "cannot tell which server is the primary: $why") if !$primary;
+    fail(refused => "cannot tell which server is the primary: $why")    if !$primary;
     $log->info('Current Alive Master: ' . $self->label($primary->{id})) if is_up($primary);
-    $log->info(join "\n", '', $self->_drawn($primary) . ' (current master)', map { ' +--' . $self->_drawn($_) } @replicas);
+    $log->info(
+        join "\n", '',
+        $self->_drawn($primary) . ' (current master)',
+        map { ' +--' . $self->_drawn($_) } @replicas
+    );
     return ($survey, $primary);
 }
 
@@ -96,7 +112,9 @@ sub _drawn ($self, $row) {
     return $self->label($row->{id}) . ($label ? " ($label)" : '');
 }
 
-sub flag_file ($self, $name) { return path($self->config->get('manager_workdir'), $self->config->name . ".failover.$name") }
+sub flag_file ($self, $name) {
+    return path($self->config->get('manager_workdir'), $self->config->name . ".failover.$name");
+}
 
 sub against_error_flag ($self) {
     my $flag = $self->flag_file('error');
@@ -106,8 +124,15 @@ sub against_error_flag ($self) {
 
 sub against_recent_failover ($self) {
     my $time = (stat $self->flag_file('complete'))[9];
-    return if !$time || $self->option('ignore_last_failover') || time - $time >= 60 * $self->option(last_failover_minute => 480);
-    return strftime('Last failover was done at %Y/%m/%d %H:%M:%S.', localtime $time) . ' That is too recent; remove ' . $self->flag_file('complete') . ' to go on';
+    return
+           if !$time
+        || $self->option('ignore_last_failover')
+        || time - $time >= 60 * $self->option(last_failover_minute => 480);
+    return
+          strftime('Last failover was done at %Y/%m/%d %H:%M:%S.', localtime $time)
+        . ' That is too recent; remove '
+        . $self->flag_file('complete')
+        . ' to go on';
 }
 
 sub begin_failover ($self) {
@@ -124,11 +149,12 @@ sub exit_code ($self, $record) {
 
 sub conclude ($self, $record) {
     my $exit = $self->exit_code($record);
-    $self->log->error("Got ERROR: $record->{error}") if $record->{error} && !$record->{replicas};
+    $self->log->error("Got ERROR: $record->{error}")           if $record->{error} && !$record->{replicas};
     $self->flag_file($exit == 1 ? 'error' : 'complete')->touch if $record->{kind} eq 'failover';
     if (!$exit && $self->option('remove_dead_master_conf') && !$self->option('orig_master_is_new_slave')) {
         my $section = $self->config->find_server($record->{primary})->{section};
-        $self->log->info("Deleted $section entry from " . $self->config->file . ' .') if remove_section($self->config->file, $section);
+        $self->log->info("Deleted $section entry from " . $self->config->file . ' .')
+            if remove_section($self->config->file, $section);
     }
     return $exit;
 }
@@ -143,19 +169,43 @@ sub report ($self, $record) {
     my ($log, $exit) = ($self->log, $self->exit_code($record));
     my ($old, $new)  = map { $_ && $self->label($_) } @$record{qw(primary winner)};
     $log->error("Got ERROR: $record->{error}") if $record->{error};
-    $log->info($_) for $record->{opened} ? ("New master is $new", ' All other slaves should start replication from here. Statement should be: ' . $self->_statement($record)) : ();
+    $log->info($_)
+        for $record->{opened}
+        ? (
+        "New master is $new",
+        ' All other slaves should start replication from here. Statement should be: ' . $self->_statement($record)
+        )
+        : ();
     if ($record->{kind} eq 'switch') {
-        my $result = $exit == 1 ? 'The switch was undone.' : "Switching master to $new " . ($exit ? 'done, but switching slaves partially failed.' : 'completed successfully.');
+        my $result =
+            $exit == 1
+            ? 'The switch was undone.'
+            : "Switching master to $new "
+            . ($exit ? 'done, but switching slaves partially failed.' : 'completed successfully.');
         return (join("\n", report_lines($record)), $result);
     }
 
-    my $subject = $self->config->name . ": MySQL Master failover $old" . ($record->{opened} ? " to $new" : '') . ($exit ? '' : ' succeeded');
-    my $result  = $exit == 1 ? q{Got Error so couldn't continue failover from here.}
-        : "Master failover to $new " . ($exit ? 'done, but recovery on slave partially failed.' : 'completed successfully.');
+    my $subject =
+          $self->config->name
+        . ": MySQL Master failover $old"
+        . ($record->{opened} ? " to $new" : '')
+        . ($exit             ? ''         : ' succeeded');
+    my $result =
+        $exit == 1
+        ? q{Got Error so couldn't continue failover from here.}
+        : "Master failover to $new "
+        . ($exit ? 'done, but recovery on slave partially failed.' : 'completed successfully.');
     my @body = (
-        "Master $old is down!", '', 'Check MHA Manager logs at ' . join(':', hostname, $self->log_file // ()) . ' for details.', '',
-        $self->is_interactive ? 'Started manual(interactive) failover.' : 'Started automated(non-interactive) failover.',
-        $self->_progress($record, $old, $new), $record->{verdict} ? "Verdict: $record->{verdict}{name}: $record->{verdict}{reason}" : (), $result,
+        "Master $old is down!",
+        '',
+        'Check MHA Manager logs at ' . join(':', hostname, $self->log_file // ()) . ' for details.',
+        '',
+        $self->is_interactive
+        ? 'Started manual(interactive) failover.'
+        : 'Started automated(non-interactive) failover.',
+        $self->_progress($record, $old, $new),
+        $record->{verdict} ? "Verdict: $record->{verdict}{name}: $record->{verdict}{reason}" : (),
+        $result,
     );
     $log->info(join "\n", report_lines($record), '', '----- Failover Report -----');
     return ($subject, join "\n", @body, '');
@@ -166,13 +216,19 @@ sub _progress ($self, $record, $old, $new) {
     my $has_ip  = $config->{master_ip_failover_script};
     my %trouble = map { ($record->{$_} // {})->%* } qw(absent left);
     return (
-        $has_ip && $record->{withdrawn}                           ? "Invalidated master IP address on $old" : (),
+        $has_ip && $record->{withdrawn}                             ? "Invalidated master IP address on $old" : (),
         grep({ $_->{name} eq 'powered_off' } $record->{fences}->@*) ? "Power off $config->{hostname}."        : (),
-        !$record->{opened} ? () : (
-            "Selected $new as a new master.", "$new: OK: Applying all logs succeeded.",
+        !$record->{opened}
+        ? ()
+        : (
+            "Selected $new as a new master.",
+            "$new: OK: Applying all logs succeeded.",
             $has_ip && !$record->{unpublished} ? "$new: OK: Activated master IP address." : (),
-            map({ $self->label($_) . ': OK: ' . ($record->{channels}{$_}{by_gtid} ? '' : 'Applying all logs succeeded. ') . "Slave started, replicating from $new" }
-                ($record->{attached} // [])->@*),
+            map(
+                {         $self->label($_)
+                        . ': OK: '
+                        . ($record->{channels}{$_}{by_gtid} ? '' : 'Applying all logs succeeded. ')
+                        . "Slave started, replicating from $new" } ($record->{attached} // [])->@*),
             map({ $self->label($_) . ": ERROR: $trouble{$_}" } sort keys %trouble),
             $config->{skip_reset_slave} || $record->{skip_repoint} ? () : "$new: Resetting slave info succeeded.",
         ),
@@ -181,10 +237,14 @@ sub _progress ($self, $record, $old, $new) {
 
 sub _statement ($self, $record) {
     my ($server, $channel) = ($self->config->find_server($record->{winner}), $record->{channels}{ $record->{winner} });
-    my $host  = $server->{hostname} eq $server->{ip} ? $server->{ip} : "$server->{hostname} or $server->{ip}";
-    my $place = $channel->{by_gtid} eq 'auto' ? 'MASTER_AUTO_POSITION=1' : "MASTER_LOG_FILE='$record->{position}{file}', MASTER_LOG_POS=$record->{position}{pos}";
-    my $user  = $server->{repl_user} // $channel->{user};
-    return "CHANGE MASTER TO MASTER_HOST='$host', MASTER_PORT=$server->{port}, $place, MASTER_USER='$user', MASTER_PASSWORD='xxx';";
+    my $host = $server->{hostname} eq $server->{ip} ? $server->{ip} : "$server->{hostname} or $server->{ip}";
+    my $place =
+        $channel->{by_gtid} eq 'auto'
+        ? 'MASTER_AUTO_POSITION=1'
+        : "MASTER_LOG_FILE='$record->{position}{file}', MASTER_LOG_POS=$record->{position}{pos}";
+    my $user = $server->{repl_user} // $channel->{user};
+    return
+        "CHANGE MASTER TO MASTER_HOST='$host', MASTER_PORT=$server->{port}, $place, MASTER_USER='$user', MASTER_PASSWORD='xxx';";
 }
 
 1;

@@ -13,8 +13,16 @@ use Regent::Error 'fail';
 use Class::Tiny qw(directory app);
 
 my %WORD = (
-    0  => 'PING_OK',          2  => 'NOT_RUNNING',  10 => 'INITIALIZING_MONITOR', 20 => 'PING_FAILING',     21 => 'PING_FAILED',
-    30 => 'RETRYING_MONITOR', 31 => 'CONFIG_ERROR', 32 => 'TIMESTAMP_OLD',        50 => 'FAILOVER_RUNNING', 51 => 'FAILOVER_ERROR',
+    0  => 'PING_OK',
+    2  => 'NOT_RUNNING',
+    10 => 'INITIALIZING_MONITOR',
+    20 => 'PING_FAILING',
+    21 => 'PING_FAILED',
+    30 => 'RETRYING_MONITOR',
+    31 => 'CONFIG_ERROR',
+    32 => 'TIMESTAMP_OLD',
+    50 => 'FAILOVER_RUNNING',
+    51 => 'FAILOVER_ERROR',
 );
 
 sub word ($code) { return $WORD{$code} && "$code:$WORD{$code}" }
@@ -36,12 +44,15 @@ sub remove ($self) { return delete $self->{is_own} && unlink $self->file }
 # A pid is believed only if it is that of a manager.
 sub read_state ($self) {
     my $text = eval { path($self->file)->slurp_raw } // return { code => 2 };
-    my ($pid, $code, $host) = $text =~ /\A(\d+)\t(\d+):\w+(?:\tmaster:(\S*))?/ or fail(usage => $self->file . ' is not a status file');
+    my ($pid, $code, $host) = $text =~ /\A(\d+)\t(\d+):\w+(?:\tmaster:(\S*))?/
+        or fail(usage => $self->file . ' is not a status file');
     fail(usage => $self->file . " has the unknown state $code") if !word($code);
     return { code => 2 } if !is_manager($pid);
     return { pid => $pid, code => $code, host => $host // '', age => time - (stat $self->file)[9] };
 }
 
-sub is_manager ($pid) { return (eval { path("/proc/$pid/cmdline")->slurp_raw } // '') =~ /masterha_/ }
+sub is_manager ($pid) {
+    return (eval { path("/proc/$pid/cmdline")->slurp_raw } // '') =~ /masterha_/;
+}
 
 1;

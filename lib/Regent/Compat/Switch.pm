@@ -25,7 +25,9 @@ sub flags ($self) {
 
 sub is_interactive ($self) { return $self->option(interactive => 1) }
 
-sub log_file ($self) { return $self->is_interactive || $self->option('master_state') eq 'alive' ? undef : $self->SUPER::log_file }
+sub log_file ($self) {
+    return $self->is_interactive || $self->option('master_state') eq 'alive' ? undef : $self->SUPER::log_file;
+}
 
 sub run ($self, @unknown) {
     my $state = $self->option(master_state => '');
@@ -38,7 +40,7 @@ sub run ($self, @unknown) {
 sub _dead ($self) {
     my $dead = $self->_named_primary;
     $dead->{ssh} = 0 if !$self->option(ssh_reachable => 2);
-    setpgrp          if !$self->is_interactive;
+    setpgrp if !$self->is_interactive;
     $self->_take_charge;
     $self->status_file->write_state(50, $dead->{hostname});
     my $resumed = $self->manager->finish_journal->get;
@@ -79,19 +81,27 @@ sub _named_primary ($self) {
 }
 
 sub _alive ($self, @unknown) {
-    push @unknown, map {"--$_"} grep { defined $self->option($_) } map {s/[|=].*//r} $self->failover_flags;
+    push @unknown, map { "--$_" } grep { defined $self->option($_) } map { s/[|=].*//r } $self->failover_flags;
     return say("Unknown options: @unknown") && 1 if @unknown;
     $self->_take_charge;
     $self->manager->finish_journal->get;
     my ($survey, $primary) = $self->discover($self->cluster->snapshot(patience => 3)->get);
-    $self->refuse_if(map {"$_->{id} is dead"} grep { !is_up($_) } $survey->{servers}->@*);
+    $self->refuse_if(map { "$_->{id} is dead" } grep { !is_up($_) } $survey->{servers}->@*);
     my $lag = $self->option(seconds_behind_master => 30);
-    $self->refuse_if(against_failover($survey, $primary), against_filters($survey, $primary), against_health($survey, $primary, $lag));
+    $self->refuse_if(
+        against_failover($survey, $primary),
+        against_filters($survey, $primary),
+        against_health($survey, $primary, $lag)
+    );
     $self->_flush_tables($primary->{id});
 
     my %request = (
-        action => 'switch', primary => $primary->{id}, wait => max(1, $lag), detach_old => !$self->option('orig_master_is_new_slave'),
-        skip_lock => $self->option('skip_lock_all_tables'), blocker_age => 1 + $self->option(running_updates_limit => 1),
+        action      => 'switch',
+        primary     => $primary->{id},
+        wait        => max(1, $lag),
+        detach_old  => !$self->option('orig_master_is_new_slave'),
+        skip_lock   => $self->option('skip_lock_all_tables'),
+        blocker_age => 1 + $self->option(running_updates_limit => 1),
     );
     my $plan = $self->manager->handle({ %request, dry_run => 1 })->get->{plan};
     $self->refuse_if(map { blocker_text($_) } grep { $_->{kind} =~ /write\z/ } $plan->{blockers}->@*);
@@ -106,19 +116,25 @@ sub _alive ($self, @unknown) {
 
 sub _flush_tables ($self, $id) {
     my $flush = $self->option(flush_tables => 2);
-    $flush = $self->read_answer('Flush the tables on ' . $self->label($id) . ' first? It shortens the write block. (YES/no): ') !~ /\An/i
+    $flush = $self->read_answer(
+        'Flush the tables on ' . $self->label($id) . ' first? It shortens the write block. (YES/no): ') !~ /\An/i
         if $flush == 2 && $self->is_interactive;
     return if !$flush;
     my $server = $self->cluster->server($id);
-    return $self->cluster->lock->log_in($server)->then(sub (@) { $server->flush_tables })->else(sub ($error, @) {
-        $server->release_write_lock->then(sub (@) { Future->fail($error) });
-    })->get;
+    return $self->cluster->lock->log_in($server)->then(sub (@) { $server->flush_tables })->else(
+        sub ($error, @) {
+            $server->release_write_lock->then(sub (@) { Future->fail($error) });
+        }
+    )->get;
 }
 
 sub _refuse_long_statements ($self, $id) {
     my ($server, $limit) = ($self->cluster->server($id), $self->option(running_seconds_limit => 10));
     my $activity = $self->cluster->lock->log_in($server)->then(sub (@) { $server->activity })->get;
-    return $self->refuse_if(map {"session $_->{id} has run for $_->{time} s on $id"} grep { $_->{command} ne 'Sleep' && $_->{time} >= $limit } $activity->{sessions}->@*);
+    return $self->refuse_if(
+        map  { "session $_->{id} has run for $_->{time} s on $id" }
+        grep { $_->{command} ne 'Sleep' && $_->{time} >= $limit } $activity->{sessions}->@*
+    );
 }
 
 # Returns the forced choice, if there is one.
@@ -130,8 +146,9 @@ sub _agree_on_winner ($self, $plan, %request) {
         $self->label($plan->{winner});
     };
     my $new = $replan->();
-    return $to             if !$self->is_interactive || $self->option('check_only') && $request{action} eq 'switch';
-    return $plan->{winner} if $self->agrees('Starting master switch from ' . $self->label($plan->{primary}) . " to $new?");
+    return $to if !$self->is_interactive || $self->option('check_only') && $request{action} eq 'switch';
+    return $plan->{winner}
+        if $self->agrees('Starting master switch from ' . $self->label($plan->{primary}) . " to $new?");
 
     $self->_insist('Continue?');
     $self->options->@{qw(new_master_host new_master_port)} = ($self->read_answer('Enter new master host name: '), 3306);
@@ -140,7 +157,9 @@ sub _agree_on_winner ($self, $plan, %request) {
     return $to;
 }
 
-sub _insist ($self, $question) { return !$self->is_interactive || $self->agrees($question) || fail(declined => 'stopped at your request') }
+sub _insist ($self, $question) {
+    return !$self->is_interactive || $self->agrees($question) || fail(declined => 'stopped at your request');
+}
 
 sub _take_charge ($self) {
     $self->claim;

@@ -17,23 +17,29 @@ use Regent::Error 'fail';
 our @EXPORT_OK = qw(add_section remove_section);
 
 sub add_section ($file, $name, @settings) {
-    return _edit($file, sub ($lines, $newline) {
-        fail(usage => "$file already has a section [$name]") if defined _header($lines, $name);
-        fail(usage => 'a name or value holds a line break')  if grep {/[\r\n]/} $name, @settings;
-        $lines->[-1] .= $newline                             if @$lines && $lines->[-1] !~ /\n\z/;
-        push @$lines, map {"$_$newline"} '', "[$name]", map { $_->key . '=' . $_->value } pairs @settings;
-    });
+    return _edit(
+        $file,
+        sub ($lines, $newline) {
+            fail(usage => "$file already has a section [$name]") if defined _header($lines, $name);
+            fail(usage => 'a name or value holds a line break') if grep { /[\r\n]/ } $name, @settings;
+            $lines->[-1] .= $newline if @$lines && $lines->[-1] !~ /\n\z/;
+            push @$lines, map { "$_$newline" } '', "[$name]", map { $_->key . '=' . $_->value } pairs @settings;
+        }
+    );
 }
 
 # False if there is no such section. Comments after its last setting belong to what follows.
 sub remove_section ($file, $name) {
-    return _edit($file, sub ($lines, $) {
-        my $start = _header($lines, $name) // return 0;
-        my $next  = (first { $lines->[$_] =~ /\A\s*\[/ } $start + 1 .. $#$lines) // @$lines;
-        my $end   = first { $lines->[$_] !~ m{\A\s*(?:\z|[#;]|//)} } reverse $start .. $next - 1;
-        $end++ if $end < $#$lines && $lines->[$end + 1] !~ /\S/ && ($start == 0 || $lines->[$start - 1] !~ /\S/);
-        return scalar splice @$lines, $start, $end - $start + 1;
-    });
+    return _edit(
+        $file,
+        sub ($lines, $) {
+            my $start = _header($lines, $name)                                       // return 0;
+            my $next  = (first { $lines->[$_] =~ /\A\s*\[/ } $start + 1 .. $#$lines) // @$lines;
+            my $end   = first { $lines->[$_] !~ m{\A\s*(?:\z|[#;]|//)} } reverse $start .. $next - 1;
+            $end++ if $end < $#$lines && $lines->[$end + 1] !~ /\S/ && ($start == 0 || $lines->[$start - 1] !~ /\S/);
+            return scalar splice @$lines, $start, $end - $start + 1;
+        }
+    );
 }
 
 sub _header ($lines, $name) {
@@ -53,7 +59,8 @@ sub _edit ($file, $change) {
     my $handle = $copy->openw_raw;
     print {$handle} @lines;
     chown $owner, $group, $handle;
-    ($handle->flush && $handle->sync && chmod($mode & oct 7777, $handle) && rename $copy, $path) or fail(store => "cannot write $file: $!");
+    ($handle->flush && $handle->sync && chmod($mode & oct 7777, $handle) && rename $copy, $path)
+        or fail(store => "cannot write $file: $!");
     return 1;
 }
 

@@ -16,9 +16,12 @@ sub method ($self) { return 'mariadb-backup over SSH' }
 async sub obstacles ($self, $donor, $target) {
     my $server = $self->cluster->server($self->target);
     return (
-        map({"$_ is not set for ${\ $self->target}"} grep { !$self->setting($_) } qw(stop_command start_command)),
-        map({"$_->{id} cannot be reached over SSH"} grep { !$self->cluster->node($_->{id})->is_ready } $donor, $target),
-        $server->is_connected && (await $server->has_files_outside_datadir) ? 'it keeps InnoDB files outside its datadir; restore it by hand' : (),
+        map({ "$_ is not set for ${\ $self->target}" } grep { !$self->setting($_) } qw(stop_command start_command)),
+        map({ "$_->{id} cannot be reached over SSH" } grep { !$self->cluster->node($_->{id})->is_ready } $donor,
+            $target),
+        $server->is_connected && (await $server->has_files_outside_datadir)
+        ? 'it keeps InnoDB files outside its datadir; restore it by hand'
+        : (),
     );
 }
 
@@ -27,9 +30,17 @@ async sub copy ($self, $donor, $target) {
     my $account = $from->config;
     my $staging = (await $to->call(stage_datadir => datadir => $target->{datadir}))->{directory};
     await $to->call(program_start => name => 'mbstream', pipe => 'in', command => [qw(mbstream -x -C), $staging]);
-    await $from->call(program_start => name => 'mariadb-backup', pipe => 'out', env => { MYSQL_PWD => $account->{password} // '' },
-        command => [qw(mariadb-backup --backup --stream=mbstream), "--datadir=$donor->{datadir}", "--host=$account->{ip}", "--port=$account->{port}",
-            '--protocol=tcp', "--user=$account->{user}", "--target-dir=$account->{remote_workdir}", $account->{ssl_ca} ? "--ssl-ca=$account->{ssl_ca}" : ()]);
+    await $from->call(
+        program_start => name => 'mariadb-backup',
+        pipe          => 'out',
+        env           => { MYSQL_PWD => $account->{password} // '' },
+        command       => [
+            qw(mariadb-backup --backup --stream=mbstream), "--datadir=$donor->{datadir}",
+            "--host=$account->{ip}",                       "--port=$account->{port}",
+            '--protocol=tcp',                              "--user=$account->{user}",
+            "--target-dir=$account->{remote_workdir}",     $account->{ssl_ca} ? "--ssl-ca=$account->{ssl_ca}" : ()
+        ]
+    );
 
     my ($bytes, $piece) = (0, {});
     until ($piece->{ended}) {

@@ -19,10 +19,11 @@ sub method ($self) { return 'the CLONE plugin' }
 
 async sub obstacles ($self, $donor, $target) {
     return 'MySQL 5.7 has no CLONE plugin; restore it from a backup' if $donor->{release} < 80_017;
-    return "it must be running, to clone into it. Start it"          if !$self->cluster->server($self->target)->is_connected;
+    return "it must be running, to clone into it. Start it" if !$self->cluster->server($self->target)->is_connected;
     my @obstacles = $self->setting('start_command') ? () : "start_command is not set for ${\ $self->target}";
     for my $id ($self->donor, $self->target) {
-        push @obstacles, "$id has not loaded the plugin; add plugin_load_add=mysql_clone.so" if !await $self->cluster->server($id)->has_clone_plugin;
+        push @obstacles, "$id has not loaded the plugin; add plugin_load_add=mysql_clone.so"
+            if !await $self->cluster->server($id)->has_clone_plugin;
     }
     return @obstacles;
 }
@@ -39,7 +40,10 @@ async sub copy ($self, $donor, $target) {
 
     # Under a supervisor that it knows of, the server restarts by itself; otherwise it only stops.
     my $node     = $cluster->node($self->target);
-    my $has_left = async sub { $self->check->(); !eval { await $node->call(identify => $target->%{qw(pid_file datadir)}) } };
+    my $has_left = async sub {
+        $self->check->();
+        !eval { await $node->call(identify => $target->%{qw(pid_file datadir)}) }
+    };
     $server->disconnect;
     return if !$error;
     await poll($self->SERVICE_SECONDS, $has_left) or fail(timeout => $self->target . ' did not stop after the copy');

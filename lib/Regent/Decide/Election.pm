@@ -71,10 +71,12 @@ sub _bar ($row, $context) {
         if $channel->{applier_error} && $channel->{applier} ne 'running';
     return 'this manager does not hold its lock'                       if !$row->{locked};
     return 'it is behind, and without SSH or GTIDs it cannot catch up' if !_can_catch_up($row, $context);
-    return if $to;
+    return                                                             if $to;
     return 'it filters what it replicates, unlike another server'
-        if $snapshot->{settings}{check_repl_filter} && $channel->{filters}
-        && any { (known($_)->{channel} // $channel)->{filters} ne $channel->{filters} && !$_->{no_master} } $snapshot->{servers}->@*;
+        if $snapshot->{settings}{check_repl_filter}
+        && $channel->{filters}
+        && any { (known($_)->{channel} // $channel)->{filters} ne $channel->{filters} && !$_->{no_master} }
+        $snapshot->{servers}->@*;
 
     my $oldest = min map { _series($_) } $context->{replicas}->@*;
     return "it runs $row->{version}, which older replicas cannot follow" if _series($row) > $oldest;

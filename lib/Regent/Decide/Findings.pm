@@ -125,9 +125,16 @@ sub _any_server ($survey, $row) {
             )
         : (),
         $row->{encrypted_logs}
-        ? _finding(($row->{channel} // { by_gtid => 1 })->{by_gtid} ? 'warning' : 'error', 'encrypted_logs', $row,
-            'its logs are encrypted: replicas catch up from each other by GTID, and commits that none received cannot be rescued', 'Use GTIDs and strict semi-sync.') : (),
-        @privileged ? _finding(
+        ? _finding(
+            ($row->{channel} // { by_gtid => 1 })->{by_gtid} ? 'warning' : 'error',
+            'encrypted_logs',
+            $row,
+            'its logs are encrypted: replicas catch up from each other by GTID, and commits that none received cannot be rescued',
+            'Use GTIDs and strict semi-sync.'
+            )
+        : (),
+        @privileged
+        ? _finding(
             note => 'privileged',
             $row, 'read_only does not stop ' . join(', ', @privileged), 'Let applications use other accounts.'
             )
@@ -218,12 +225,29 @@ sub _replica ($survey, $row, $primary) {
             )
         : (),
         $row->{lacks_account}
-        ? _finding(error => 'no_repl_account', $row, "$row->{lacks_account} lacks REPLICATION SLAVE here, so nobody could follow it", 'Create the account here too.') : (),
-        $row->{flavor} eq 'mysql' && $row->{release} >= 80_000 && !(grep { $channel->{options}{$_} } qw(SSL GET_PUBLIC_KEY PUBLIC_KEY_PATH))
-        ? _finding(note => 'cold_login', $row, 'with caching_sha2_password, it could not log in to a new primary', 'If that plugin is used, set SOURCE_SSL=1 or GET_SOURCE_PUBLIC_KEY=1.') : (),
+        ? _finding(
+            error => 'no_repl_account',
+            $row, "$row->{lacks_account} lacks REPLICATION SLAVE here, so nobody could follow it",
+            'Create the account here too.'
+            )
+        : (),
+        $row->{flavor} eq 'mysql'
+            && $row->{release} >= 80_000 && !(grep { $channel->{options}{$_} } qw(SSL GET_PUBLIC_KEY PUBLIC_KEY_PATH))
+        ? _finding(
+            note => 'cold_login',
+            $row, 'with caching_sha2_password, it could not log in to a new primary',
+            'If that plugin is used, set SOURCE_SSL=1 or GET_SOURCE_PUBLIC_KEY=1.'
+            )
+        : (),
         source_of($row) ne $primary->{id} && !$channel->{by_gtid}
-        ? _finding(warning => 'second_tier_by_position', $row, 'without GTIDs it cannot be moved if ' . source_of($row) . ' dies', 'Let it replicate by GTID.') : (),
-        $row->{semisync}{enabled} && $row->{log_updates} && never_falls_back($row->{semisync})
+        ? _finding(
+            warning => 'second_tier_by_position',
+            $row, 'without GTIDs it cannot be moved if ' . source_of($row) . ' dies', 'Let it replicate by GTID.'
+            )
+        : (),
+        $row->{semisync}{enabled}
+            && $row->{log_updates}
+            && never_falls_back($row->{semisync})
             && !$row->{semisync}{clients}
         ? _finding(
             error => 'replica_waits_for_acks',
@@ -264,14 +288,22 @@ sub _cluster ($survey, $primary) {
             undef, q{every replica shares the manager's host, so a silent primary is never failed over},
             'Run the manager on a host of its own.'
         ) : (),
-        map({ _finding(warning => 'binlog_server', undef, "[$_->{section}] does not have the primary's current binlog ($_->{problem})",
-            'Point it at the primary, and check its master_binlog_dir.') } grep { $_->{problem} } ($survey->{binlog_servers} // [])->@*),
-        ($survey->{nontransactional} // [])->@*
-        ? _finding(warning => 'nontransactional', $primary, 'a half-received statement on a table such as ' . $survey->{nontransactional}[0]
-            . ' cannot be rolled back, and would be applied twice', 'Use InnoDB.') : (),
-        ($primary->{other_channels} // [])->@*
-        ? _finding(warning => 'primary_has_source', $primary, 'it replicates from outside the cluster, and that channel does not move to a new primary',
-            'Set it up again after a failover or switch.') : (),
+        map({ _finding(
+                    warning => 'binlog_server',
+                    undef, "[$_->{section}] does not have the primary's current binlog ($_->{problem})",
+                    'Point it at the primary, and check its master_binlog_dir.'
+        ) } grep { $_->{problem} } ($survey->{binlog_servers} // [])->@*),
+        ($survey->{nontransactional} // [])->@* ? _finding(
+            warning => 'nontransactional',
+            $primary, 'a half-received statement on a table such as '
+                . $survey->{nontransactional}[0]
+                . ' cannot be rolled back, and would be applied twice', 'Use InnoDB.'
+        ) : (),
+        ($primary->{other_channels} // [])->@* ? _finding(
+            warning => 'primary_has_source',
+            $primary, 'it replicates from outside the cluster, and that channel does not move to a new primary',
+            'Set it up again after a failover or switch.'
+        ) : (),
         $survey->{lacks_password} ? _finding(
             warning => 'no_repl_password',
             undef, 'the replication password cannot be read, so a switch or a rejoin would be refused',

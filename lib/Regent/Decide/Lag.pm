@@ -19,13 +19,15 @@ sub lag_of ($snapshot, $row, $primary) {
 
 sub _measure ($snapshot, $row, $primary) {
     my $channel = $row->{channel};
-    return (heartbeat => $primary->{heartbeat} - $row->{heartbeat}) if defined $row->{heartbeat} && defined $primary->{heartbeat};
+    return (heartbeat => $primary->{heartbeat} - $row->{heartbeat})
+        if defined $row->{heartbeat} && defined $primary->{heartbeat};
 
     # The applier's own figures know nothing of what has not been received. The primary's earlier positions do.
     my $is_direct = $channel->{source} eq ($primary->{id} // '');
     my $passed    = $is_direct && first { !reaches($channel->{executed}, $_->[1]) } $snapshot->{memory}{samples}->@*;
     my $at_least  = $passed ? $snapshot->{time} - $passed->[0] : 0;
-    return (commit_timestamps => max $at_least, $channel->{applying_for}) if defined $channel->{applying_for} && defined $channel->{lag};
+    return (commit_timestamps => max $at_least, $channel->{applying_for})
+        if defined $channel->{applying_for} && defined $channel->{lag};
     return (positions => 0) if $is_direct && $primary->{binlog} && reaches($channel->{executed}, $primary->{binlog});
     return $passed || defined $channel->{lag} ? (positions => max $at_least, $channel->{lag} // 0) : ();
 }

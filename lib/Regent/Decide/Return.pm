@@ -19,7 +19,8 @@ our @EXPORT_OK = qw(why_not_reopen judge_rejoin why_not_adopt);
 sub why_not_adopt ($orphan, $source, $primary) {
     my $channel = known($source)->{channel} // return "nothing is known of how $source->{id} replicated";
     return 'without GTIDs, its position means nothing on another server' if !$orphan->{channel}{by_gtid};
-    return "$source->{id} filters or delays what it passes on"           if $channel->{filters} || $channel->{delay} || known($source)->{binlog_filters};
+    return "$source->{id} filters or delays what it passes on"
+        if $channel->{filters} || $channel->{delay} || known($source)->{binlog_filters};
     return;
 }
 
@@ -32,7 +33,11 @@ sub why_not_reopen ($snapshot, $primary) {
 
     my @voters = voters($snapshot, $primary->{id});
     my @loyal  = grep {
-        $_->{locked} && $_->{channel} && (source_of($_) eq $primary->{id} || $snapshot->{memory}{behind}{ $_->{id} } || row_of($snapshot, source_of($_))->{channel})
+               $_->{locked}
+            && $_->{channel}
+            && (source_of($_) eq $primary->{id}
+            || $snapshot->{memory}{behind}{ $_->{id} }
+            || row_of($snapshot, source_of($_))->{channel})
     } @voters;
     my $needed = votes_needed(scalar @voters, 0);
     return scalar(@loyal) . ' of ' . @voters . " voters follow it, and $needed are needed" if @loyal < $needed;

@@ -50,7 +50,7 @@ sub status_of ($snapshot) {
         blockers           => \@blockers,
         host_loss_blockers => [grep { !$blocks{ $_->{code} } } $primary ? $plan{host_loss}{refusals}->@* : ()],
         servers            => [map { _server($snapshot, $_, $primary // {}) } $snapshot->{servers}->@*],
-        promotion => $snapshot->{memory}{number},
+        promotion          => $snapshot->{memory}{number},
         $snapshot->{memory}->%{qw(schedule last_failover)},
     };
 }
@@ -62,9 +62,11 @@ sub roles_in ($snapshot) {
     return map {
         my $channel    = $_->{channel};
         my $is_serving = $channel && $channel->{applier} eq 'running' && $channel->{receiver} eq 'running';
-        +{  $_->%{qw(id section)},
+        +{
+            $_->%{qw(id section)},
             is_primary => !$primary ? undef : $_ != $primary ? 0 : is_up($_) ? 1 - $_->{read_only} : undef,
-            is_replica => !$primary || !is_up($primary) ? undef : $_ != $primary && $is_serving && !is_deposed($snapshot, $_->{id}) ? 1 : 0,
+            is_replica => !$primary
+                || !is_up($primary) ? undef : $_ != $primary && $is_serving && !is_deposed($snapshot, $_->{id}) ? 1 : 0,
             lag_of($snapshot, $_, $primary // {}),
         };
     } $snapshot->{servers}->@*;
@@ -75,13 +77,24 @@ sub roles_during ($record, @servers) {
     my $is_leaving = $record->{opened} || $record->{kind} eq 'failover' && $record->{winner};
     return map {
         my $is_old = $_->{id} eq ($record->{primary} // '');
-        +{ $_->%{qw(id section)}, is_primary => $record->{opened} && $_->{id} eq $record->{winner} ? 1 : $is_old && $is_leaving ? 0 : undef };
+        +{
+            $_->%{qw(id section)},
+            is_primary => $record->{opened} && $_->{id} eq $record->{winner} ? 1 : $is_old && $is_leaving ? 0 : undef
+        };
     } @servers;
 }
 
 sub unknown_status ($name, $state, $why) {
-    return { cluster => $name, ok => boolean(0), primary => undef, primary_healthy => boolean(0), servers => [], host_loss_blockers => [],
-        blockers => [{ code => $state =~ tr/ /_/r, text => $why }], monitor => { state => $state } };
+    return {
+        cluster            => $name,
+        ok                 => boolean(0),
+        primary            => undef,
+        primary_healthy    => boolean(0),
+        servers            => [],
+        host_loss_blockers => [],
+        blockers           => [{ code => $state =~ tr/ /_/r, text => $why }],
+        monitor            => { state => $state }
+    };
 }
 
 # The one thing to say about a cluster in a list.
@@ -95,7 +108,8 @@ sub trouble_of ($status) {
 
 sub trouble_first (@statuses) {
     my $rank = sub ($status) { !$status->{primary_healthy} ? 0 : !$status->{ok} ? 1 : trouble_of($status) ? 2 : 3 };
-    return map { $_->[1] } sort { $a->[0] <=> $b->[0] || $a->[1]{cluster} cmp $b->[1]{cluster} } map { [$rank->($_), $_] } @statuses;
+    return map { $_->[1] }
+        sort { $a->[0] <=> $b->[0] || $a->[1]{cluster} cmp $b->[1]{cluster} } map { [$rank->($_), $_] } @statuses;
 }
 
 sub _server ($snapshot, $row, $primary) {
@@ -114,7 +128,7 @@ sub _server ($snapshot, $row, $primary) {
         position => is_up($row)
         ? position_text($channel && !$is_primary ? $channel->{executed} : $row->{binlog})
         : undef,
-        gtids     => $row->{gtids},
+        gtids => $row->{gtids},
         lag_of($snapshot, $row, $primary),
         read_only => is_up($row) ? boolean($row->{read_only})               : undef,
         semisync  => is_up($row) ? _semisync($row->{semisync}, $is_primary) : undef,

@@ -47,9 +47,12 @@ sub _refusals ($snapshot, $primary, $plan, $to) {
 
     my $winner = row_of($snapshot, $plan->{winner});
     my $errant = errant_transactions($snapshot, $winner, $primary);
-    my $clash  = !$primary->{channel} && first { $_->{name} eq $winner->{channel}{name} } $primary->{other_channels}->@*;
-    return [channel_in_use => "$primary->{id} already has a channel '$clash->{name}', from $clash->{host}, and needs that name to follow"
-        . " $winner->{id}. Remove it, or give one of the two another name"] if $clash;
+    my $clash = !$primary->{channel} && first { $_->{name} eq $winner->{channel}{name} } $primary->{other_channels}->@*;
+    return [channel_in_use =>
+            "$primary->{id} already has a channel '$clash->{name}', from $clash->{host}, and needs that name to follow"
+            . " $winner->{id}. Remove it, or give one of the two another name"
+        ]
+        if $clash;
     my $member = first { $_->{clustered} } $snapshot->{servers}->@*;
     my $writer = first { $_ != $primary && !$_->{channel} && is_writer($snapshot, $_) } $snapshot->{servers}->@*;
     return (
@@ -85,7 +88,8 @@ sub blockers ($activity, $seconds) {
             kind => $kind,
             age  => 0 + $age,
             $session->%{qw(user host)},
-            statements => [map { without_passwords($_) } ($activity->{statements}{ $session->{id} } // [])->@*, $statement // ()],
+            statements =>
+                [map { without_passwords($_) } ($activity->{statements}{ $session->{id} } // [])->@*, $statement // ()],
             };
     }
     return (@blockers, map { { kind => "lock on $_", statements => [] } } $activity->{locked_tables}->@*);
@@ -93,12 +97,10 @@ sub blockers ($activity, $seconds) {
 
 sub blocker_text ($blocker) {
     return "$blocker->{kind}, by a session that the server does not name" if !$blocker->{id};
-    my $statements = join '; ', map {s/\s+/ /gr} $blocker->{statements}->@*;
+    my $statements = join '; ', map { s/\s+/ /gr } $blocker->{statements}->@*;
     return "$blocker->{kind}: session $blocker->{id}, $blocker->{user} from $blocker->{host}, $blocker->{age} s"
         . ($statements && ": $statements");
 }
-
-
 
 sub _writes ($statement) {
     $statement =~ s{\A(?:\s+|\(|/\*.*?\*/|(?:--|#)[^\n]*\n)+}{}s;

@@ -18,7 +18,8 @@ sub verdict ($record) {
     my ($end, $seen, $tail) = @$record{qw(end last_seen tail)};
     return _verdict(lost => join '; ', $record->{missing}->@*) if ($record->{missing} // [])->@*;
 
-    return _verdict(lost => q{the old primary's binlog goes on from } . position_text($end) . ' to ' . position_text($tail->{to}))
+    return _verdict(
+        lost => q{the old primary's binlog goes on from } . position_text($end) . ' to ' . position_text($tail->{to}))
         if $tail && $end && !reaches($end, $tail->{to}) && !$record->{semisync}{proves_nothing_lost};
 
     my $stopped = any { $_->{stops_binlog} } $record->{fences}->@*;
@@ -29,7 +30,8 @@ sub verdict ($record) {
         && $tail->{complete}
         && $record->{host}{binlog_whole}
         && reaches($tail->{to}, $seen->{binlog})
-        && reaches($tail->{to}, $end) && reaches($end, $tail->{to});
+        && reaches($tail->{to}, $end)
+        && reaches($end,        $tail->{to});
 
     return _verdict(lossless => 'semi-sync could not have fallen back, and enough of its ackers were frozen')
         if $record->{semisync}{proves_nothing_lost} && reaches($end, $record->{assured_from});

@@ -38,12 +38,15 @@ sub cover_gtids_sql ($self, $errant, $) {
 sub restore_session_sql ($self) { return q{SET gtid_next = 'AUTOMATIC'} }
 
 sub channel_extras_sql ($self) {
-    my $age = $self->release < 80_000 ? ''
+    my $age =
+        $self->release < 80_000
+        ? ''
         : ', (SELECT COALESCE(MAX(TIMESTAMPDIFF(MICROSECOND, applying_transaction_original_commit_timestamp, NOW(6))), 0) / 1e6'
         . ' FROM performance_schema.replication_applier_status_by_worker AS worker'
         . q{ WHERE worker.channel_name = replication_connection_status.channel_name AND applying_transaction <> '') AS applying_for};
     return
-          'SELECT channel_name AS name, heartbeat_interval AS period, count_received_heartbeats AS heartbeats' . $age
+          'SELECT channel_name AS name, heartbeat_interval AS period, count_received_heartbeats AS heartbeats'
+        . $age
         . ' FROM performance_schema.replication_connection_configuration'
         . ' JOIN performance_schema.replication_connection_status USING (channel_name)';
 }

@@ -20,11 +20,12 @@ use Regent::Error 'error_text';
 use Regent::Etcd;
 use Regent::Etcd::Store;
 
-use Class::Tiny qw(urls config log files leader on_change), {
+use Class::Tiny qw(urls config log files leader on_change),
+    {
     etcd  => sub ($self) { Regent::Etcd->new(urls => $self->urls, config => $self->config) },
     store => sub ($self) { Regent::Etcd::Store->new(etcd => $self->etcd, files => $self->files, log => $self->log) },
     name  => sub ($self) { hostname . ':' . $self->config->state_directory =~ s{/[^/]*\z}{}r },
-};
+    };
 
 use constant { LEASE_SECONDS => 4, HANDOVER_SECONDS => 30 };
 
@@ -52,8 +53,10 @@ async sub leave ($self) {
 async sub _campaign ($self) {
     until ($self->{leaving}) {
         my $error = await failure_of($self->_round);
-        my $text  = $error && error_text($error) =~ s/: .*//sr . ($self->is_leader ? '; staying in charge' : '; standing by');
-        $self->log->warning($error ? "$text (${\ error_text($error)})" : 'etcd answers again') if $self->log->is_news(etcd => $text);
+        my $text =
+            $error && error_text($error) =~ s/: .*//sr . ($self->is_leader ? '; staying in charge' : '; standing by');
+        $self->log->warning($error ? "$text (${\ error_text($error)})" : 'etcd answers again')
+            if $self->log->is_news(etcd => $text);
         await delay($self->leader || $error ? LEASE_SECONDS / 4 : 0.2);
     }
     return;
@@ -64,7 +67,8 @@ async sub _round ($self) {
     await $self->_keep_lease;
     my $identity   = "$name $self->{lease}";
     my $candidates = await $etcd->list('candidates/');
-    await $etcd->transact([], $self->{is_fit} ? $etcd->put("candidates/$name", '', $self->{lease}) : $etcd->remove("candidates/$name"))
+    await $etcd->transact([],
+        $self->{is_fit} ? $etcd->put("candidates/$name", '', $self->{lease}) : $etcd->remove("candidates/$name"))
         if !$self->{is_fit} != !$candidates->{$name} || delete $self->{has_new_lease};
     $candidates->{$name} = 1    if $self->{is_fit};
     delete $candidates->{$name} if !$self->{is_fit};
@@ -73,8 +77,14 @@ async sub _round ($self) {
 
     # A leader whose lease ran out, with etcd away, takes the key again; nobody else does before it has had the chance.
     $self->{free_since} = $holder ? undef : $self->{free_since} // now;
-    my $may_take = $self->is_leader || $best eq $name && $self->{told_at} || !$holder && $self->{is_fit} && now > $self->{free_since} + LEASE_SECONDS;
-    $holder = $identity if !$holder && $may_take && await $etcd->transact([$etcd->unchanged(leader => 0)], $etcd->put(leader => $identity, $self->{lease}));
+    my $may_take =
+           $self->is_leader
+        || $best eq $name && $self->{told_at}
+        || !$holder && $self->{is_fit} && now > $self->{free_since} + LEASE_SECONDS;
+    $holder = $identity
+        if !$holder
+        && $may_take
+        && await $etcd->transact([$etcd->unchanged(leader => 0)], $etcd->put(leader => $identity, $self->{lease}));
     $self->leader($holder && $holder =~ s/ \S+\z//r);
     return await $self->_lead($identity, $best) if ($holder // '') eq $identity;
 
@@ -89,7 +99,8 @@ async sub _lead ($self, $identity, $best) {
 
     $self->{outranked_since} = $best eq $self->name ? undef : $self->{outranked_since} // now;
     my $outranked_for = now - ($self->{outranked_since} // now);
-    my $should_yield  = $self->{is_quiet} ? $outranked_for > HANDOVER_SECONDS : !$self->{is_fit} && $outranked_for > LEASE_SECONDS;
+    my $should_yield =
+        $self->{is_quiet} ? $outranked_for > HANDOVER_SECONDS : !$self->{is_fit} && $outranked_for > LEASE_SECONDS;
     return if !$should_yield || await $store->get('journal');
     $self->log->info("handing the cluster over to $best");
     $self->_set_identity(undef);
@@ -99,7 +110,8 @@ async sub _lead ($self, $identity, $best) {
 sub _set_identity ($self, $identity) {
     my $was_leader = $self->is_leader;
     $self->store->identity($identity);
-    my $news = $identity ? 'elected to manage this cluster' : $self->leader && $self->leader ne $self->name ? 'standing by for ' . $self->leader : undef;
+    my $news = $identity ? 'elected to manage this cluster' : $self->leader
+        && $self->leader ne $self->name ? 'standing by for ' . $self->leader : undef;
     $self->log->info($news) if $news && $self->log->is_news(election => $news);
     return                  if !$was_leader == !$identity;
     $self->{is_fresh} = 1;
@@ -107,7 +119,9 @@ sub _set_identity ($self, $identity) {
 }
 
 async sub _keep_lease ($self) {
-    return if $self->{lease} && (((await $self->etcd->call('lease/keepalive', ID => $self->{lease}))->{result} // {})->{TTL} // 0) > 0;
+    return
+        if $self->{lease}
+        && (((await $self->etcd->call('lease/keepalive', ID => $self->{lease}))->{result} // {})->{TTL} // 0) > 0;
     $self->{lease}         = (await $self->etcd->call('lease/grant', TTL => LEASE_SECONDS))->{ID};
     $self->{has_new_lease} = 1;
     return;

@@ -39,7 +39,8 @@ async sub reconcile ($self) {
     my %number = (shared => -1, own => -1);
     for my $name (qw(state journal)) {
         my %document = (own => await($files->get($name)), shared => $shared->{$name} && await $self->_fetch($name));
-        $number{$_} = $document{$_}{number} for grep { $document{$_} && ($document{$_}{number} // -1) > $number{$_} } keys %document;
+        $number{$_} = $document{$_}{number}
+            for grep { $document{$_} && ($document{$_}{number} // -1) > $number{$_} } keys %document;
     }
     my $own_wins = $number{own} > $number{shared} || $number{own} == $number{shared} && $self->is_behind;
     await($own_wins ? $self->_push($shared) : $self->_pull($shared));
@@ -69,7 +70,10 @@ async sub _push ($self, $shared) {
     my @names = ((grep { !$shared->{$_} } await $self->files->names('history-')), qw(state journal));
     for my $name (@names) {
         my $document = await $self->files->get($name);
-        await $etcd->transact([], $document ? $etcd->put("documents/$name", Regent::Store::encode_document($document)) : $etcd->remove("documents/$name"));
+        await $etcd->transact([],
+              $document
+            ? $etcd->put("documents/$name", Regent::Store::encode_document($document))
+            : $etcd->remove("documents/$name"));
     }
     return;
 }
@@ -78,7 +82,13 @@ async sub _share ($self, $change) {
     delete $self->{revision};
     fail(lock => 'this manager is not the elected one') if !$self->identity;
     return                                              if $self->is_behind;
-    my $is_taken = eval { await within(WRITE_SECONDS, $self->etcd->transact([$self->etcd->holds(leader => $self->identity)], $change), 'etcd did not answer') };
+    my $is_taken = eval {
+        await within(
+            WRITE_SECONDS,
+            $self->etcd->transact([$self->etcd->holds(leader => $self->identity)], $change),
+            'etcd did not answer'
+        );
+    };
     if (!defined $is_taken) {
         $self->log->warning(error_text($@) . '; going on with the local journal');
         return $self->is_behind(1);

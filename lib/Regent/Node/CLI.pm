@@ -19,7 +19,7 @@ use Regent::Position::File qw(position position_text);
 my %VERB = (
     'purge-relay-logs' =>
         [\&purge_relay_logs, Regent::Node::LocalServer::FLAGS, qw(workdir=s force disable-relay-log-purge)],
-    'prefetch' => [\&prefetch, Regent::Node::LocalServer::FLAGS, qw(channel=s connections=i seconds=f until-idle)],
+    'prefetch'     => [\&prefetch, Regent::Node::LocalServer::FLAGS, qw(channel=s connections=i seconds=f until-idle)],
     'save-binlogs' => [\&save_binlogs, qw(binlog-dir=s start-file=s start-pos=i output-file=s relay)],
 );
 
@@ -77,8 +77,14 @@ sub prefetch (%flags) {
     my $connections = $flags{connections} // 4;
     fail(usage => '--connections takes 1 to 64') if $connections < 1 || $connections > 64;
     STDOUT->autoflush(1);
-    Regent::Node::Prefetch->run(server => Regent::Node::LocalServer->new(%flags), channel => $flags{channel}, connections => $connections,
-        seconds => $flags{seconds} // 3, until_idle => $flags{'until-idle'}, say => sub ($text) { say $text });
+    Regent::Node::Prefetch->run(
+        server      => Regent::Node::LocalServer->new(%flags),
+        channel     => $flags{channel},
+        connections => $connections,
+        seconds     => $flags{seconds} // 3,
+        until_idle  => $flags{'until-idle'},
+        say         => sub ($text) { say $text }
+    );
     return 0;
 }
 

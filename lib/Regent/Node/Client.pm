@@ -38,8 +38,8 @@ sub spawn ($class, $program, $options, $input, @flags) {
     if (!$pid) {
         fcntl $account_out, F_SETFD, 0;
         ($input ? open STDIN, '<&', $input : open STDIN, '<', File::Spec->devnull) or _exit(127);
-        open STDOUT, '>&', $client_out         or _exit(127);
-        open STDERR, '>&', $client_out         or _exit(127);
+        open STDOUT, '>&', $client_out or _exit(127);
+        open STDERR, '>&', $client_out or _exit(127);
         exec $program, '--defaults-file=/dev/fd/' . fileno $account_out, '--batch', '--force', @flags
             or _exit(127);
     }

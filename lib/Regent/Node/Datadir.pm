@@ -26,10 +26,11 @@ sub swap (%args) {
     my ($datadir, $staging) = ($args{datadir}, "$args{datadir}/" . STAGING);
     fail(refused => "$staging holds no prepared copy") if !-e "$staging/ibdata1";
     fail(refused => "a server may still be running in $datadir")
-        if Regent::Node::Process::inspect(binlog_directory => $datadir)->{state} eq 'present' || eval { Regent::Node::Process::identify(%args) };
+        if Regent::Node::Process::inspect(binlog_directory => $datadir)->{state} eq 'present'
+        || eval { Regent::Node::Process::identify(%args) };
 
-    remove_tree(map({"$datadir/$_"} _data_in($datadir)), { error => \my $errors });
-    fail(refused => "cannot empty $datadir: " . join ' ', map {%$_} @$errors) if @$errors;
+    remove_tree(map({ "$datadir/$_" } _data_in($datadir)), { error => \my $errors });
+    fail(refused => "cannot empty $datadir: " . join ' ', map { %$_ } @$errors) if @$errors;
     my ($owner, $group) = (stat $datadir)[4, 5];
     find({ no_chdir => 1, wanted => sub { -l or chown $owner, $group, $_ } }, $staging);
     rename "$staging/$_", "$datadir/$_" or fail(refused => "cannot move $_ into $datadir: $!") for _data_in($staging);

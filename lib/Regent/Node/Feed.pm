@@ -58,7 +58,7 @@ sub feed_write ($self, %args) {
 
 sub feed_restart ($self, %args) {
     my $packets = $self->_stream->packets_for_restart($self->{source}{restart_at}, pack 'H*', $args{format});
-    print { $self->{socket} } $packets or fail(unreachable => "the replica hung up: $!");
+    print  { $self->{socket} } $packets or fail(unreachable => "the replica hung up: $!");
     return {};
 }
 

@@ -33,7 +33,11 @@ sub open_session ($self) { return Regent::Node::Session->new(@$self{qw(program o
 sub keep_session ($self) { return $self->{session} = $self->open_session }
 
 sub rows ($self, $sql, $seconds = 30) {
-    return ($self->{session} ? $self->{session}->rows($sql) : Regent::Node::Client->new(@$self{qw(program options)}, $sql)->rows($seconds))->@*;
+    return (
+          $self->{session}
+        ? $self->{session}->rows($sql)
+        : Regent::Node::Client->new(@$self{qw(program options)}, $sql)->rows($seconds)
+    )->@*;
 }
 
 sub settings ($self) {

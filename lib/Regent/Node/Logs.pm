@@ -34,8 +34,13 @@ sub relay_end ($self) {
     my $reader = Regent::Node::Binlog::Transactions->new($events, $relay->{executed}, allow_gaps => 1);
     my $whole  = $relay->{executed};
     while (my $transaction = $reader->next_transaction) { $whole = $transaction->{end} }
-    fail(gap => 'the relay log ends before ' . position_text($relay->{received})) if !reaches($events->position, $relay->{received});
-    return { whole => $whole, format => unpack('H*', $events->description // ''), fragment => $reader->has_fragment ? 1 : 0 };
+    fail(gap => 'the relay log ends before ' . position_text($relay->{received}))
+        if !reaches($events->position, $relay->{received});
+    return {
+        whole    => $whole,
+        format   => unpack('H*', $events->description // ''),
+        fragment => $reader->has_fragment ? 1 : 0
+    };
 }
 
 sub try_binlog ($self, %args) {

@@ -8,7 +8,7 @@ use experimental 'signatures';
 # on several read-only sessions, so that they are cached when the applier needs them.
 
 use IO::Select;
-use List::Util qw(all first min);
+use List::Util  qw(all first min);
 use Time::HiRes qw(sleep time);
 use Regent::Error 'fail';
 use Regent::Node::Binlog::Event qw(HEADER QUERY TABLE_MAP);
@@ -22,9 +22,10 @@ use constant { MOST_AHEAD => 3000, BATCH => 25, LOOK_SECONDS => 0.05, REPORT_SEC
 
 # %options: server (a Regent::Node::LocalServer), channel, connections, seconds (ahead), until_idle, say.
 sub run ($class, %options) {
-    my $self = bless { %options, ahead => [], count => { map { $_ => 0 } qw(rows statements skipped overtaken) } }, $class;
+    my $self = bless { %options, ahead => [], count => { map { $_ => 0 } qw(rows statements skipped overtaken) } },
+        $class;
     local @SIG{qw(INT TERM)} = (sub { $self->{stopping} = 1 }) x 2;
-    local $SIG{PIPE}         = 'IGNORE';
+    local $SIG{PIPE} = 'IGNORE';
     my @readers = map { $self->{server}->open_session } 1 .. $self->{connections};
     $self->{server}->keep_session;
     my ($looked_at, $reported_at) = (0, time);
@@ -37,17 +38,22 @@ sub run ($class, %options) {
         }
         $reported_at = $self->_report if time > $reported_at + REPORT_SECONDS;
         my $reader = first { $_->is_free } @readers;
-        if    (!$reader)                         { IO::Select->new(map { $_->handle } @readers)->can_read(LOOK_SECONDS) }
-        elsif (my @reads = $self->_next_reads) { $reader->submit(join '', map {"$_;\n"} @reads) }
-        else                                     { sleep LOOK_SECONDS / 2 }
+        if (!$reader) {
+            IO::Select->new(map { $_->handle } @readers)->can_read(LOOK_SECONDS);
+        }
+        elsif (my @reads = $self->_next_reads) {
+            $reader->submit(join '', map { "$_;\n" } @reads);
+        }
+        else { sleep LOOK_SECONDS / 2 }
     }
     return $self->_report;
 }
 
 sub _report ($self) {
     my $count = $self->{count};
-    $self->{say}->("$count->{rows} rows and $count->{statements} statements read ahead, $count->{skipped} events skipped,"
-        . " overtaken by the applier $count->{overtaken} times");
+    $self->{say}
+        ->(   "$count->{rows} rows and $count->{statements} statements read ahead, $count->{skipped} events skipped,"
+            . " overtaken by the applier $count->{overtaken} times");
     return time;
 }
 
@@ -67,7 +73,10 @@ sub _look_at_applier ($self) {
 sub _next_reads ($self) {
     my ($ahead, @reads) = ($self->{ahead});
     for (1 .. 40 * BATCH) {
-        last if @reads >= BATCH || @$ahead >= MOST_AHEAD || @$ahead && $ahead->[-1]{time} > $ahead->[0]{time} + $self->{seconds};
+        last
+            if @reads >= BATCH
+            || @$ahead >= MOST_AHEAD
+            || @$ahead && $ahead->[-1]{time} > $ahead->[0]{time} + $self->{seconds};
         my ($type, $time, $body) = $self->_next_event or last;
         my @new = defined $body ? eval { $self->_reads_for($type, $body) } : ();
         $self->{count}{skipped}++ if defined $body ? $@ : Regent::Node::Prefetch::Rows::is_change($type);
@@ -91,7 +100,9 @@ sub _next_event ($self) {
     $file->damaged($place->{pos}, 'no event starts there') if $event->{length} < HEADER;
     $place->{pos} += $event->{length};
     my $type = $event->{type};
-    return ($type, 0) if $type != QUERY && $type != TABLE_MAP && !Regent::Node::Prefetch::Rows::is_change($type) || $event->{length} > LARGEST_EVENT;
+    return ($type, 0)
+        if $type != QUERY && $type != TABLE_MAP && !Regent::Node::Prefetch::Rows::is_change($type)
+        || $event->{length} > LARGEST_EVENT;
     my $bytes = $file->contents($event);
     return ($type, unpack('V', $bytes), substr $bytes, HEADER, $file->checksum_matches($event) ? -4 : length $bytes);
 }
@@ -114,17 +125,23 @@ sub _reads_for ($self, $type, $body) {
     my $table = $self->{tables}{ substr $body, 0, 6 } // die "no table map\n";
     my $facts = $self->_describe(@$table{qw(schema name)});
     my @key   = $facts->{key}->@* or die "no primary key\n";
-    my @rows  = grep { my $row = $_; all { defined $row->{$_} } @key } Regent::Node::Prefetch::Rows::before_images($type, $body, $table, $facts->{is_unsigned})
+    my @rows  = grep {
+        my $row = $_;
+        all { defined $row->{$_} } @key
+    } Regent::Node::Prefetch::Rows::before_images($type, $body, $table, $facts->{is_unsigned})
         or die "a key of another type\n";
     $self->{count}{rows} += @rows;
-    return map { my $row = $_; _read($facts, join ' AND ', map {"$facts->{names}[$_] = $row->{$_}"} @key) } @rows;
+    return map {
+        my $row = $_;
+        _read($facts, join ' AND ', map { "$facts->{names}[$_] = $row->{$_}" } @key)
+    } @rows;
 }
 
 sub _statement_read ($self, $body) {
     my ($schema_length, $status_length) = unpack 'x8 C x2 v', $body;
     my ($default, $sql) = unpack 'x' . (13 + $status_length) . " a$schema_length x a*", $body;
     $self->{described} = {} if $sql =~ /\A\s*(?:ALTER|CREATE|DROP|RENAME)\b/i;
-    return                  if $sql !~ m{\A(?:\s|/\*.*?\*/)*(?:UPDATE|DELETE)\b}si;
+    return if $sql !~ m{\A(?:\s|/\*.*?\*/)*(?:UPDATE|DELETE)\b}si;
     my ($schema, $name, $condition) = Regent::Node::Prefetch::Statement::parse($sql) or die "not plain\n";
     my $read = _read($self->_describe($schema // $default, $name), $condition);
     $self->{count}{statements}++;
@@ -133,16 +150,21 @@ sub _statement_read ($self, $body) {
 
 # Some columns are asked for, or an index alone would answer.
 sub _read ($facts, $condition) {
-    return "DO (SELECT COUNT(CONCAT_WS('', $facts->{sample})) FROM (SELECT $facts->{sample} FROM $facts->{table} WHERE $condition LIMIT 1000) AS ahead)";
+    return
+        "DO (SELECT COUNT(CONCAT_WS('', $facts->{sample})) FROM (SELECT $facts->{sample} FROM $facts->{table} WHERE $condition LIMIT 1000) AS ahead)";
 }
 
 sub _describe ($self, $schema, $name) {
     return $self->{described}{"$schema\0$name"} //= do {
         my ($in_schema, $named) = map { q{CONVERT(x'} . unpack('H*', $_) . q{' USING utf8)} } $schema, $name;
-        my @columns = $self->{server}->rows('SELECT column_name AS name, column_type AS type, column_key AS kind FROM information_schema.columns'
-            . " WHERE table_schema = $in_schema AND table_name = $named ORDER BY ordinal_position") or die "no such table\n";
+        my @columns =
+            $self->{server}
+            ->rows('SELECT column_name AS name, column_type AS type, column_key AS kind FROM information_schema.columns'
+                . " WHERE table_schema = $in_schema AND table_name = $named ORDER BY ordinal_position")
+            or die "no such table\n";
         my @names = map { _quoted($_->{name}) } @columns;
-        +{  table       => _quoted($schema) . '.' . _quoted($name),
+        +{
+            table       => _quoted($schema) . '.' . _quoted($name),
             names       => \@names,
             sample      => join(', ', @names[0 .. min $#names, 7]),
             key         => [grep { $columns[$_]{kind} eq 'PRI' } 0 .. $#columns],

@@ -45,7 +45,8 @@ sub program_read ($self, %args) {
 
 sub program_write ($self, %args) {
     my $pipe = $self->{ $args{name} }{pipe};
-    print {$pipe} $args{payload} // '' and $pipe->flush or fail(refused => "$args{name} stopped reading: " . $self->_last_words($args{name}));
+    print {$pipe} $args{payload} // '' and $pipe->flush
+        or fail(refused => "$args{name} stopped reading: " . $self->_last_words($args{name}));
     return {};
 }
 
@@ -68,7 +69,7 @@ sub programs_end ($self) {
 sub _last_words ($self, $name) {
     my $log = $self->{$name}{log};
     seek $log, -400, 2 or seek $log, 0, 0;
-    return join(' ', map {s/\s+\z//r} readline $log) || 'it said nothing';
+    return join(' ', map { s/\s+\z//r } readline $log) || 'it said nothing';
 }
 
 sub DESTROY ($self) { return $self->programs_end }

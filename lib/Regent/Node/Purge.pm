@@ -36,14 +36,16 @@ sub run ($class, %options) {
     }
     my $is_purged = eval { $self->_let_server_purge(@channels) };
     my $error     = $@;
-    
+
     # A change of source discards the relay logs, and they must not come back.
-    my $sources = sub (@list) { join ' ', map { $_->{source_id} } @list };
+    my $sources = sub (@list) {
+        join ' ', map { $_->{source_id} } @list;
+    };
     my $is_same = $sources->(@channels) eq (eval { $sources->($server->channels) } // '');
     unlink map { _second_name($_) } keys %keep if !$is_same;
     my $removed = $is_same && $self->_settle(\%keep, $is_purged);
     fail(refused => 'the replica changed its source meanwhile') if !$is_same;
-    die $error if !$is_purged;
+    die $error                                                  if !$is_purged;
     return $self->{say}->("Removed $removed relay log files; " . (keys(%keep) - $removed) . ' are kept.');
 }
 
@@ -83,8 +85,7 @@ sub _let_server_purge ($self, @channels) {
         join(';',
             "SET \@locked = GET_LOCK('${\ LOCK}', 0)",
             'SET GLOBAL relay_log_purge = IF(@locked, 1, 0)',
-            @flush,
-            'DO SLEEP(1)',
+            @flush, 'DO SLEEP(1)',
             'SET GLOBAL relay_log_purge = 0',
             'SELECT @locked AS locked'),
         300

@@ -15,8 +15,9 @@ use constant DONE => 'regent-done';
 
 sub new ($class, $program, $options) {
     pipe my $statements, my $input or fail(refused => "pipe: $!");
-    my $client = Regent::Node::Client->spawn($program, $options, $statements, qw(--unbuffered --binary-mode --skip-reconnect));
-    my $self   = bless { client => $client, input => $input, text => '' }, $class;
+    my $client =
+        Regent::Node::Client->spawn($program, $options, $statements, qw(--unbuffered --binary-mode --skip-reconnect));
+    my $self = bless { client => $client, input => $input, text => '' }, $class;
     $self->rows('SET SESSION TRANSACTION READ ONLY, ISOLATION LEVEL READ COMMITTED; SET SESSION lock_wait_timeout = 1');
     return $self;
 }
@@ -30,7 +31,8 @@ sub submit ($self, $statements) {
 
 sub is_free ($self, $seconds = 0) {
     while ($self->{is_busy} && IO::Select->new($self->handle)->can_read($seconds)) {
-        sysread $self->handle, $self->{text}, 65_536, length $self->{text} or fail(sql => "the client ended: $self->{text}");
+        sysread $self->handle, $self->{text}, 65_536, length $self->{text}
+            or fail(sql => "the client ended: $self->{text}");
         $self->{is_busy} = $self->{text} !~ s/${\ DONE}\n1\n\z//;
         fail(unreachable => 'the server has gone away') if $self->{text} =~ /^ERROR 20(?:06|13)/m;
     }

@@ -48,7 +48,7 @@ async sub step_lock ($self) {
 
     my $memory = $self->memory->data;
     @$record{qw(replicas voters votes fences excluded)} = (@$plan{qw(replicas voters votes)}, [], {});
-    @$record{qw(lease guard_voters assured_from)} = @$memory{qw(guard guard_voters assured_from)};
+    @$record{qw(lease guard_voters assured_from)}       = @$memory{qw(guard guard_voters assured_from)};
     $self->record_settings($snapshot, row_of($snapshot, $record->{primary}));
     await $self->save;
     return "promotion $record->{number}, " . @{ $plan->{replicas} } . ' replicas locked';
@@ -126,9 +126,11 @@ async sub step_collect ($self) {
 
     $rescue->restart_at($from)
         if !$record->{base} || !reaches($record->{collected}, $from) || await failure_of($rescue->extracts_from($from));
-    
+
     # With a large difference, the applier starts on it while the rest is still being read.
-    $rescue->on_growing(!$record->{extracts}->@* && reaches($from, $record->{base}) && sub { $self->{early_feed} = background($self->_apply($winner, [@_])) } || undef);
+    $rescue->on_growing(!$record->{extracts}->@*
+            && reaches($from, $record->{base})
+            && sub { $self->{early_feed} = background($self->_apply($winner, [@_])) } || undef);
     await $rescue->extend;
     $rescue->on_growing(undef);
     $self->log->warning($_) for $rescue->problems;
@@ -188,13 +190,19 @@ async sub step_catch_up ($self) {
 # A supervisor may have restarted the old primary meanwhile, and clients may have written to it.
 async sub step_confirm ($self) {
     my ($record, $fence) = ($self->record, $self->fence);
-    my $was_just_silent = $fence->holds('ackers_frozen') && $record->{diagnosis}{name} eq 'silent' && now < ($self->{probed_at} // 0) + 0.25;
-    return if !$record->{host}{reachable} && !$record->{host}{answers} && ($fence->holds('powered_off') || $was_just_silent);
+    my $was_just_silent =
+           $fence->holds('ackers_frozen')
+        && $record->{diagnosis}{name} eq 'silent'
+        && now < ($self->{probed_at} // 0) + 0.25;
+    return
+           if !$record->{host}{reachable}
+        && !$record->{host}{answers}
+        && ($fence->holds('powered_off') || $was_just_silent);
     my $answers = $fence->holds('demoted') ? Future->done(0) : $self->examination->answers;
     my $gained  = $record->{collected} && !$record->{peer} && !$record->{starved} ? await $self->rescue->extend : 0;
     my $is_back = await $answers;
-    await $self->_compare_with_demoted if $fence->holds('demoted') && !$gained;
-    return "$record->{primary} has written nothing more" if !$is_back && !$gained;
+    await $self->_compare_with_demoted                   if $fence->holds('demoted') && !$gained;
+    return "$record->{primary} has written nothing more" if !$is_back                && !$gained;
 
     fail(refused => "$record->{primary} keeps coming back") if ++$record->{returns} > MOST_RETURNS;
     $record->{host} = await $self->examination->host_facts($self->snapshot, answers => $is_back);
@@ -204,10 +212,14 @@ async sub step_confirm ($self) {
 # A primary that answers, and has transactions that could not be collected, is better reopened than replaced.
 async sub _compare_with_demoted ($self) {
     my $record = $self->record;
-    my $later  = $record->{end} ? await $self->server($record->{primary})->transactions_after($record->{end}) : ['an unknown place'];
+    my $later =
+        $record->{end}
+        ? await $self->server($record->{primary})->transactions_after($record->{end})
+        : ['an unknown place'];
     return if !@$later;
     my $text = "$record->{primary} is back, with transactions from $later->[0] on that could not be collected";
-    fail(refused => $text) if !$record->{position} && !$record->{accept_loss} && $record->{diagnosis}{name} ne 'rewound';
+    fail(refused => $text)
+        if !$record->{position} && !$record->{accept_loss} && $record->{diagnosis}{name} ne 'rewound';
     return push $record->{missing}->@*, $text;
 }
 
@@ -255,20 +267,22 @@ async sub step_take_over ($self) {
         await $self->_look;
         if ($answers) {
             await $self->fence->close_primary;
-            await $self->_compare_with_demoted if $self->fence->holds('demoted') && !$record->{semisync}{proves_nothing_lost};
+            await $self->_compare_with_demoted
+                if $self->fence->holds('demoted') && !$record->{semisync}{proves_nothing_lost};
         }
         return ('the winner may already take writes', $record->{opened} ? 'repoint' : 'promote');
     }
     await $self->_leave_peer;
     await $self->step_freeze;
-    
+
     return ('the winner had not been opened', 'decide');
 }
 
 # If the trouble is the winner's, another replica may do.
 async sub recover ($self, $error) {
     my ($record, $kind) = ($self->record, error_kind($error));
-    my $is_winners = $self->{current} =~ /\A(?:collect|catch_up)\z/ || $self->{current} eq 'promote' && $self->{is_unopened};
+    my $is_winners =
+        $self->{current} =~ /\A(?:collect|catch_up)\z/ || $self->{current} eq 'promote' && $self->{is_unopened};
     die $error if !$is_winners || $kind =~ /\A(?:bug|cancelled|mismatch|store)\z/ || $record->{refusals};
     await $self->_confirm_lock;
     delete @$record{qw(position gtids)};
@@ -350,12 +364,16 @@ sub _confirm_lock ($self) {
 
 sub _majority_is_frozen ($self) {
     my %is_frozen = map { $_->id => 1 } $self->rescue->replicas->@*;
-    my @voters = ($self->record->{guard_voters} // [])->@*;
+    my @voters    = ($self->record->{guard_voters} // [])->@*;
     return 2 * (grep { $is_frozen{$_} } @voters) > @voters;
 }
 
 sub _patience ($self) {
-    return (check => sub { $self->check_cancelled; fail(cancelled => 'the failover has moved on') if $self->{is_giving_up} }, patience => $self->winner->config->{catch_up_timeout});
+    return (
+        check =>
+            sub { $self->check_cancelled; fail(cancelled => 'the failover has moved on') if $self->{is_giving_up} },
+        patience => $self->winner->config->{catch_up_timeout}
+    );
 }
 
 async sub _drain ($self, $winner) {
@@ -385,7 +403,9 @@ async sub _end_haste ($self) {
     $self->{is_giving_up} = 0;
     for my $id (sort keys(($self->record->{hastened} // {})->%*)) {
         my $error = await failure_of($self->haste->put_back($id));
-        $self->note("unless it has restarted, $id still has sync_binlog=0 and innodb_flush_log_at_trx_commit=2: " . error_text($error)) if $error;
+        $self->note("unless it has restarted, $id still has sync_binlog=0 and innodb_flush_log_at_trx_commit=2: "
+                . error_text($error))
+            if $error;
     }
     return;
 }
@@ -393,7 +413,7 @@ async sub _end_haste ($self) {
 async sub _apply_logs ($self, $winner) {
     my $record  = $self->record;
     my $channel = await $self->_drain($winner);
-    return if !$channel->{executed};
+    return                                if !$channel->{executed};
     $record->{end} = $channel->{executed} if reaches($channel->{executed}, $record->{end});
 
     my $fed = eval { await feed($winner, $channel, await $self->rescue->extracts_from($channel->{executed})) };

@@ -47,9 +47,10 @@ sub record_settings ($self, $snapshot, $primary) {
     }
     my $seen = $self->kind eq 'switch' ? $primary : $primary->{remembered} // {};
     $record->{last_seen} =
-        { $seen->%{qw(flavor server_id uuid binlog gtids sync_binlog flush_at_commit started_at events event_scheduler)} };
+        { $seen->%{qw(flavor server_id uuid binlog gtids sync_binlog flush_at_commit started_at events event_scheduler)}
+        };
     $record->{had_channel} = $seen->{channel} ? 1 : 0;
-    $record->{source_id} = $seen->{server_id} // first { $_ } map { $_->{source_id} } values $record->{channels}->%*;
+    $record->{source_id}   = $seen->{server_id} // first { $_ } map { $_->{source_id} } values $record->{channels}->%*;
     $record->{semisyncs}{ $primary->{id} } = $seen->{semisync};
     $record->{wanted_semisync}             = $self->memory->data->{owed} // $seen->{semisync};
     $record->{boot_id}                     = ($self->memory->data->{processes}{ $primary->{id} } // {})->{boot_id};
@@ -150,11 +151,18 @@ sub adopt_winner ($self) {
         for keys $record->{channels}->%*, keys(($record->{absent} // {})->%*);
     $memory->mark(
         deposed => $record->{primary},
-        $attached{ $record->{primary} } ? undef : { ($memory->data->{deposed}{ $record->{primary} } // {})->%*, operation => $record->{id}, $record->%{qw(boot_id had_channel)} }
+        $attached{ $record->{primary} }
+        ? undef
+        : {
+            ($memory->data->{deposed}{ $record->{primary} } // {})->%*,
+            operation => $record->{id},
+            $record->%{qw(boot_id had_channel)}
+        }
     );
     $memory->set(
-        primary      => $record->{winner},
-        inherited => gtids($record, $record->{gtids}, $record->{flavor} eq 'mariadb' ? $memory->data->{inherited} : ())->text,
+        primary   => $record->{winner},
+        inherited =>
+            gtids($record, $record->{gtids}, $record->{flavor} eq 'mariadb' ? $memory->data->{inherited} : ())->text,
         owed         => $record->{owed},
         was_open     => 1,
         samples      => [],
@@ -175,7 +183,10 @@ sub adopt_winner ($self) {
         %$remembered,
         binlog   => $record->{position},
         gtids    => $record->{gtids},
-        channel => undef, semisync => $semisync, $record->{last_seen}->%{qw(events event_scheduler)} };
+        channel  => undef,
+        semisync => $semisync,
+        $record->{last_seen}->%{qw(events event_scheduler)}
+    };
     return;
 }
 
@@ -194,7 +205,7 @@ async sub step_open ($self) {
 async sub _publish ($self) {
     await $self->cluster->lock->confirm(1, $self->winner);
     my $error = await failure_of($self->cluster->routes->publish($self->change));
-    die $error if $error && error_kind($error) eq 'lock';
+    die $error                       if $error && error_kind($error) eq 'lock';
     $self->record->{unpublished} = 1 if $error;
     $self->note('clients may not find the new primary: ' . error_text($error)) if $error;
     return;
@@ -234,8 +245,9 @@ async sub step_events ($self) {
     return if $self->cluster->policy->{lenient};
     my $events = $record->{last_seen}{events};
     my $move   = async sub {
-        $self->note("it is not known which scheduled events ran on $record->{primary}; enable them on $record->{winner} by hand")
-            if !$events && await $winner->has_events;
+        $self->note(
+            "it is not known which scheduled events ran on $record->{primary}; enable them on $record->{winner} by hand"
+        ) if !$events && await $winner->has_events;
         await $winner->enable_events(@$events) if $events && @$events;
         return $self->moves_events && await $winner->set_scheduler(1);
     };

@@ -42,13 +42,15 @@ async sub plan ($self) {
 
     my $memory = $snapshot->{memory};
     my $mark   = $memory->{deposed}{ $row->{id} } // $memory->{behind}{ $row->{id} };
-    fail(refused => "a reseed of $row->{id} was interrupted. Run it again with --reseed") if $mark && $mark->{reseeding};
+    fail(refused => "a reseed of $row->{id} was interrupted. Run it again with --reseed")
+        if $mark && $mark->{reseeding};
     $self->{promotion} = $mark && await $cluster->store->get("history-$mark->{operation}");
     $self->{mark}      = $mark;
 
     # Its positions mean something only for the primary that it replaced, and for that one's replicas.
     my $replaced = ($self->{promotion} // {})->{primary} // '';
-    delete $self->{promotion} if $replaced ne $row->{id} && ($memory->{deposed}{ $row->{id} } || $replaced ne source_of($row));
+    delete $self->{promotion}
+        if $replaced ne $row->{id} && ($memory->{deposed}{ $row->{id} } || $replaced ne source_of($row));
     return $record->{role} = $memory->{deposed}{ $row->{id} } || !$row->{channel} ? 'former primary' : 'replica';
 }
 
@@ -56,12 +58,12 @@ async sub judge ($self) {
     my ($server, $promotion, $row) = ($self->returned, @$self{qw(promotion row)});
     my %found = (rebooted => await $self->_may_have_rebooted);
     my $end   = $promotion && $promotion->{end};
-    my $size  = $end && (await $server->binlog_sizes)->{ $end->{file} };
+    my $size  = $end       && (await $server->binlog_sizes)->{ $end->{file} };
     if ($size) {
         $found{cut_short} = $size < $end->{pos};
         $found{later}     = await $server->transactions_after($found{cut_short} ? { %$end, pos => $size } : $end);
     }
-    
+
     my $returned = { %$row, (await $server->progress)->%* };
     my $primary  = { $self->{primary}->%*, (await $self->server($self->{primary}{id})->progress)->%* };
     return $self->{judgement} = judge_rejoin($returned, $primary, $promotion, %found);
@@ -122,7 +124,11 @@ async sub _attach_replica ($self) {
         await $self->returned->start_thread($row->{channel}, 'SQL_THREAD') if $row->{channel}{applier} eq 'stopped';
         return await $replica->start;
     }
-    return if !$promotion && !$record->{manual} && !$record->{orphan} && row_of($self->{snapshot}, source_of($row))->{channel};
+    return
+           if !$promotion
+        && !$record->{manual}
+        && !$record->{orphan}
+        && row_of($self->{snapshot}, source_of($row))->{channel};
     if (!$promotion || $promotion->{winner} ne $record->{primary}) {
         $record->{final} = 1;
         fail(refused =>
@@ -137,7 +143,7 @@ async sub _attach_replica ($self) {
         if !$saved->{by_gtid};
     my $rescue = Regent::Rescue->new(cluster => $self->cluster, record => $promotion);
     $rescue->forget_lost_files;
-    my $error  = await failure_of(follow(
+    my $error = await failure_of(follow(
         $replica, $rescue,
         retry_applier => $record->{manual},
         check         => sub { $self->check_cancelled },
@@ -156,13 +162,19 @@ async sub _attach_former_primary ($self) {
         ? $promotion->{channels}{ $promotion->{winner} }
         : (first { 1 } map { $_->{channel} } followers($self->{snapshot}, $record->{primary}));
     fail(refused => 'no replica shows how this cluster replicates; attach the server by hand') if !$model;
-    
-    my $replica =
-        Regent::Replica->new(cluster => $self->cluster, id => $row->{id}, saved => Regent::Replica::modelled_on($model));
+
+    my $replica = Regent::Replica->new(
+        cluster => $self->cluster,
+        id      => $row->{id},
+        saved   => Regent::Replica::modelled_on($model)
+    );
     my $password = await replication_password($self->cluster, $self->{snapshot}, $record->{primary});
 
     my $fetch_own = $self->{judgement}{fetch_own};
-    my $by_position = !$model->{by_gtid} && !$fetch_own && $promotion
+    my $by_position =
+           !$model->{by_gtid}
+        && !$fetch_own
+        && $promotion
         && $promotion->{winner} eq $record->{primary};
     await $server->demote if $row->{semisync}{enabled};
     await $server->let_applier_write;

@@ -39,7 +39,8 @@ async sub step_open ($self) {
     my $semisync = $closed->{semisync};
     $memory->set(closed => $closed);
     await $memory->save;
-    await $server->set_semisync($semisync) if $semisync && $semisync->{enabled} && row_of($self->{snapshot}, $id)->{semisync}{available};
+    await $server->set_semisync($semisync)
+        if $semisync && $semisync->{enabled} && row_of($self->{snapshot}, $id)->{semisync}{available};
     await $server->let_applier_write;
 
     # A replica waits a minute, by default, before it tries again.

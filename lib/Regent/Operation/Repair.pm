@@ -27,19 +27,24 @@ sub moves_primary ($self) { return 0 }
 async sub plan ($self) {
     my $snapshot = $self->{snapshot} = await $self->cluster->snapshot(patience => 3);
     my ($primary, $why) = find_primary($snapshot);
-    fail(refused => 'there is no writable primary' . ($why ? ": $why" : '')) if !$primary || !is_up($primary) || $primary->{read_only};
-    my %errant = map { $_->{id} => errant_transactions($snapshot, $_, $primary) } grep { $_->{channel} && $_ != $primary } $snapshot->{servers}->@*;
+    fail(refused => 'there is no writable primary' . ($why ? ": $why" : ''))
+        if !$primary || !is_up($primary) || $primary->{read_only};
+    my %errant = map { $_->{id} => errant_transactions($snapshot, $_, $primary) }
+        grep { $_->{channel} && $_ != $primary } $snapshot->{servers}->@*;
     delete @errant{ grep { $errant{$_}->is_empty } keys %errant };
 
-    my $count   = sum0 map { $_->count } values %errant;
-    my @refusal = !$count ? (nothing => 'no replica has errant transactions')
-        : $count > MOST_TRANSACTIONS ? (too_many => "$count errant transactions are more than 100000. Use 'regent rejoin --reseed'") : ();
+    my $count = sum0 map { $_->count } values %errant;
+    my @refusal =
+         !$count ? (nothing => 'no replica has errant transactions')
+        : $count > MOST_TRANSACTIONS
+        ? (too_many => "$count errant transactions are more than 100000. Use 'regent rejoin --reseed'")
+        : ();
     return {
         primary  => $primary->{id},
         errant   => { map { $_ => $errant{$_}->text } keys %errant },
         refusals => [@refusal ? { code => $refusal[0], text => $refusal[1] } : ()],
         actions  => [
-            map({"log empty transactions on $primary->{id} for ${\ $errant{$_}->text } of $_"} sort keys %errant),
+            map({ "log empty transactions on $primary->{id} for ${\ $errant{$_}->text } of $_" } sort keys %errant),
             $count ? q{rows that they changed stay different on the replica; 'regent rejoin --reseed' mends that} : (),
         ],
     };
@@ -48,11 +53,17 @@ async sub plan ($self) {
 async sub step_lock ($self) {
     my ($record, $plan) = ($self->record, await $self->plan);
     $self->refuse_if($plan->{refusals});
-    fail(refused => 'the errant transactions have changed since the plan was shown') if to_json($record->{errant} //= $plan->{errant}) ne to_json($plan->{errant});
+    fail(refused => 'the errant transactions have changed since the plan was shown')
+        if to_json($record->{errant} //= $plan->{errant}) ne to_json($plan->{errant});
     $record->{primary} = $plan->{primary};
     await $self->take_locks($plan->{primary}, keys $plan->{errant}->%*);
-    $record->{stuck} = [grep { ((row_of($self->{snapshot}, $_)->{channel}{applier_error} // {})->{code} // 0) == OUT_OF_ORDER || row_of($self->{snapshot}, $_)->{strict_gtids} }
-        sort keys $plan->{errant}->%*];
+    $record->{stuck} = [
+        grep {
+            ((row_of($self->{snapshot}, $_)->{channel}{applier_error} // {})->{code} // 0) == OUT_OF_ORDER
+                || row_of($self->{snapshot}, $_)->{strict_gtids}
+            }
+            sort keys $plan->{errant}->%*
+    ];
     await $self->save;
     return;
 }
@@ -66,7 +77,8 @@ async sub step_cover ($self) {
     for my $id ($record->{stuck}->@*) { await $self->server($id)->set_number(gtid_strict_mode => 0) }
     await $self->server($primary->{id})->cover_gtids($errant, gtids($primary, $primary->{gtids}));
     my $now = await $self->server($primary->{id})->progress;
-    fail(failed => "$primary->{id} still lacks some of " . $errant->text) if !gtids($primary, $now->{gtids})->contains($errant);
+    fail(failed => "$primary->{id} still lacks some of " . $errant->text)
+        if !gtids($primary, $now->{gtids})->contains($errant);
     return "$primary->{id} now accounts for " . $errant->text;
 }
 
@@ -78,8 +90,12 @@ async sub step_unstick ($self) {
         my ($server, $row) = ($self->server($id), row_of($self->{snapshot}, $id));
         my $channel = await $server->channel($row->{channel}{name});
         await $server->start_thread($channel, 'SQL_THREAD', may_discard => 1) if $channel->{applier} eq 'stopped';
-        my $is_past = async sub { $self->check_cancelled; gtids($row, $goal)->latest->beyond(gtids($row, (await $server->progress)->{gtid_applied}))->is_empty };
-        await poll($server->config->{catch_up_timeout}, $is_past) or fail(timeout => "$id did not replicate past its errant transactions");
+        my $is_past = async sub {
+            $self->check_cancelled;
+            gtids($row, $goal)->latest->beyond(gtids($row, (await $server->progress)->{gtid_applied}))->is_empty;
+        };
+        await poll($server->config->{catch_up_timeout}, $is_past)
+            or fail(timeout => "$id did not replicate past its errant transactions");
     }
     await $self->undo(undef);
     return $record->{stuck}->@* ? join(', ', $record->{stuck}->@*) . ' replicated past them' : undef;

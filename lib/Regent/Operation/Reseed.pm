@@ -16,7 +16,7 @@ use Regent::Async qw(failure_of poll settle_all);
 use Regent::Copy::Backup;
 use Regent::Copy::Clone;
 use Regent::Decide::Topology qw(errant_transactions find_primary followers is_up known row_of);
-use Regent::Error qw(error_text fail);
+use Regent::Error            qw(error_text fail);
 use Regent::Fence;
 use Regent::Position::File qw(file_number position);
 use Regent::Replica;
@@ -33,32 +33,56 @@ async sub plan ($self) {
     my $snapshot = $self->{snapshot} = await $cluster->snapshot(patience => 3);
     my ($primary, $why) = find_primary($snapshot);
     my $row = $self->{row} = row_of($snapshot, $id);
-    fail(refused => 'there is no writable primary' . ($why ? ": $why" : '')) if !$primary || !is_up($primary) || $primary->{read_only};
-    fail(refused => "$id is the primary")                                    if $primary == $row;
-    fail(refused => "$id has replicas of its own; move them first")          if grep { $_ != $primary } followers($snapshot, $id);
+    fail(refused => 'there is no writable primary' . ($why ? ": $why" : ''))
+        if !$primary || !is_up($primary) || $primary->{read_only};
+    fail(refused => "$id is the primary") if $primary == $row;
+    fail(refused => "$id has replicas of its own; move them first")
+        if grep { $_ != $primary } followers($snapshot, $id);
 
     my $mark = $snapshot->{memory}{deposed}{$id} // {};
-    $self->{facts} = $mark->{reseeding} // (is_up($row) ? { $row->%{qw(id datadir pid_file flavor release)} } : fail(refused => "$id cannot be reached: $row->{error}. Start it"));
-    my $donor = $self->{donor} = (first { $_ != $row && _can_donate($snapshot, $_, $primary, $self->{facts}) } followers($snapshot, $primary->{id}))
-        // fail(refused => 'no replica can be copied: it must run the same version, and replicate with no delay, filter, error or errant transaction');
+    $self->{facts} = $mark->{reseeding} // (
+        is_up($row)
+        ? { $row->%{qw(id datadir pid_file flavor release)} }
+        : fail(refused => "$id cannot be reached: $row->{error}. Start it")
+    );
+    my $donor = $self->{donor} =
+        (first { $_ != $row && _can_donate($snapshot, $_, $primary, $self->{facts}) }
+            followers($snapshot, $primary->{id}))
+        // fail(refused =>
+            'no replica can be copied: it must run the same version, and replicate with no delay, filter, error or errant transaction'
+        );
 
     my $class = $donor->{flavor} eq 'mariadb' ? 'Regent::Copy::Backup' : 'Regent::Copy::Clone';
-    $self->{copy} = $class->new(cluster => $cluster, donor => $donor->{id}, target => $id, check => sub { $self->check_cancelled });
+    $self->{copy} =
+        $class->new(cluster => $cluster, donor => $donor->{id}, target => $id, check => sub { $self->check_cancelled });
     my @obstacles = await $self->{copy}->obstacles($donor, $self->{facts});
     push @obstacles, "$id cannot be reached over SSH" if !@obstacles && !$cluster->node($id)->is_ready;
     return {
-        server => $id, primary => $primary->{id}, donor => $donor->{id}, refusals => [map { { code => 'cannot_copy', text => $_ } } @obstacles],
-        actions => [
-            $mark->{reseeding} ? () : "save the transactions that $id wrote itself in " . $cluster->config->state_directory,
-            "DESTROY all data in $self->{facts}{datadir} on $id", "copy $donor->{id} with " . $self->{copy}->method, "attach it to $primary->{id}",
+        server   => $id,
+        primary  => $primary->{id},
+        donor    => $donor->{id},
+        refusals => [map { { code => 'cannot_copy', text => $_ } } @obstacles],
+        actions  => [
+            $mark->{reseeding}
+            ? ()
+            : "save the transactions that $id wrote itself in " . $cluster->config->state_directory,
+            "DESTROY all data in $self->{facts}{datadir} on $id",
+            "copy $donor->{id} with " . $self->{copy}->method,
+            "attach it to $primary->{id}",
         ],
     };
 }
 
 sub _can_donate ($snapshot, $row, $primary, $target) {
     my $channel = $row->{channel};
-    return "@$channel{qw(receiver applier)}" eq 'running running' && !$channel->{delay} && !$channel->{filters} && !$row->{other_channels}->@*
-        && $row->{flavor} eq $target->{flavor} && int($row->{release} / 100) == int($target->{release} / 100) && errant_transactions($snapshot, $row, $primary)->is_empty;
+    return
+           "@$channel{qw(receiver applier)}" eq 'running running'
+        && !$channel->{delay}
+        && !$channel->{filters}
+        && !$row->{other_channels}->@*
+        && $row->{flavor} eq $target->{flavor}
+        && int($row->{release} / 100) == int($target->{release} / 100)
+        && errant_transactions($snapshot, $row, $primary)->is_empty;
 }
 
 async sub step_lock ($self) {
@@ -83,10 +107,14 @@ async sub step_keep ($self) {
     my $end       = $promotion && $promotion->{primary} eq $row->{id} && $promotion->{end};
     my $from      = $end && ($sizes->{ $end->{file} } // 0) >= $end->{pos} ? $end : position($oldest, 4);
     my $path      = $cluster->config->state_directory . "/$record->{id}-own.binlog";
-    my $extract   = await $cluster->node($row->{id})->save_extract($path, directories => [$row->{binlog_dir}], from => $from, only_from => $row->{server_id});
-    fail(refused => "its transactions could not be saved, so nothing was destroyed: $extract->{problem}") if $extract->{problem};
+    my $extract   = await $cluster->node($row->{id})
+        ->save_extract($path, directories => [$row->{binlog_dir}], from => $from, only_from => $row->{server_id});
+    fail(refused => "its transactions could not be saved, so nothing was destroyed: $extract->{problem}")
+        if $extract->{problem};
     $record->{kept} = $extract->{transactions} ? $path : undef;
-    return $extract->{transactions} ? "$extract->{transactions} transactions of its own are saved in $path" : 'it has no transactions of its own';
+    return $extract->{transactions}
+        ? "$extract->{transactions} transactions of its own are saved in $path"
+        : 'it has no transactions of its own';
 }
 
 # Without GTIDs, the donor's applier stands still during the copy, so that the copy has a known position.
@@ -108,10 +136,12 @@ async sub step_copy ($self) {
 async sub step_attach ($self) {
     my ($record, $target, $cluster) = ($self->record, $self->target, $self->cluster);
     $target->disconnect;
-    my $is_back = async sub { $self->check_cancelled; !(await failure_of($cluster->lock->log_in($target))) && $target->is_locked };
+    my $is_back = async
+        sub { $self->check_cancelled; !(await failure_of($cluster->lock->log_in($target))) && $target->is_locked };
     await poll($self->{copy}->SERVICE_SECONDS, $is_back) or fail(timeout => "$record->{server} did not start");
     my $row = await $target->observe;
-    fail(failed => "the copy into $record->{server} did not complete") if $row->{flavor} eq 'mysql' && !await $target->has_been_cloned;
+    fail(failed => "the copy into $record->{server} did not complete")
+        if $row->{flavor} eq 'mysql' && !await $target->has_been_cloned;
     await $target->set_number(read_only => 1);
 
     # It has inherited the donor's channel, without the relay logs.
@@ -121,8 +151,17 @@ async sub step_attach ($self) {
     }
     await $target->reset_binlog if $row->{flavor} eq 'mariadb' && $row->{log_bin};
     await $target->set_semisync({ enabled => 0 });
-    my $replica = Regent::Replica->new(cluster => $cluster, id => $record->{server}, saved => Regent::Replica::modelled_on($record->{channel}));
-    await $replica->attach($self->server($record->{primary})->config, password => $self->{password}, by_gtid => $record->{channel}{by_gtid}, position => $record->{position});
+    my $replica = Regent::Replica->new(
+        cluster => $cluster,
+        id      => $record->{server},
+        saved   => Regent::Replica::modelled_on($record->{channel})
+    );
+    await $replica->attach(
+        $self->server($record->{primary})->config,
+        password => $self->{password},
+        by_gtid  => $record->{channel}{by_gtid},
+        position => $record->{position}
+    );
     $self->memory->mark($_ => $record->{server}, undef) for qw(deposed behind);
     return "$record->{server} follows $record->{primary}";
 }
@@ -131,7 +170,8 @@ async sub step_take_over ($self) { return fail(cancelled => 'the manager stopped
 
 async sub undo ($self, $error) {
     my ($record, $cluster) = ($self->record, $self->cluster);
-    await settle_all($self->target->abort_clone, map { $cluster->node($_)->call('programs_end') } @$record{qw(server donor)});
+    await settle_all($self->target->abort_clone,
+        map { $cluster->node($_)->call('programs_end') } @$record{qw(server donor)});
     await $self->_release_donor;
     $self->note("$record->{server} may hold no usable data. Run 'regent rejoin $record->{server} --reseed' again");
     return 'undone';

@@ -131,20 +131,23 @@ async sub step_catch_up ($self) {
 async sub step_promote ($self) {
     my ($record, $old) = ($self->record, $self->old);
     my $text = 'replicas attach at ' . position_text($record->{position});
-    
+
     # In a ring, the old primary's binlog would grow again before its other replicas have left it.
-    await $self->_in_time($old->stop_replication($record->{old_channel}), "$record->{primary} did not answer") if $record->{old_channel};
+    await $self->_in_time($old->stop_replication($record->{old_channel}), "$record->{primary} did not answer")
+        if $record->{old_channel};
     if ($self->wants_ackers) {
         await $self->save;
         await $self->_in_time($self->winner->set_semisync($record->{wanted_semisync}),
             "$record->{winner} did not answer");
-        my @moves = map { $self->move($_) } $self->acker_ids;
+        my @moves     = map { $self->move($_) } $self->acker_ids;
         my $needs_old = @moves < $record->{wanted_semisync}{acks} && !$record->{detach_old};
 
         # A MariaDB server stays locked until the address has moved, so the first commits wait for it a moment.
         $record->{late_acker} = $needs_old && $old->dialect->needs_lock_to_block;
         push @moves, $self->_retire if $needs_old && !$record->{late_acker};
-        $text .= '; ' . (await $self->attach_ackers(max(0, $self->{deadline} - now), @moves)) . ' semi-sync ackers attached' if !$record->{late_acker};
+        $text .=
+            '; ' . (await $self->attach_ackers(max(0, $self->{deadline} - now), @moves)) . ' semi-sync ackers attached'
+            if !$record->{late_acker};
     }
     if ($old->config->{vip}) {
 
@@ -168,11 +171,12 @@ async sub step_retire ($self) {
     my ($record, $winner) = ($self->record, $self->winner);
     my $error = await failure_of($self->_retire);
     $self->note("$record->{primary} was not made a replica: " . error_text($error)) if $error;
-    await $self->attach_ackers($self->ACKER_SECONDS, $self->_retire, map { $self->move($_) } $self->acker_ids) if $self->wants_ackers && ($record->{late_acker} || $error);
+    await $self->attach_ackers($self->ACKER_SECONDS, $self->_retire, map { $self->move($_) } $self->acker_ids)
+        if $self->wants_ackers && ($record->{late_acker} || $error);
 
     # In a ring of two, the winner goes on following the old primary.
     my $channel = $record->{channels}{ $record->{winner} };
-    if ($self->_is_ring && !$error) { await $self->replica($record->{winner})->start }
+    if    ($self->_is_ring && !$error) { await $self->replica($record->{winner})->start }
     elsif (!$winner->config->{skip_reset_slave} && grep { $_->{name} eq $channel->{name} }
         (await $winner->channels)->@*)
     {
@@ -193,11 +197,15 @@ async sub step_take_over ($self) {
     fail(cancelled => 'the manager stopped before the new primary was opened') if !$record->{opening};
 
     # The old primary may have restarted, writable, and its write lock died with the manager.
-    my $old = row_of($snapshot, $record->{primary});
+    my $old    = row_of($snapshot, $record->{primary});
     my $winner = row_of($snapshot, $record->{winner});
     $self->note("$old->{id} cannot be reached; it was read-only when last seen") if !is_up($old);
     await $self->old->demote if is_up($old) && (!$old->{read_only} || !$old->{channel});
-    if (is_up($old) && is_up($winner) && $winner->{read_only} && !compare_positions($winner->{binlog}, $record->{position})) {
+    if (   is_up($old)
+        && is_up($winner)
+        && $winner->{read_only}
+        && !compare_positions($winner->{binlog}, $record->{position}))
+    {
         await $self->_confirm_end->on_fail(sub (@) { delete $record->{opening} });
     }
     $self->{password} = await replication_password($self->cluster, $snapshot, $record->{winner})->else_done(undef);
@@ -232,7 +240,7 @@ async sub _reopen_old ($self) {
     my ($record, $old) = ($self->record, $self->old);
     $self->{old_as_replica}->abandoned(1) if $self->{old_as_replica};
     await failure_of($old->release_write_lock);
-    await failure_of($self->{retiring})       if $self->{retiring};
+    await failure_of($self->{retiring})        if $self->{retiring};
     await failure_of($old->release_write_lock) if $old->is_busy;
     if ($record->{position} && $self->wants_ackers) {
         my $channel = $record->{channels}{ $record->{winner} };
@@ -244,8 +252,9 @@ async sub _reopen_old ($self) {
     }
     await $old->unseal($record->{newest_session}) if !$record->{was_sealed} && (await $old->progress)->{sealed};
     await $old->allow_writes                      if $record->{was_open};
-    await $old->set_scheduler(1) if $self->moves_events;
-    await $old->start_replication($record->{old_channel}) if $record->{old_channel} && $record->{old_channel}{applier} eq 'running';
+    await $old->set_scheduler(1)                  if $self->moves_events;
+    await $old->start_replication($record->{old_channel})
+        if $record->{old_channel} && $record->{old_channel}{applier} eq 'running';
     $record->{blocked_for} = 0 + sprintf '%.4f', now - $self->{blocked_at} if $self->{blocked_at};
     return await $self->cluster->routes->publish($self->change(from => $self->winner->config, to => $old->config));
 }
@@ -344,8 +353,8 @@ sub _retire ($self) { return ($self->{retiring} //= background($self->_make_old_
 
 async sub _make_old_a_replica ($self) {
     my ($record, $old) = ($self->record, $self->old);
-    my $model   = $record->{channels}{ $record->{winner} };
-    
+    my $model = $record->{channels}{ $record->{winner} };
+
     my $replica = Regent::Replica->new(
         cluster => $self->cluster,
         id      => $old->id,
@@ -359,14 +368,14 @@ async sub _make_old_a_replica ($self) {
     await $old->end_clients(only_waiting => $lenient);
     await $old->release_write_lock;
     await $self->_confirm_end;
-    return                    if $record->{detach_old};
+    return if $record->{detach_old};
 
     await $old->set_semisync({ enabled => 0 }) if !$lenient;
     await settle_all(map { $self->_stop_at_end($_) } $self->other_replicas);
     await $old->let_applier_write;
     fail(cancelled => 'the switch is being undone') if $self->{undoing};
-    return await $replica->start if $is_attached || $self->_is_ring;
-    await $old->become_acker     if !$lenient && $record->{semisyncs}{ $record->{winner} }{acknowledges};
+    return await $replica->start                    if $is_attached || $self->_is_ring;
+    await $old->become_acker if !$lenient && $record->{semisyncs}{ $record->{winner} }{acknowledges};
     await $old->adopt_own_gtids;
     return await $replica->attach(
         $self->winner->config,

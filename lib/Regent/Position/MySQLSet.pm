@@ -35,13 +35,15 @@ sub text ($self) {
 sub is_empty ($self)         { return !%$self }
 sub contains ($self, $other) { return $other->minus($self)->is_empty }
 
-
 sub count ($self) {
-    return sum0 map { $_->[1] - $_->[0] + 1 } map {@$_} values %$self;
+    return sum0 map { $_->[1] - $_->[0] + 1 } map { @$_ } values %$self;
 }
 
 sub members ($self) {
-    return map { my $origin = $_; map {"$origin:$_"} map { $_->[0] .. $_->[1] } $self->{$origin}->@* } sort keys %$self;
+    return map {
+        my $origin = $_;
+        map { "$origin:$_" } map { $_->[0] .. $_->[1] } $self->{$origin}->@*
+    } sort keys %$self;
 }
 
 sub minus ($self, $other) {

@@ -14,7 +14,11 @@ use Regent::Http;
 use Class::Tiny {
     http => sub ($self) {
         my $config = $self->cluster->config;
-        Regent::Http->new(name => 'Consul', urls => Regent::Http::split_urls($config->get('publish_consul')), tls => { ca => $config->get('consul_ca') });
+        Regent::Http->new(
+            name => 'Consul',
+            urls => Regent::Http::split_urls($config->get('publish_consul')),
+            tls  => { ca => $config->get('consul_ca') }
+        );
     },
 };
 
@@ -23,7 +27,9 @@ async sub fetch ($self) {
     return $response->code == 404 ? ('', 0) : ($response->content, $response->header('X-Consul-Index'));
 }
 
-async sub replace ($self, $entry, $version) { return (await $self->_ask(PUT => "cas=$version", $entry))->content =~ /true/ }
+async sub replace ($self, $entry, $version) {
+    return (await $self->_ask(PUT => "cas=$version", $entry))->content =~ /true/;
+}
 
 async sub _ask ($self, $method, $query, $data = undef) {
     my $token    = $self->cluster->config->get('consul_token');

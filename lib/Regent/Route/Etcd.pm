@@ -10,7 +10,11 @@ use parent 'Regent::Route::KeyValue';
 use Regent::Etcd;
 use Regent::Json 'public_json';
 
-use Class::Tiny { etcd => sub ($self) { Regent::Etcd->new(urls => $self->cluster->config->get('publish_etcd'), config => $self->cluster->config) } };
+use Class::Tiny {
+    etcd => sub ($self) {
+        Regent::Etcd->new(urls => $self->cluster->config->get('publish_etcd'), config => $self->cluster->config);
+    }
+};
 
 async sub fetch ($self) {
     my $entry = (await $self->etcd->list('primary'))->{''};
@@ -18,7 +22,8 @@ async sub fetch ($self) {
 }
 
 sub replace ($self, $entry, $version) {
-    return $self->etcd->transact([$self->etcd->unchanged(primary => $version)], $self->etcd->put(primary => public_json($entry, 1)));
+    return $self->etcd->transact([$self->etcd->unchanged(primary => $version)],
+        $self->etcd->put(primary => public_json($entry, 1)));
 }
 
 1;

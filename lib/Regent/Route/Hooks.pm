@@ -20,8 +20,6 @@ use constant {
     SSH_TO_CHECK => '-o StrictHostKeyChecking=no -o PasswordAuthentication=no -o BatchMode=yes -o ConnectTimeout=',
 };
 
-
-
 sub withdraw ($self, $change) {
     my $from = $change->{from};
     return $self->_online_change(stop => $from, $change) if $change->{kind} eq 'switch';

@@ -20,7 +20,8 @@ sub announce ($self, $change) { return $change->{is_certain} ? $self->publish($c
 
 async sub publish ($self, $change) {
     my $to    = $change->{to};
-    my $entry = $self->{latest} = { host => $to->{hostname}, ip => $to->{ip}, port => 0 + $to->{port}, promotion => 0 + $change->{number} };
+    my $entry = $self->{latest} =
+        { host => $to->{hostname}, ip => $to->{ip}, port => 0 + $to->{port}, promotion => 0 + $change->{number} };
     my $error = (await failure_of($self->_write($entry))) // return;
     background($self->_retry($entry));
     die $error;

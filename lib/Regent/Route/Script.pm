@@ -25,8 +25,9 @@ async sub run_script (%script) {
     my $pid    = loop->spawn_child(
         code => sub {
             setpgrp;
-            local $SIG{PIPE} = 'DEFAULT';
-local $ENV{PERL5LIB} = join ':', grep {length} $ENV{PERL5LIB}, Regent::Node::Bundle::library();    # for MHA::DBHelper
+            local $SIG{PIPE}     = 'DEFAULT';
+            local $ENV{PERL5LIB} = join ':', grep { length } $ENV{PERL5LIB},
+                Regent::Node::Bundle::library();    # for MHA::DBHelper
             exec '/bin/sh', '-c', qq{$script{command} "\$@"}, $script{name}, $script{arguments}->@*;
         },
         setup   => [stdin => ['open', '<', '/dev/null'], stdout => $output, stderr => $output],

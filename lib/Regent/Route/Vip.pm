@@ -9,8 +9,6 @@ use Future::AsyncAwait;
 
 use Class::Tiny 'cluster';
 
-
-
 sub address_of ($server) { return (address => $server->{vip}, interface => $server->{vip_interface}) }
 
 # A host that does not answer keeps the address until first contact; the new host's announcement draws the traffic.

@@ -10,11 +10,18 @@ use Future::AsyncAwait;
 use Regent::Error 'fail';
 use Regent::Http;
 
-use Class::Tiny 'cluster', { http => sub ($self) { Regent::Http->new(name => 'the webhook', urls => [$self->cluster->config->get('webhook_url')], seconds => 10) } };
+use Class::Tiny 'cluster', {
+    http => sub ($self) {
+        Regent::Http->new(name => 'the webhook', urls => [$self->cluster->config->get('webhook_url')], seconds => 10);
+    }
+};
 
 async sub alert ($self, $topic, $level, $text) {
     my $name     = $self->cluster->name;
-    my $response = await $self->http->request(POST => '', { cluster => $name, event => $topic =~ s/ .*//r, severity => $level, message => $text, text => "$name: $text" });
+    my $response = await $self->http->request(
+        POST => '',
+        { cluster => $name, event => $topic =~ s/ .*//r, severity => $level, message => $text, text => "$name: $text" }
+    );
     return $response->is_success || fail(refused => 'the webhook answered ' . $response->status_line);
 }
 

@@ -10,8 +10,12 @@ use Future::AsyncAwait;
 use parent 'Regent::Server::Reading';
 
 async sub has_files_outside_datadir ($self) {
-    my $places = await $self->rows(q{SHOW GLOBAL VARIABLES WHERE Variable_name IN ('innodb_data_home_dir', 'innodb_log_group_home_dir', 'innodb_undo_directory')});
-    return scalar grep { $_->{Value} !~ m{\A(?:\./?)?\z} && $_->{Value} =~ s{/+\z}{}r ne $self->{settings}{datadir} } @$places;
+    my $places = await $self->rows(
+        q{SHOW GLOBAL VARIABLES WHERE Variable_name IN ('innodb_data_home_dir', 'innodb_log_group_home_dir', 'innodb_undo_directory')}
+    );
+    return
+        scalar grep { $_->{Value} !~ m{\A(?:\./?)?\z} && $_->{Value} =~ s{/+\z}{}r ne $self->{settings}{datadir} }
+        @$places;
 }
 
 async sub has_clone_plugin ($self) {
@@ -23,13 +27,19 @@ async sub clone_from ($self, $donor) {
     await $self->change('SET GLOBAL clone_valid_donor_list = ?', "$donor->{ip}:$donor->{port}");
     await $self->change($self->dialect->unseal_sql);
     my $cloner = await $self->extra_connection('blocker');
-    my $sql    = 'CLONE INSTANCE FROM ?@?:' . int($donor->{port}) . ' IDENTIFIED BY ?' . ($donor->{ssl_ca} || $donor->{ssl} ? ' REQUIRE SSL' : '');
+    my $sql =
+          'CLONE INSTANCE FROM ?@?:'
+        . int($donor->{port})
+        . ' IDENTIFIED BY ?'
+        . ($donor->{ssl_ca} || $donor->{ssl} ? ' REQUIRE SSL' : '');
     return await $cloner->query($sql, $donor->{user}, $donor->{ip}, $donor->{password} // '');
 }
 
 sub abort_clone ($self) { return $self->release_write_lock }
 
-async sub cloned_bytes ($self) { return (await $self->side_rows('SELECT SUM(data) AS bytes FROM performance_schema.clone_progress'))->[0]{bytes} }
+async sub cloned_bytes ($self) {
+    return (await $self->side_rows('SELECT SUM(data) AS bytes FROM performance_schema.clone_progress'))->[0]{bytes};
+}
 
 async sub has_been_cloned ($self) {
     return scalar((await $self->rows(q{SELECT 1 FROM performance_schema.clone_status WHERE state = 'Completed'}))->@*);

@@ -42,7 +42,7 @@ async sub observe ($self, %options) {
     my $settings = $self->{settings};
     my $channels = await $self->channels(extras => !$options{quick} || $options{heartbeats});
     my $progress = await $self->progress;
-    my $beat = !$options{quick} && $self->config->{heartbeat_table} ? await $self->_heartbeat : undef;
+    my $beat     = !$options{quick} && $self->config->{heartbeat_table} ? await $self->_heartbeat : undef;
     return { %$settings, %$progress, channels => $channels, heartbeat => $beat };
 }
 
@@ -71,7 +71,8 @@ async sub channels ($self, %options) {
     }
     for my $channel (@channels) {
         my $extra = $self->{extras}{ $channel->{name} } or next;
-        (@$channel{qw(heartbeats applying_for)}, $channel->{options}{HEARTBEAT_PERIOD}) = @$extra{qw(heartbeats applying_for period)};
+        (@$channel{qw(heartbeats applying_for)}, $channel->{options}{HEARTBEAT_PERIOD}) =
+            @$extra{qw(heartbeats applying_for period)};
     }
     $self->{channel_count} = @channels;
     return \@channels;
@@ -132,25 +133,32 @@ async sub _locked_tables ($self) {
 }
 
 sub enabled_events ($self) {
-    return $self->rows(q{SELECT event_schema AS db, event_name AS name FROM information_schema.events WHERE status = 'ENABLED' ORDER BY 1, 2});
+    return $self->rows(
+        q{SELECT event_schema AS db, event_name AS name FROM information_schema.events WHERE status = 'ENABLED' ORDER BY 1, 2}
+    );
 }
 
-async sub has_events ($self) { return scalar((await $self->rows('SELECT 1 FROM information_schema.events LIMIT 1'))->@*) }
+async
+    sub has_events ($self) { return scalar((await $self->rows('SELECT 1 FROM information_schema.events LIMIT 1'))->@*) }
 
 async sub nontransactional_tables ($self) {
-    my $tables = await $self->rows(q{SELECT CONCAT(table_schema, '.', table_name) AS name FROM information_schema.tables WHERE engine IN ('MyISAM', 'Aria')}
-        . q{ AND table_schema NOT IN ('mysql', 'sys', 'information_schema', 'performance_schema') LIMIT 3});
+    my $tables = await $self->rows(
+        q{SELECT CONCAT(table_schema, '.', table_name) AS name FROM information_schema.tables WHERE engine IN ('MyISAM', 'Aria')}
+            . q{ AND table_schema NOT IN ('mysql', 'sys', 'information_schema', 'performance_schema') LIMIT 3});
     return [map { $_->{name} } @$tables];
 }
 
 # The time in the newest row of a pt-heartbeat table. Only differences between servers are used, so its zone does not matter.
 async sub _heartbeat ($self) {
     my $table = join '.', map { $self->dialect->quote_name($_) } split /\./, $self->config->{heartbeat_table};
-    my $rows  = await $self->rows("SELECT TIMESTAMPDIFF(MICROSECOND, '2000-01-01', MAX(ts)) / 1e6 AS beat FROM $table")->else_done([]);
+    my $rows  = await $self->rows("SELECT TIMESTAMPDIFF(MICROSECOND, '2000-01-01', MAX(ts)) / 1e6 AS beat FROM $table")
+        ->else_done([]);
     return $rows->[0]{beat};
 }
 
-async sub newest_session ($self) { return (await $self->rows('SELECT MAX(id) AS id FROM information_schema.processlist'))->[0]{id} }
+async sub newest_session ($self) {
+    return (await $self->rows('SELECT MAX(id) AS id FROM information_schema.processlist'))->[0]{id};
+}
 
 async sub semisync_clients ($self) {
     my $status = await within(10, $self->rows(q{SHOW GLOBAL STATUS LIKE 'Rpl\_semi\_sync\_%\_clients'}),
@@ -174,8 +182,11 @@ async sub transactions_after ($self, $position) {
         my $from = $file eq $position->{file} ? $position->{pos} : 4;
         while (!@found && $from < $sizes->{$file}) {
             my $events = await $self->rows('SHOW BINLOG EVENTS IN ? FROM ' . int($from) . ' LIMIT 1000', $file);
-            push @found, map {"$file:$_->{Pos}"}
-                grep { $_->{Server_id} == $self->{settings}{server_id} && $_->{Event_type} =~ /\A(?:Anonymous_)?Gtid(?:_tagged.*)?\z/ } @$events;
+            push @found, map { "$file:$_->{Pos}" }
+                grep {
+                       $_->{Server_id} == $self->{settings}{server_id}
+                    && $_->{Event_type} =~ /\A(?:Anonymous_)?Gtid(?:_tagged.*)?\z/
+                } @$events;
             last if @$events < 1000 || $events->[-1]{Pos} <= $from;
             $from = $events->[-1]{Pos};
         }
@@ -222,19 +233,20 @@ async sub read_settings ($self) {
     my $on      = sub ($name) { ($value{$name} // '') eq 'ON' ? 1 : 0 };
     my $datadir = $value{datadir} =~ s{/+\z}{}r;
     return $self->{settings} = {
-        flavor          => $self->dialect->flavor,
-        version         => $self->dialect->version,
-        release         => $self->dialect->release,
-        server_id       => 0 + $value{server_id},
-        uuid            => $value{server_uuid},
-        started_at      => 0 + $value{uptime},
-        gtid_mode       => $value{gtid_mode},
-        workers         => 0 + ($value{slave_parallel_workers} // $value{slave_parallel_threads} // 0),
-        sync_binlog     => 0 + $value{sync_binlog},
-        flush_at_commit => 0 + $value{innodb_flush_log_at_trx_commit},
-        log_bin         => $on->('log_bin'),
-        strict_gtids    => $on->('gtid_strict_mode'),
-        keeps_commit_order => $self->dialect->flavor eq 'mariadb' || $on->('slave_preserve_commit_order') && ($value{slave_parallel_type} // '') ne 'DATABASE' ? 1 : 0,
+        flavor             => $self->dialect->flavor,
+        version            => $self->dialect->version,
+        release            => $self->dialect->release,
+        server_id          => 0 + $value{server_id},
+        uuid               => $value{server_uuid},
+        started_at         => 0 + $value{uptime},
+        gtid_mode          => $value{gtid_mode},
+        workers            => 0 + ($value{slave_parallel_workers} // $value{slave_parallel_threads} // 0),
+        sync_binlog        => 0 + $value{sync_binlog},
+        flush_at_commit    => 0 + $value{innodb_flush_log_at_trx_commit},
+        log_bin            => $on->('log_bin'),
+        strict_gtids       => $on->('gtid_strict_mode'),
+        keeps_commit_order => $self->dialect->flavor eq 'mariadb'
+            || $on->('slave_preserve_commit_order') && ($value{slave_parallel_type} // '') ne 'DATABASE' ? 1 : 0,
         log_updates     => $on->('log_slave_updates'),
         relay_log_purge => $on->('relay_log_purge'),
         event_scheduler => $on->('event_scheduler'),

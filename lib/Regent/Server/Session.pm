@@ -93,9 +93,14 @@ sub side_rows ($self, @statement) { return $self->_extra_rows(side => @statement
 # An idle connection may have been killed, which shows only when it is used.
 sub _extra_rows ($self, $name, @statement) {
     my $ask = sub (@) {
-        $self->extra_connection($name)->then(sub ($connection) { within(STATEMENT_SECONDS, $connection->query(@statement), $self->id . ' did not answer') });
+        $self->extra_connection($name)->then(sub ($connection) {
+            within(STATEMENT_SECONDS, $connection->query(@statement), $self->id . ' did not answer');
+        });
     };
-    return $ask->()->else(sub ($error, @) { error_kind($error) eq 'unreachable' && $self->is_connected ? $ask->() : Future->fail($error) });
+    return $ask->()
+        ->else(
+        sub ($error, @) { error_kind($error) eq 'unreachable' && $self->is_connected ? $ask->() : Future->fail($error) }
+        );
 }
 
 sub own_ids ($self) {

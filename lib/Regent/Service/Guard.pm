@@ -8,7 +8,7 @@ use Future::AsyncAwait;
 # The manager's side of the guard (Regent::Node::Guard): arms it, renews its lease, disarms it.
 
 use List::Util 'max';
-use Regent::Async qw(background failure_of now value_within);
+use Regent::Async            qw(background failure_of now value_within);
 use Regent::Decide::Topology qw(known source_of voters);
 use Regent::Error 'error_text';
 use Regent::Route::Vip;
@@ -18,7 +18,7 @@ use Class::Tiny 'cluster';
 
 sub keep ($self, $snapshot, $primary) {
     return if $self->{work} && !$self->{work}->is_ready;
-    
+
     # A replica of a replica can never say that it follows the primary.
     my @voters = grep { source_of(known($_)) eq $primary->{id} } voters($snapshot, $primary->{id});
     return $self->{work} = background($self->disarm) if !$snapshot->{settings}{self_fence} || @voters < 2;
@@ -45,14 +45,17 @@ async sub _keep ($self, $primary, @voters) {
     if (($self->{armed} // '') eq $signature && $cluster->memory->data->{guard}) {
         my $renew = sub { $node->call(guard_renew => clock => $_[0]{clock}) };
         $self->{reply} = await $renew->($self->{reply})->then($renew)->else_done(undef);
-        return if $self->{reply};
+        return                                if $self->{reply};
         $cluster->memory->set(guard => undef) if $node->is_ready;    # the helper says that it is gone
         return delete $self->{armed};
     }
-    
-    my $lease   = max 2, $cluster->config->get('failure_timeout'), 3 * $cluster->config->get('ping_interval');
+
+    my $lease = max 2, $cluster->config->get('failure_timeout'), 3 * $cluster->config->get('ping_interval');
     $self->{reply} = eval {
-        await $node->call(guard_start => $self->_orders($primary, @voters), $primary->%{qw(pid_file datadir)}, lease => $lease);
+        await $node->call(
+            guard_start => $self->_orders($primary, @voters),
+            $primary->%{qw(pid_file datadir)}, lease => $lease
+        );
     };
     my $error = $@;
     $cluster->alert(

@@ -8,7 +8,7 @@ use Future::AsyncAwait;
 # The process that serves one cluster: its directory, its control socket, its signals, and a watcher that a
 # reload replaces.
 
-use Time::HiRes ();
+use Time::HiRes   ();
 use Regent::Async qw(background loop);
 use Regent::Cluster;
 use Regent::Error qw(error_text fail);
@@ -20,7 +20,7 @@ use Regent::Service::Watcher;
 use Class::Tiny qw(config watcher etcd), { policy => sub { {} }, logging => sub { {} } };
 
 sub obey_signals ($self) {
-    loop->attach_signal($_ => sub { $self->stop }) for qw(INT TERM);
+    loop->attach_signal($_   => sub { $self->stop }) for qw(INT TERM);
     loop->attach_signal(HUP  => sub { background($self->reload) });
     loop->attach_signal(USR1 => sub { background($self->stop_when_idle) });
     return $self;
@@ -28,7 +28,7 @@ sub obey_signals ($self) {
 
 # $cluster is for a caller that has already claimed its directory.
 async sub run ($self, $cluster = $self->_cluster($self->config)) {
-    my $control = $self->policy->{observe} ? undef : $self->_open_directory($cluster);
+    my $control  = $self->policy->{observe} ? undef : $self->_open_directory($cluster);
     my $election = $self->etcd && $self->_join_election($cluster);
     my $store    = $cluster->store;
 
@@ -42,7 +42,7 @@ async sub run ($self, $cluster = $self->_cluster($self->config)) {
         $cluster->store($store) if $cluster;
     }
     await $election->leave if $election;
-    $control->stop if $control;
+    $control->stop         if $control;
     $self->watcher->cluster->log->info('stopped');
     return $exit;
 }
@@ -85,13 +85,18 @@ sub _cluster ($self, $config) {
 
 sub _join_election ($self, $cluster) {
     require Regent::Etcd::Election;
-    my $election = Regent::Etcd::Election->new(urls => $self->etcd, config => $self->config, log => $cluster->log, files => $cluster->store);
+    my $election = Regent::Etcd::Election->new(
+        urls   => $self->etcd,
+        config => $self->config,
+        log    => $cluster->log,
+        files  => $cluster->store
+    );
     $cluster->store($election->store);
     return $election;
 }
 
 sub _open_directory ($self, $cluster) {
-    
+
     # A command that runs without a monitor holds the directory for a moment.
     until ($cluster->store->claim) {
         fail(refused => 'another monitor is already running for ' . $cluster->name . ' on this host')

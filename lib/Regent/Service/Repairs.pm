@@ -37,7 +37,7 @@ sub _clear_marks ($self, $snapshot, $primary) {
     for my $row (grep { source_of($_) eq $primary->{id} && $_->{channel}{receiver} eq 'running' }
         $snapshot->{servers}->@*)
     {
-        next if grep {$_} ($memory->data->{deposed}{ $row->{id} } // {})->@{qw(had_channel reseeding)};
+        next if grep { $_ } ($memory->data->{deposed}{ $row->{id} } // {})->@{qw(had_channel reseeding)};
         $memory->mark($_ => $row->{id}, undef) for grep { $memory->data->{$_}{ $row->{id} } } qw(deposed behind);
         $self->cluster->alert("rejoin $row->{id}" => undef);
     }
@@ -68,7 +68,8 @@ async sub _restart_witnesses ($self, $snapshot) {
     my $memory = $self->cluster->memory;
     for my $row (grep { $_->{locked} && $memory->data->{witnessing}{ $_->{id} } } $snapshot->{servers}->@*) {
         my $channel = $row->{channel};
-        await $self->cluster->server($row->{id})->start_thread($channel, 'IO_THREAD') if $channel && $channel->{receiver} eq 'stopped';
+        await $self->cluster->server($row->{id})->start_thread($channel, 'IO_THREAD')
+            if $channel && $channel->{receiver} eq 'stopped';
         $memory->mark(witnessing => $row->{id}, undef);
     }
     return;
@@ -119,7 +120,12 @@ sub _next_rejoin ($self, $snapshot, $primary) {
     my $memory = $snapshot->{memory};
     return if $self->cluster->policy->{lenient} && !$snapshot->{settings}{auto_rejoin};
     my %is_orphan = map { $_ => 1 } $self->_orphans($snapshot, $primary);
-    for my $id (sort keys %is_orphan, keys $memory->{behind}->%*, $snapshot->{settings}{auto_rejoin} ? keys $memory->{deposed}->%* : ()) {
+    for my $id (
+        sort keys %is_orphan,
+        keys $memory->{behind}->%*,
+        $snapshot->{settings}{auto_rejoin} ? keys $memory->{deposed}->%* : ()
+        )
+    {
         next if ($memory->{deposed}{$id} // {})->{reseeding};
         my $row   = row_of($snapshot, $id) // next;
         my $tried = $self->{tried}{$id}    // { at => -RETRY_SECONDS };
@@ -139,13 +145,16 @@ sub _next_rejoin ($self, $snapshot, $primary) {
 # Replicas of a replica that neither they nor the manager have reached for failure_timeout.
 sub _orphans ($self, $snapshot, $primary) {
     my (%since, @orphans);
-    for my $row (grep { $_->{channel} && $_ != $primary && !$snapshot->{memory}{behind}{ $_->{id} } } $snapshot->{servers}->@*) {
+    for my $row (grep { $_->{channel} && $_ != $primary && !$snapshot->{memory}{behind}{ $_->{id} } }
+        $snapshot->{servers}->@*)
+    {
         my $source = row_of($snapshot, source_of($row));
         next if $source == $primary || $source->{state} ne 'down' || $row->{channel}{receiver} ne 'connecting';
         $since{ $row->{id} } = $self->{orphaned_since}{ $row->{id} } // now;
         next if now < $since{ $row->{id} } + $snapshot->{settings}{failure_timeout};
         my $why = why_not_adopt($row, $source, $primary);
-        $self->cluster->alert("orphan $row->{id}" => $why && "$row->{id} has lost $source->{id}, and is not moved: $why");
+        $self->cluster->alert("orphan $row->{id}" => $why
+                && "$row->{id} has lost $source->{id}, and is not moved: $why");
         push @orphans, $row->{id} if !$why;
     }
     $self->{orphaned_since} = \%since;

@@ -21,7 +21,8 @@ sub review ($self, $snapshot, $primary, $rejoining) {
     return if $self->cluster->policy->{lenient};
     for my $row (grep { $_ != $primary } $snapshot->{servers}->@*) {
         my $is_replica = $row->{channel} && $row->{channel}{receiver} eq 'running';
-        my $is_open    = !is_up($row) || !$row->{read_only} || !$is_replica && (!$row->{sealed} || !$self->{cleared}{ $row->{id} });
+        my $is_open =
+            !is_up($row) || !$row->{read_only} || !$is_replica && (!$row->{sealed} || !$self->{cleared}{ $row->{id} });
         $is_open &&= $row->{id} ne ($rejoining // '');
         is_deposed($snapshot, $row->{id})
             && $is_open ? $self->_start($row->{id}) : delete $self->{watches}{ $row->{id} };
@@ -35,7 +36,7 @@ sub watch_during ($self, $operation) {
     my $record = $operation->record;
     my $wait   = async sub {
         await delay(0.05) until $self->cluster->memory->data->{deposed}{ $record->{primary} } || $record->{outcome};
-        return if !$record->{position};
+        return                                                 if !$record->{position};
         $self->cluster->server($record->{primary})->disconnect if !$operation->fence->holds('demoted');
         return $self->_start($record->{primary});
     };

@@ -13,12 +13,12 @@ use experimental 'signatures';
 use IO::Select;
 use IO::Socket::UNIX;
 use List::Util 'min';
-use POSIX qw(WNOHANG _exit);
-use Socket qw(AF_UNIX PF_UNSPEC SOCK_DGRAM SOCK_STREAM);
+use POSIX         qw(WNOHANG _exit);
+use Socket        qw(AF_UNIX PF_UNSPEC SOCK_DGRAM SOCK_STREAM);
 use Regent::Async qw(loop now);
 use Regent::Config;
 use Regent::Error qw(error_kind error_text fail);
-use Regent::Json qw(from_json to_json);
+use Regent::Json  qw(from_json to_json);
 
 # `files` lists the config files; `watch` takes one and the socket, and `web`, if set, the socket; each returns an exit code.
 use Class::Tiny qw(files watch web log), { children => sub { {} } };
@@ -27,7 +27,7 @@ use constant { BEAT_SECONDS => 5, HUNG_SECONDS => 60, WEB => '/web' };
 
 sub run ($self) {
     my ($reload, $stopping) = (0, 0);
-    local $SIG{HUP}          = sub { $reload   = 1 };
+    local $SIG{HUP}          = sub { $reload = 1 };
     local @SIG{qw(INT TERM)} = (sub { $stopping ||= 1 }) x 2;
     local $SIG{CHLD}         = sub { };
     local $SIG{PIPE}         = 'IGNORE';
@@ -43,7 +43,9 @@ sub run ($self) {
             $stopping = 2;
         }
         $self->_reap($stopping);
-        $self->_start($_) for grep { !$stopping && !$self->children->{$_}{pid} && now >= $self->children->{$_}{due} } sort keys $self->children->%*;
+        $self->_start($_)
+            for grep { !$stopping && !$self->children->{$_}{pid} && now >= $self->children->{$_}{due} }
+            sort keys $self->children->%*;
         $self->_tell_web;
         $self->_listen;
         notify('WATCHDOG=1');
@@ -61,8 +63,18 @@ sub notify ($message) {
 sub report_to ($socket, $monitor) {
     require IO::Async::Timer::Periodic;
     my $beat = sub (@) { syswrite $socket, to_json({ directory => $monitor->config->state_directory }) . "\n" };
-    loop->add(IO::Async::Timer::Periodic->new(first_interval => 0, interval => BEAT_SECONDS, reschedule => 'drift', on_tick => $beat)->start);
-    loop->watch_io(handle => $socket, on_read_ready => sub (@) { loop->unwatch_io(handle => $socket, on_read_ready => 1); $monitor->stop });
+    loop->add(
+        IO::Async::Timer::Periodic->new(
+            first_interval => 0,
+            interval       => BEAT_SECONDS,
+            reschedule     => 'drift',
+            on_tick        => $beat
+        )->start
+    );
+    loop->watch_io(
+        handle        => $socket,
+        on_read_ready => sub (@) { loop->unwatch_io(handle => $socket, on_read_ready => 1); $monitor->stop }
+    );
     return;
 }
 
@@ -75,7 +87,9 @@ sub _list_clusters ($self) {
     }
     for my $name (grep { $_ ne WEB && !$file{$_} } keys %$children) {
         $self->log->info("$name is no longer configured");
-        $children->{$name}{pid} ? kill(USR1 => $children->{$name}{pid}) && ($children->{$name}{dropped} = 1) : delete $children->{$name};
+        $children->{$name}{pid}
+            ? kill(USR1 => $children->{$name}{pid}) && ($children->{$name}{dropped} = 1)
+            : delete $children->{$name};
     }
     ($children->{$_} //= {})->@{qw(file due dropped)} = ($file{$_}, 0, 0) for keys %file;
     return;
@@ -83,7 +97,8 @@ sub _list_clusters ($self) {
 
 sub _reload ($self) {
     notify('RELOADING=1');
-    eval { $self->_list_clusters; 1 } or $self->log->error('the old list of clusters stays in force: ' . error_text($@));
+    eval { $self->_list_clusters; 1 }
+        or $self->log->error('the old list of clusters stays in force: ' . error_text($@));
     kill HUP => map { $_->{pid} && $_->{file} && !$_->{dropped} ? $_->{pid} : () } values $self->children->%*;
     return notify('READY=1');
 }
@@ -91,7 +106,8 @@ sub _reload ($self) {
 sub _start ($self, $name) {
     my $child = $self->children->{$name};
     $child->{due} = now + 1;
-    socketpair my $own, my $other, AF_UNIX, SOCK_STREAM, PF_UNSPEC or return $self->log->error("cannot start $name: $!");
+    socketpair my $own, my $other, AF_UNIX, SOCK_STREAM, PF_UNSPEC
+        or return $self->log->error("cannot start $name: $!");
     my $pid = fork // return $self->log->error("cannot start $name: $!");
     if (!$pid) {
         close $_ for $own, map { $_->{socket} // () } values $self->children->%*;
@@ -132,15 +148,17 @@ sub _reap ($self, $stopping) {
 
         $child->{failures} = now > $child->{started_at} + 10 ? 0 : ($child->{failures} // -1) + 1;
         $child->{due}      = now + ($status >> 8 == 2 ? 30 : min 30, 2**$child->{failures} - 1);
-        my $why = $child->{error} // ($status & 127 ? 'it was killed by signal ' . ($status & 127) : 'it exited with ' . ($status >> 8));
-        $self->log->error(($child->{file} ? "$name is not watched" : 'the web server is down') . ", and will be started again: $why")
+        my $why = $child->{error}
+            // ($status & 127 ? 'it was killed by signal ' . ($status & 127) : 'it exited with ' . ($status >> 8));
+        $self->log->error(
+            ($child->{file} ? "$name is not watched" : 'the web server is down') . ", and will be started again: $why")
             if $self->log->is_news($name => $child->{error} // now);
     }
     return;
 }
 
 sub _listen ($self) {
-    my %child = map { $_->{socket} ? (fileno $_->{socket} => $_) : () } values $self->children->%*;
+    my %child  = map { $_->{socket} ? (fileno $_->{socket} => $_) : () } values $self->children->%*;
     my $before = now;
     $self->_read($child{ fileno $_ }) for IO::Select->new(map { $_->{socket} } values %child)->can_read(1);
     select undef, undef, undef, 1 if !%child;    ## no critic (ProhibitSleepViaSelect)
@@ -164,8 +182,11 @@ sub _tell_web ($self) {
     my $children = $self->children;
     my $web      = $children->{ +WEB };
     return if !$web || !$web->{socket};
-    my $fleet = to_json({ map { $_ => { $children->{$_}->%{qw(directory error)} } } grep { $_ ne WEB } keys %$children }) . "\n";
-    @$web{qw(told unsent)} = ($fleet, ($web->{told} ? $web->{unsent} : '') . $fleet) if $fleet ne $web->{told} && !($web->{told} && length $web->{unsent});
+    my $fleet =
+        to_json({ map { $_ => { $children->{$_}->%{qw(directory error)} } } grep { $_ ne WEB } keys %$children })
+        . "\n";
+    @$web{qw(told unsent)} = ($fleet, ($web->{told} ? $web->{unsent} : '') . $fleet)
+        if $fleet ne $web->{told} && !($web->{told} && length $web->{unsent});
     substr $web->{unsent}, 0, syswrite($web->{socket}, $web->{unsent}) // 0, '' if length $web->{unsent};
     return;
 }

@@ -65,8 +65,8 @@ async sub round ($self) {
     return if $generation != $manager->generation;
     $cluster->memory->remember($snapshot, $primary);
     $self->_tell_troubles($snapshot, $primary);
-    
-    return                                   if $cluster->policy->{observe};
+
+    return if $cluster->policy->{observe};
     if    (!$self->_may_act) { await $self->guard->disarm }
     elsif (!$watcher->doubt) { await $self->_mend($snapshot, $primary) }
     return await $cluster->memory->save_if_due;
@@ -74,7 +74,9 @@ async sub round ($self) {
 
 sub recent_snapshot ($self) {
     my $kept = $self->{kept} // return;
-    return if $kept->{generation} != $self->watcher->manager->generation || now > $kept->{at} + 2 * $self->watcher->setting('ping_interval');
+    return
+        if $kept->{generation} != $self->watcher->manager->generation
+        || now > $kept->{at} + 2 * $self->watcher->setting('ping_interval');
     return $kept->{snapshot};
 }
 
@@ -84,14 +86,16 @@ sub fresh_snapshot ($self) {
     return $self->{reading}->without_cancel;
 }
 
-sub _keep ($self, $snapshot) { return $self->{kept} = { snapshot => $snapshot, at => now, generation => $self->watcher->manager->generation } }
+sub _keep ($self, $snapshot) {
+    return $self->{kept} = { snapshot => $snapshot, at => now, generation => $self->watcher->manager->generation };
+}
 
 # With etcd, a manager tries for the servers' locks only while it is elected. It then starts from the shared state.
 async sub _is_elected ($self) {
     my ($watcher, $cluster) = ($self->watcher, $self->cluster);
     my $election = $watcher->election // return 1;
     if ($election->is_leader) {
-        await $cluster->memory->load if !$cluster->lock->is_wanted && $election->take_fresh_start;
+        await $cluster->memory->load      if !$cluster->lock->is_wanted && $election->take_fresh_start;
         $watcher->manager->has_journal(1) if !$cluster->lock->is_wanted;
         return 1;
     }

@@ -8,10 +8,10 @@ use Future::AsyncAwait;
 # Watches one cluster's primary, and fails over when it is dead. The slower round of reading every server and
 # mending things is Regent::Service::Upkeep, which runs beside it and never delays it.
 
-use List::Util    qw(max min);
-use Regent::Async qw(background delay failure_of now settle_all value_within within);
+use List::Util             qw(max min);
+use Regent::Async          qw(background delay failure_of now settle_all value_within within);
 use Regent::Decide::Status qw(roles_during roles_in status_of);
-use Regent::Error qw(error_kind error_text fail);
+use Regent::Error          qw(error_kind error_text fail);
 use Regent::Examination;
 use Regent::Json 'boolean';
 use Regent::Manager;
@@ -61,10 +61,11 @@ sub wake ($self) {
 }
 
 async sub handle ($self, $request) {
-    return await $self->status(%$request) if $request->{action} eq 'status';
-    return await $self->roles if $request->{action} eq 'roles';
+    return await $self->status(%$request)                                      if $request->{action} eq 'status';
+    return await $self->roles                                                  if $request->{action} eq 'roles';
     return { operations => [await $self->cluster->history($request->{most})] } if $request->{action} eq 'history';
-    fail(refused => 'this monitor is standing by; ask the one in charge' . ($self->election ? ', ' . ($self->election->leader // 'once there is one') : ''))
+    fail(refused => 'this monitor is standing by; ask the one in charge'
+            . ($self->election ? ', ' . ($self->election->leader // 'once there is one') : ''))
         if $self->state eq 'standby' && !$request->{dry_run};
     fail(refused => 'the monitor is stopping') if $self->stopping;
     my $result = await $self->manager->handle($request);
@@ -76,7 +77,10 @@ async sub handle ($self, $request) {
 
 # With `recent`, the last round's snapshot serves, so that dashboards put no load on the servers.
 async sub status ($self, %request) {
-    my $snapshot  = $request{recent} ? $self->upkeep->recent_snapshot // await $self->upkeep->fresh_snapshot : await $self->cluster->snapshot;
+    my $snapshot =
+          $request{recent}
+        ? $self->upkeep->recent_snapshot // await $self->upkeep->fresh_snapshot
+        : await $self->cluster->snapshot;
     my $status    = status_of($snapshot);
     my $operation = $self->manager->operation;
     my $state     = $self->manager->is_moving_primary ? $operation->kind : $self->state;
@@ -94,10 +98,11 @@ async sub status ($self, %request) {
             pid       => $$,
             diagnosis => $self->doubt,
             guard     => boolean($snapshot->{memory}{guard}),
-            step => $operation && $operation->record->{step}, leader => $self->election && $self->election->leader },
+            step      => $operation      && $operation->record->{step},
+            leader    => $self->election && $self->election->leader
+        },
     };
 }
-
 
 async sub roles ($self) {
     my $operation = $self->manager->is_moving_primary && $self->manager->operation->record;

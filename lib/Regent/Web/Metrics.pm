@@ -13,16 +13,50 @@ our @EXPORT_OK = qw(metrics);
 
 # Each gives, for one cluster, pairs of further labels and a value.
 my @METRICS = (
-    [cluster_ok      => 'A monitor watches a healthy primary and could fail over now.', sub ($status) { [] => $status->{ok} }],
-    [primary_healthy => 'The primary answers and is writable.',                         sub ($status) { [] => $status->{primary_healthy} }],
-    [monitor_state   => q{The state of this manager's watcher.},                        sub ($status) { [state => $status->{monitor}{state}] => 1 }],
-    [failover_blocked => 'A reason why a failover would be refused.', sub ($status) { map { [reason => $_->{code}] => 1 } $status->{blockers}->@* }],
-    [promotion_number => 'Rises with each operation.',                sub ($status) { [] => $status->{promotion} }],
-    [last_failover_timestamp_seconds => 'When the last automatic failover opened its primary.', sub ($status) { [] => $status->{last_failover} }],
-    [server_up          => 'The server answers.',               _per_server(sub ($row) { $row->{state} !~ /\A(?:down|error)\z/ })],
-    [server_primary     => 'The server is the primary.',        _per_server(sub ($row) { $row->{role} eq 'primary' })],
-    [server_replicating => 'Both replication threads run.',     _per_server(sub ($row) { $row->{role} eq 'replica' ? $row->{state} eq 'replicating' : undef })],
-    [server_lag_seconds => 'How far the replica is behind.',    _per_server(sub ($row) { $row->{lag} })],
+    [
+        cluster_ok => 'A monitor watches a healthy primary and could fail over now.',
+        sub ($status) { [] => $status->{ok} }
+    ],
+    [primary_healthy => 'The primary answers and is writable.', sub ($status) { [] => $status->{primary_healthy} }],
+    [
+        monitor_state => q{The state of this manager's watcher.},
+        sub ($status) { [state => $status->{monitor}{state}] => 1 }
+    ],
+    [
+        failover_blocked => 'A reason why a failover would be refused.',
+        sub ($status) {
+            map { [reason => $_->{code}] => 1 } $status->{blockers}->@*;
+        }
+    ],
+    [promotion_number => 'Rises with each operation.', sub ($status) { [] => $status->{promotion} }],
+    [
+        last_failover_timestamp_seconds => 'When the last automatic failover opened its primary.',
+        sub ($status) { [] => $status->{last_failover} }
+    ],
+    [
+        server_up => 'The server answers.',
+        _per_server(sub ($row) {
+            $row->{state} !~ /\A(?:down|error)\z/;
+        })
+    ],
+    [
+        server_primary => 'The server is the primary.',
+        _per_server(sub ($row) {
+            $row->{role} eq 'primary';
+        })
+    ],
+    [
+        server_replicating => 'Both replication threads run.',
+        _per_server(sub ($row) {
+            $row->{role} eq 'replica' ? $row->{state} eq 'replicating' : undef;
+        })
+    ],
+    [
+        server_lag_seconds => 'How far the replica is behind.',
+        _per_server(sub ($row) {
+            $row->{lag};
+        })
+    ],
 );
 
 sub metrics ($statuses) {
@@ -30,12 +64,19 @@ sub metrics ($statuses) {
 }
 
 sub _per_server ($value) {
-    return sub ($status) { map { [server => $_->{id}] => scalar $value->($_) } $status->{servers}->@* };
+    return sub ($status) {
+        map { [server => $_->{id}] => scalar $value->($_) } $status->{servers}->@*;
+    };
 }
 
 sub _family ($statuses, $name, $help, $samples) {
     my $lines = sub ($status) {
-        pairmap { defined $b ? "regent_$name\{" . _labels(cluster => $status->{cluster}, @$a) . '} ' . (0 + ($b || 0)) . "\n" : () } $samples->($status);
+        pairmap {
+            defined $b
+                ? "regent_$name\{" . _labels(cluster => $status->{cluster}, @$a) . '} ' . (0 + ($b || 0)) . "\n"
+                : ()
+        }
+        $samples->($status);
     };
     return "# HELP regent_$name $help\n# TYPE regent_$name gauge\n", map { $lines->($_) } @$statuses;
 }

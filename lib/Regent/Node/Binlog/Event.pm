@@ -46,8 +46,8 @@ sub has_checksums ($format) { return substr($format, -5, 1) eq "\1" }
 # A format description that neither moves a replica's position nor makes it drop its temporary tables.
 sub neutral_format ($format, $end = 0) {
     my $body = substr $format, 0, -4;
-    substr $body, 13,          6, pack 'V v', $end, 0;    # end position and flags
-    substr $body, HEADER + 52, 4, "\0" x 4;    # time of the server's start
+    substr $body, 13, 6, pack 'V v', $end, 0;    # end position and flags
+    substr $body, HEADER + 52, 4, "\0" x 4;      # time of the server's start
     return $body . pack 'V', crc32($body);
 }
 

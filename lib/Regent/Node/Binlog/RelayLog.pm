@@ -46,8 +46,8 @@ sub _rotate ($self, $event) {
     my $target = rotate_target($self->{file}->contents($event));
     my $start  = delete $self->{after_format};
     @$event{qw(start end)} = ($start, $target->{pos}) if $start && !$event->{server_id};
-    @$self{qw(log pos)} = @$target{qw(file pos)};
-    $event->{target} = $target;
+    @$self{qw(log pos)}    = @$target{qw(file pos)};
+    $event->{target}       = $target;
     return;
 }
 

@@ -55,13 +55,13 @@ sub next_transaction ($self) {
 sub _pass ($self, $event) {
     $self->_note_position($event->{target} // position($event->{log}, $event->{end}));
     $self->_note_position(position($event->{log}, $event->{end})) if $event->{target};
-    return if !$event->{end};
+    return                                                        if !$event->{end};
     my ($reached, $start) = ($self->{reached}, $event->{start} // $event->{end} - $event->{length});
     my $same_file  = $event->{log} eq $reached->{file};
     my $opens_next = $event->{type} == FORMAT && $start == 4 && $event->{log} eq next_file($reached->{file});
 
     # A transaction never spans two binlogs: an open one was cut off by a crash of the source.
-    delete $self->{open} if $opens_next;
+    delete $self->{open}            if $opens_next;
     $self->_gap($self->{mentioned}) if $opens_next && !$self->{allow_gaps} && !reaches($reached, $self->{mentioned});
     $self->{reached} = position($event->{log}, $event->{end})
         if $opens_next || $same_file && $start == $reached->{pos} && $event->{end} > $start;
@@ -70,7 +70,8 @@ sub _pass ($self, $event) {
 
 # The furthest place that the log mentions in the current binlog: the reader may not leave the file before it.
 sub _note_position ($self, $position) {
-    $self->{mentioned} = $position if $position->{file} eq $self->{reached}{file} && reaches($position, $self->{mentioned});
+    $self->{mentioned} = $position
+        if $position->{file} eq $self->{reached}{file} && reaches($position, $self->{mentioned});
     return;
 }
 

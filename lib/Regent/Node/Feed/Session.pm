@@ -14,7 +14,13 @@ use List::Util 'first';
 use Regent::Error 'fail';
 use Regent::Position::File 'position';
 
-use constant { COM_QUERY => 0x03, COM_BINLOG_DUMP => 0x12, COM_BINLOG_DUMP_GTID => 0x1e, LONGEST_REQUEST => 65_536, PATIENCE => 2 };
+use constant {
+    COM_QUERY            => 0x03,
+    COM_BINLOG_DUMP      => 0x12,
+    COM_BINLOG_DUMP_GTID => 0x1e,
+    LONGEST_REQUEST      => 65_536,
+    PATIENCE             => 2
+};
 
 # LONG_FLAG, CONNECT_WITH_DB, PROTOCOL_41, TRANSACTIONS, SECURE_CONNECTION, PLUGIN_AUTH
 use constant CAPABILITIES => 0x4 | 0x8 | 0x200 | 0x2000 | 0x8000 | 0x80000;
@@ -34,7 +40,7 @@ sub negotiate ($self) {
         ($command, $body) = unpack 'C a*', $self->_read;
     }
     my ($pos, $file) = unpack 'V x6 a*', $body;
-    return position($file, $pos) // fail(refused => 'the replica asked for no position');
+    return $self->{restart_at} // position($file, $pos) // fail(refused => 'the replica asked for no position');
 }
 
 sub _log_in ($self) {
@@ -68,7 +74,7 @@ sub _answer ($self, $query) {
     my %value = (
         unix_timestamp  => time,
         binlog_checksum => 'CRC32',
-        binlog_gtid_pos => '',    # anything else would overwrite what the replica has applied
+        binlog_gtid_pos => '',                   # anything else would overwrite what the replica has applied
         server_id       => $self->{server_id},
         server_uuid     => $self->{uuid},
         gtid_mode       => $self->{gtid_mode},
@@ -82,7 +88,8 @@ sub _rows ($self, $columns, @rows) {
     my $eof    = pack 'C v v', 0xfe, 0, 2;
     my @data   = map {
         join '',
-            map { pack 'C/a', $_ } @$_
+            map { pack 'C/a', $_ }
+            @$_
     } @rows;
     return $self->_write(chr $columns, ($column) x $columns, $eof, @data, $eof);
 }

@@ -13,8 +13,9 @@ my %ESCAPE = (n => "\n", t => "\t", r => "\r", 0 => "\0");
 
 # Returns (schema or undef, table, condition), or nothing.
 sub parse ($sql) {
-    my @tokens = grep { !m{\A(?:\s|/\*(?![!M]))} } $sql =~ m{\G(\s+|/\*.*?\*/|$STRING|$NAME|\d+(?:\.\d+)?|<=>|[<>!]=|<>|.)}gs;
-    my $verb   = uc(shift @tokens // '');
+    my @tokens =
+        grep { !m{\A(?:\s|/\*(?![!M]))} } $sql =~ m{\G(\s+|/\*.*?\*/|$STRING|$NAME|\d+(?:\.\d+)?|<=>|[<>!]=|<>|.)}gs;
+    my $verb = uc(shift @tokens // '');
     shift @tokens while @tokens && $tokens[0] =~ /\A(?:LOW_PRIORITY|QUICK|IGNORE|FROM)\z/i;
     return if $verb ne 'UPDATE' && $verb ne 'DELETE' || @tokens < 4;
 
@@ -27,7 +28,10 @@ sub parse ($sql) {
         last   if $token =~ /\A(?:ORDER|LIMIT|RETURNING|;)\z/i;
         return if $token =~ /\A(?:INTO|FOR|LOCK|UNION|PROCEDURE|NEXT|GROUP|HAVING)\z/i;
         return if $token eq '(' && @condition && $condition[-1] !~ /\A(?:IN|AND|OR|NOT|[(,=])\z/i;
-        push @condition, $token =~ /\A$STRING\z/ ? _literal($token) : $token =~ /\A(?:$NAME|\d+(?:\.\d+)?|[-+(),.<>=]|<=>|[<>!]=|<>)\z/ ? $token : return;
+        push @condition,
+              $token =~ /\A$STRING\z/                                           ? _literal($token)
+            : $token =~ /\A(?:$NAME|\d+(?:\.\d+)?|[-+(),.<>=]|<=>|[<>!]=|<>)\z/ ? $token
+            :                                                                     return;
     }
     return @condition ? ((map { defined ? s/\A`|`\z//gr : undef } @table), join ' ', @condition) : ();
 }

@@ -7,34 +7,40 @@ use experimental 'signatures';
 # The cases of bench/run. Each takes a tool and a server version, makes a fresh cluster, checks that nothing was
 # lost, and returns seconds.
 
-use Time::HiRes qw(sleep time);
+use Time::HiRes       qw(sleep time);
 use Regent::Test::Lab ();
 use Regent::Test::Mha;
 use Regent::Test::Sandbox;
 use Regent::Test::Util 'wait_until';
 
 sub cases () {
-    my @regent = map {"regent $_"} qw(8.0 mariadb 8.4);
+    my @regent = map { "regent $_" } qw(8.0 mariadb 8.4);
     return (
-        crash    => [\&crash,     'mha 8.0', 'floor 8.0', @regent],
-        tail     => [\&tail,      'mha 8.0', @regent],
-        power    => [\&power_cut, 'mha 8.0', @regent],
-        switch   => [\&switch,    'mha 8.0', 'floor 8.0', @regent],
-        backlog  => [\&backlog,   'mha 8.0', @regent],
+        crash    => [\&crash,                                                          'mha 8.0', 'floor 8.0', @regent],
+        tail     => [\&tail,                                                           'mha 8.0', @regent],
+        power    => [\&power_cut,                                                      'mha 8.0', @regent],
+        switch   => [\&switch,                                                         'mha 8.0', 'floor 8.0', @regent],
+        backlog  => [\&backlog,                                                        'mha 8.0',    @regent],
         replicas => [sub ($, $size) { crash(regent => 'mariadb', size => $size + 1) }, 'replicas 2', 'replicas 20'],
-        logs     => [\&large_logs, 'megabytes 10', 'megabytes 1000'],
+        logs     => [\&large_logs, 'megabytes 10',                                                   'megabytes 1000'],
     );
 }
 
 sub cluster ($tool, $software, %options) {
-    %options = (workers => $software eq 'mariadb' ? 0 : 4, sections => { server2 => { candidate_master => 1 } }, %options);
-    my $box = Regent::Test::Sandbox->new($software eq '8.0' ? Regent::Test::Mha::sandbox_options(%options) : (software => $software, %options));
-    return $tool eq 'mha' ? Regent::Test::Mha::prepare($box) : $box->write_config(ping_interval => undef, failure_timeout => undef);
+    %options =
+        (workers => $software eq 'mariadb' ? 0 : 4, sections => { server2 => { candidate_master => 1 } }, %options);
+    my $box = Regent::Test::Sandbox->new(
+        $software eq '8.0' ? Regent::Test::Mha::sandbox_options(%options) : (software => $software, %options));
+    return $tool eq 'mha'
+        ? Regent::Test::Mha::prepare($box)
+        : $box->write_config(ping_interval => undef, failure_timeout => undef);
 }
 
 sub watch ($box, $tool) {
     return $box->monitor if $tool eq 'regent';
-    return $tool eq 'mha' && Regent::Test::Mha::command($box, 'masterha_manager', '--conf', $box->config, '--skip_ssh_check')->await_output(qr/Ping\(SELECT\) succeeded/);
+    return $tool eq 'mha'
+        && Regent::Test::Mha::command($box, 'masterha_manager', '--conf', $box->config, '--skip_ssh_check')
+        ->await_output(qr/Ping\(SELECT\) succeeded/);
 }
 
 # From the fault, or without one from the last acknowledgement before, to the first on the new primary.
@@ -47,7 +53,7 @@ sub outage ($box, $action, %options) {
     my $first  = wait_until 'the new primary takes writes', sub { sleep 0.2; $writer->first_ack_on($winner) }, 600;
     $writer->stop;
     die "acknowledged writes were lost\n" if $writer->missing_on($winner);
-    print {*STDERR} $box->logs if $ENV{VERBOSE};
+    print {*STDERR} $box->logs            if $ENV{VERBOSE};
     return $first->{acknowledged} - ($struck // (grep { $_->{server} eq $primary } $writer->acks)[-1]{acknowledged});
 }
 
@@ -62,21 +68,29 @@ sub crash ($tool, $software, %options) {
     my ($primary, @replicas) = $box->databases;
     my $manager = watch($box, $tool);
     my $pulse   = $primary->session;
-    return outage($box, sub {
-        $pulse->do('DO SLEEP(60)', { async => 1 });
-        my $struck = kill_now($primary);
-        return $struck if $tool ne 'floor';
-        eval { $pulse->mysql_async_result } and die "the server survived\n";
-        $_->sql('STOP SLAVE IO_THREAD') for @replicas;
-        $replicas[0]->sql('STOP SLAVE', 'RESET SLAVE ALL', 'SET GLOBAL read_only = 0');
-        return $struck;
-    });
+    return outage(
+        $box,
+        sub {
+            $pulse->do('DO SLEEP(60)', { async => 1 });
+            my $struck = kill_now($primary);
+            return $struck if $tool ne 'floor';
+            eval { $pulse->mysql_async_result } and die "the server survived\n";
+            $_->sql('STOP SLAVE IO_THREAD') for @replicas;
+            $replicas[0]->sql('STOP SLAVE', 'RESET SLAVE ALL', 'SET GLOBAL read_only = 0');
+            return $struck;
+        }
+    );
 }
 
 sub fill ($primary, $count, $bytes = 20) {
-    return $primary->sql('CREATE PROCEDURE app.fill() BEGIN DECLARE n INT DEFAULT 0; WHILE n < ' . $count
-        . " DO SET n = n + 1; INSERT INTO app.writes VALUES (-n, REPEAT('x', $bytes)); END WHILE; END",
-        'SET GLOBAL sync_binlog = 0, GLOBAL innodb_flush_log_at_trx_commit = 2', 'CALL app.fill()', 'SET GLOBAL sync_binlog = 1, GLOBAL innodb_flush_log_at_trx_commit = 1');
+    return $primary->sql(
+        'CREATE PROCEDURE app.fill() BEGIN DECLARE n INT DEFAULT 0; WHILE n < '
+            . $count
+            . " DO SET n = n + 1; INSERT INTO app.writes VALUES (-n, REPEAT('x', $bytes)); END WHILE; END",
+        'SET GLOBAL sync_binlog = 0, GLOBAL innodb_flush_log_at_trx_commit = 2',
+        'CALL app.fill()',
+        'SET GLOBAL sync_binlog = 1, GLOBAL innodb_flush_log_at_trx_commit = 1'
+    );
 }
 
 sub tail ($tool, $software) {
@@ -90,7 +104,8 @@ sub backlog ($tool, $software, $count = 20_000) {
     my $box = cluster($tool, $software);
     my ($primary, $winner, $other) = $box->databases;
     my $manager = watch($box, $tool);
-    my $seconds = outage($box, sub { $_->sql('STOP SLAVE IO_THREAD') for $winner, $other; fill($primary, $count); kill_now($primary) });
+    my $seconds = outage($box,
+        sub { $_->sql('STOP SLAVE IO_THREAD') for $winner, $other; fill($primary, $count); kill_now($primary) });
     die "rows were lost\n" if $winner->value('SELECT COUNT(*) FROM app.writes WHERE id < 0') != $count;
     return $seconds;
 }
@@ -118,11 +133,16 @@ sub switch ($tool, $software) {
     my ($primary, $winner) = $box->databases;
     my %run = (
         regent => sub { $box->regent('switch', '--yes') },
-        mha    => sub { Regent::Test::Mha::command($box, 'masterha_master_switch', '--conf', $box->config, qw(--master_state=alive --interactive=0 --orig_master_is_new_slave))->finish },
-        floor  => sub {
+        mha    => sub {
+            Regent::Test::Mha::command($box, 'masterha_master_switch', '--conf', $box->config,
+                qw(--master_state=alive --interactive=0 --orig_master_is_new_slave))->finish;
+        },
+        floor => sub {
             my $end = $primary->sql('SET GLOBAL read_only = 1')->binlog_position;
             1 until $winner->replication->{Read_Master_Log_Pos} >= $end->{pos};
-            1 until $winner->value('SELECT COUNT(*) FROM app.writes') == $primary->value('SELECT COUNT(*) FROM app.writes');
+            1
+                until $winner->value('SELECT COUNT(*) FROM app.writes') ==
+                $primary->value('SELECT COUNT(*) FROM app.writes');
             $winner->sql('STOP SLAVE', 'SET GLOBAL read_only = 0');
         },
     );

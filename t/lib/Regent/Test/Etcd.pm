@@ -18,11 +18,26 @@ sub BUILD ($self, $) {
     my @peers = map { 'http://127.0.0.1:' . free_port() } 1 .. $self->size;
     $self->{owner} = $$;
     $self->{urls}  = [map { ($self->tls ? 'https' : 'http') . '://127.0.0.1:' . free_port() } @peers];
-    $self->{pids}  = [map {
-        spawn([program('etcd'), "--name=m$_", '--data-dir=' . $self->directory . "/m$_", "--listen-peer-urls=$peers[$_]", "--initial-advertise-peer-urls=$peers[$_]",
-            "--listen-client-urls=$self->{urls}[$_]", "--advertise-client-urls=$self->{urls}[$_]", '--initial-cluster=' . join(',', map {"m$_=$peers[$_]"} 0 .. $#peers),
-            $self->tls ? ('--cert-file=' . $self->tls . '/server.pem', '--key-file=' . $self->tls . '/server.key') : ()], log => $self->directory . '/log')
-    } 0 .. $#peers];
+    $self->{pids}  = [
+        map {
+            spawn(
+                [
+                    program('etcd'),
+                    "--name=m$_",
+                    '--data-dir=' . $self->directory . "/m$_",
+                    "--listen-peer-urls=$peers[$_]",
+                    "--initial-advertise-peer-urls=$peers[$_]",
+                    "--listen-client-urls=$self->{urls}[$_]",
+                    "--advertise-client-urls=$self->{urls}[$_]",
+                    '--initial-cluster=' . join(',', map { "m$_=$peers[$_]" } 0 .. $#peers),
+                    $self->tls
+                    ? ('--cert-file=' . $self->tls . '/server.pem', '--key-file=' . $self->tls . '/server.key')
+                    : ()
+                ],
+                log => $self->directory . '/log'
+            )
+        } 0 .. $#peers
+    ];
     return wait_until 'etcd answers', sub { $self->call('kv/range', key => 'AA==')->{header} };
 }
 
@@ -30,11 +45,22 @@ sub urls ($self) { return join ',', $self->{urls}->@* }
 sub pids ($self) { return $self->{pids}->@* }
 
 sub call ($self, $method, %body) {
-    my $agent = HTTP::Tiny->new(no_proxy => '127.0.0.1', timeout => 5, verify_SSL => 1, SSL_options => { $self->tls ? (SSL_ca_file => $self->tls . '/ca.pem') : () });
-    return decode_json($agent->post("$self->{urls}[-1]/v3/$method", { content => encode_json(\%body), headers => { $self->{token} ? (Authorization => $self->{token}) : () } })->{content});
+    my $agent = HTTP::Tiny->new(
+        no_proxy    => '127.0.0.1',
+        timeout     => 5,
+        verify_SSL  => 1,
+        SSL_options => { $self->tls ? (SSL_ca_file => $self->tls . '/ca.pem') : () }
+    );
+    return decode_json(
+        $agent->post("$self->{urls}[-1]/v3/$method",
+            { content => encode_json(\%body), headers => { $self->{token} ? (Authorization => $self->{token}) : () } })
+            ->{content}
+    );
 }
 
-sub get ($self, $key) { return decode_base64($self->call('kv/range', key => encode_base64($key, ''))->{kvs}[0]{value} // '') }
+sub get ($self, $key) {
+    return decode_base64($self->call('kv/range', key => encode_base64($key, ''))->{kvs}[0]{value} // '');
+}
 
 sub require_password ($self, $password) {
     $self->call('auth/user/add',   name => 'root', password => $password);

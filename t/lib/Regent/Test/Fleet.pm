@@ -14,11 +14,17 @@ use Regent::Test;
 use Regent::Test::Process;
 use Regent::Test::Util 'free_port';
 
-use Class::Tiny qw(boxes service), { directory => sub { tempdir('regent-XXXXXX') }, port => sub { free_port() }, token => 'a-token-of-some-length' };
+use Class::Tiny qw(boxes service),
+    { directory => sub { tempdir('regent-XXXXXX') }, port => sub { free_port() }, token => 'a-token-of-some-length' };
 
 sub add ($self, $name, %options) {
     my $box = sandbox(size => 2, gtid => 1, %options, name => $name);
-    $box->write_config(ping_interval => undef, failure_timeout => undef, repl_password => $box->repl_password, ($options{settings} // {})->%*);
+    $box->write_config(
+        ping_interval   => undef,
+        failure_timeout => undef,
+        repl_password   => $box->repl_password,
+        ($options{settings} // {})->%*
+    );
     symlink $box->config, $self->directory->child("$name.cnf") or die "symlink: $!";
     push $self->{boxes}->@*, $box;
     return $box;
@@ -26,12 +32,16 @@ sub add ($self, $name, %options) {
 
 sub regent ($self, $verb, @arguments) {
     my $options = ref $arguments[-1] eq 'HASH' ? pop @arguments : {};
-    return Regent::Test::Process->start($self->directory, ['regent', $verb, '--conf-dir', $self->directory, @arguments], %$options);
+    return Regent::Test::Process->start($self->directory,
+        ['regent', $verb, '--conf-dir', $self->directory, @arguments], %$options);
 }
 
 sub start ($self, @arguments) {
     $self->directory->child('token')->spew($self->token . "\n");
-    $self->service($self->regent('monitor', '--listen', '127.0.0.1:' . $self->port, '--token-file', $self->directory . '/token', @arguments));
+    $self->service($self->regent(
+        'monitor',      '--listen',                  '127.0.0.1:' . $self->port,
+        '--token-file', $self->directory . '/token', @arguments
+    ));
     $self->await_ok(scalar $self->boxes->@*);
     $_->await_memory for $self->boxes->@*;
     return $self->service;
@@ -39,12 +49,16 @@ sub start ($self, @arguments) {
 
 sub url ($self, $path = '/') { return 'http://127.0.0.1:' . $self->port . $path }
 
-sub http ($self, $method, $path, %options) { return HTTP::Tiny->new(no_proxy => '127.0.0.1', timeout => 30)->request($method, $self->url($path), \%options) }
+sub http ($self, $method, $path, %options) {
+    return HTTP::Tiny->new(no_proxy => '127.0.0.1', timeout => 30)->request($method, $self->url($path), \%options);
+}
 
 sub statuses ($self) { return decode_json($self->http(GET => '/api/clusters')->{content})->{clusters}->@* }
 
 sub await_ok ($self, $count) {
-    return wait_until "$count clusters are well", sub { $count == grep { $_->{ok} } $self->statuses }, 180;
+    return wait_until "$count clusters are well", sub {
+        $count == grep { $_->{ok} } $self->statuses;
+    }, 180;
 }
 
 # The primaries of the first clusters die together, under writes.
@@ -57,13 +71,16 @@ sub lose_a_rack ($self, $count) {
     $_->await_acks(2) for @writers;
     kill KILL => map { ($_->databases)[0]->pid } @hit;
     my @records = map { $_->await_operation('failover') } @hit;
+
     for my $index (0 .. $#hit) {
         is $records[$index]{verdict}{name}, 'lossless', $hit[$index]->name . ' failed over';
         is_intact($hit[$index], writer => $writers[$index], primaries => [$hit[$index]->databases], replicas => []);
     }
     my $log = substr $self->service->stderr, $seen;
-    is_deeply [map { $_->name } grep { $_->history || index($log, $_->name . ': ') >= 0 } @boxes], [], 'the other clusters have no operation and no log line';
-    is scalar(grep { $_->do('INSERT INTO app.writes VALUES (0, NULL)') } @clients), scalar @boxes, 'and their sessions still write';
+    is_deeply [map { $_->name } grep { $_->history || index($log, $_->name . ': ') >= 0 } @boxes], [],
+        'the other clusters have no operation and no log line';
+    is scalar(grep { $_->do('INSERT INTO app.writes VALUES (0, NULL)') } @clients), scalar @boxes,
+        'and their sessions still write';
     return @records;
 }
 

@@ -20,7 +20,7 @@ sub start_sshd ($self) {
     my ($directory, $keys) = ($self->directory, $self->key_directory);
     mkdir '/run/sshd' if $> == 0;
     my %settings = (
-        ListenAddress => $self->ssh_ip // $self->ip,
+        ListenAddress          => $self->ssh_ip // $self->ip,
         Port                   => $self->ssh_port,
         HostKey                => "$keys/host",
         AuthorizedKeysFile     => "$keys/manager.pub",

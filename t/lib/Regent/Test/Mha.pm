@@ -14,11 +14,18 @@ sub home () {
     my $home = Regent::Test::Software::cache()->child('mha');
     return $home if -x "$home/usr/bin/masterha_manager";
     $home->mkpath;
-    run_or_die('sh', '-c', 'cd "$1" && apt-get download mha4mysql-manager mha4mysql-node libparallel-forkmanager-perl libmoo-perl libclass-method-modifiers-perl'
-        . ' librole-tiny-perl libsub-quote-perl libimport-into-perl && for deb in *.deb; do dpkg-deb -x "$deb" .; done', 'sh', $home);
+    run_or_die(
+        'sh',
+        '-c',
+        'cd "$1" && apt-get download mha4mysql-manager mha4mysql-node libparallel-forkmanager-perl libmoo-perl libclass-method-modifiers-perl'
+            . ' librole-tiny-perl libsub-quote-perl libimport-into-perl && for deb in *.deb; do dpkg-deb -x "$deb" .; done',
+        'sh',
+        $home
+    );
 
     # As packaged, it dies of this warning on current Perl.
-    $home->child('usr/share/perl5/MHA/NodeUtil.pm')->edit_raw(sub {s/^(use warnings.*)/$1 no warnings 'redundant';/m});
+    $home->child('usr/share/perl5/MHA/NodeUtil.pm')
+        ->edit_raw(sub { s/^(use warnings.*)/$1 no warnings 'redundant';/m });
     return $home;
 }
 
@@ -26,8 +33,16 @@ sub home () {
 sub sandbox_options (%options) {
     my $client = Regent::Test::Software->find('8.0')->base . '/bin';
     return (
-        software => '8.0', password => 'secret', repl_password => 'replsecret', %options,
-        options  => { default_authentication_plugin => 'mysql_native_password', super_read_only => undef, read_only => 1, ($options{options} // {})->%* },
+        software      => '8.0',
+        password      => 'secret',
+        repl_password => 'replsecret',
+        %options,
+        options => {
+            default_authentication_plugin => 'mysql_native_password',
+            super_read_only               => undef,
+            read_only                     => 1,
+            ($options{options} // {})->%*
+        },
         host_env => "PATH=${\ home()}/usr/bin:$client:/usr/bin:/bin PERL5LIB=${\ home()}/usr/share/perl5",
     );
 }
@@ -37,12 +52,19 @@ sub prepare ($box) {
         $database->local_sql('GRANT ALL ON *.* TO regent');
         $box->sections->{ $database->name }{master_binlog_dir} = $database->datadir;
     }
-    return $box->write_config(ssh => undef, failure_timeout => undef, ping_interval => 1, repl_password => $box->repl_password);
+    return $box->write_config(
+        ssh             => undef,
+        failure_timeout => undef,
+        ping_interval   => 1,
+        repl_password   => $box->repl_password
+    );
 }
 
 sub command ($box, $name, @arguments) {
     my $options = ref $arguments[-1] eq 'HASH' ? pop @arguments : {};
-    return $box->command(home() . "/usr/bin/$name", @arguments, { %$options, env => { PATH => home() . "/usr/bin:$ENV{PATH}", PERL5LIB => home() . '/usr/share/perl5' } });
+    return $box->command(home() . "/usr/bin/$name",
+        @arguments,
+        { %$options, env => { PATH => home() . "/usr/bin:$ENV{PATH}", PERL5LIB => home() . '/usr/share/perl5' } });
 }
 
 1;

@@ -136,8 +136,9 @@ sub rebuild ($self, $replica, $primary) {
 sub enable_semisync ($self, $primary) {
     $primary->sql('SET GLOBAL rpl_semi_sync_master_enabled = 1');
     $primary->sql('SET GLOBAL rpl_semi_sync_master_wait_for_slave_count = ' . $self->semisync) if $self->semisync > 1;
-    return wait_until 'the ackers are attached',
-        sub { $primary->value(q{SHOW STATUS LIKE 'Rpl_semi_sync_master_clients'}) == ($self->ackers // $self->size - 1) };
+    return wait_until 'the ackers are attached', sub {
+        $primary->value(q{SHOW STATUS LIKE 'Rpl_semi_sync_master_clients'}) == ($self->ackers // $self->size - 1);
+    };
 }
 
 sub await_replicas ($self, $primary, @replicas) {
@@ -183,7 +184,11 @@ sub write_config ($self, %settings) {
 # Starts a program from bin/. A last argument that is a hash holds options for Regent::Test::Process.
 sub command ($self, @command) {
     my %options = ref $command[-1] eq 'HASH' ? (pop @command)->%* : ();
-    my $process = Regent::Test::Process->start($self->directory, \@command, prefix => $self->lab && $self->lab->manager->prefix, %options);
+    my $process = Regent::Test::Process->start(
+        $self->directory, \@command,
+        prefix => $self->lab && $self->lab->manager->prefix,
+        %options
+    );
     $self->{commands} = [$process, grep { $_->is_running } ($self->{commands} // [])->@*];
     return $process;
 }
@@ -260,7 +265,13 @@ sub _database ($self, $number, $keys) {
         name     => $name,
         software => $software,
         $self->port ? (port => $self->port) : (),
-        host    => Regent::Test::Host->new(directory => $directory, key_directory => $keys, env => $self->host_env, ssh_ip => $self->ssh_ip, %place),
+        host => Regent::Test::Host->new(
+            directory     => $directory,
+            key_directory => $keys,
+            env           => $self->host_env,
+            ssh_ip        => $self->ssh_ip,
+            %place
+        ),
         options => { $self->_server_options($software, $number), $self->options->%*, %own },
     );
 }

@@ -221,7 +221,9 @@ sub _primary ($self) {
 
 sub _is_settled ($self) {
     my @alive = grep { !$_->{dead} } $self->managers->@*;
-    return 0 if !$self->_primary || any { $_->{watcher}->manager->operation || ($_->{paused_until} // 0) >= $self->world->now } @alive;
+    return 0
+        if !$self->_primary
+        || any { $_->{watcher}->manager->operation || ($_->{paused_until} // 0) >= $self->world->now } @alive;
     return any { !$self->homes->{ $_->{home} }{journal} && $_->{watcher}->state eq 'watching' } @alive;
 }
 

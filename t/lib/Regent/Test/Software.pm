@@ -38,6 +38,7 @@ sub options ($self) {
         $self->is_mariadb ? (innodb_log_file_size => '16M', key_buffer_size => '1M', aria_pagecache_buffer_size => '1M')
         : (
             basedir                                 => $self->base,
+            plugin_dir                              => $self->base . '/lib/plugin',
             lc_messages_dir                         => $messages,
             performance_schema_digests_size         => 200,
             performance_schema_max_thread_instances => 700,
@@ -81,7 +82,8 @@ sub grants ($self) {
         'RELOAD, PROCESS, EVENT, REPLICATION CLIENT, REPLICATION SLAVE, '
             . (
             $self->is_modern
-            ? 'REPLICATION_SLAVE_ADMIN, SYSTEM_VARIABLES_ADMIN, CONNECTION_ADMIN, SYSTEM_USER, PERSIST_RO_VARIABLES_ADMIN, ' . ($self->name > 8.1 ? 'SET_ANY_DEFINER' : 'SET_USER_ID')
+            ? 'REPLICATION_SLAVE_ADMIN, SYSTEM_VARIABLES_ADMIN, CONNECTION_ADMIN, SYSTEM_USER, PERSIST_RO_VARIABLES_ADMIN, '
+                . ($self->name > 8.1 ? 'SET_ANY_DEFINER' : 'SET_USER_ID')
             : 'SUPER'
             )
             . ' ON *.*',

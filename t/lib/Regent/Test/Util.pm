@@ -16,7 +16,8 @@ use Path::Tiny 'path';
 use POSIX       qw(WNOHANG _exit);
 use Time::HiRes qw(sleep time);
 
-our @EXPORT_OK = qw(certificates checkout program spawn run_or_die has_ended end_process descendants free_port wait_until);
+our @EXPORT_OK =
+    qw(certificates checkout program spawn run_or_die has_ended end_process descendants free_port wait_until);
 
 my $CHECKOUT = path(dirname(__FILE__), '../../../..')->realpath;
 
@@ -51,8 +52,14 @@ sub certificates () {
     my $directory = Path::Tiny->tempdir;
     my @request   = (qw(openssl req -x509 -nodes -days 2 -newkey rsa:2048 -subj));
     run_or_die(@request, '/CN=Test authority', -keyout => "$directory/ca.key", -out => "$directory/ca.pem");
-    run_or_die(@request, '/O=Test', -keyout => "$directory/server.key", -out => "$directory/server.pem", '-CA', "$directory/ca.pem", '-CAkey', "$directory/ca.key",
-        -addext => 'subjectAltName=IP:127.0.0.1', -addext => 'basicConstraints=CA:FALSE');
+    run_or_die(
+        @request, '/O=Test',
+        -keyout => "$directory/server.key",
+        -out    => "$directory/server.pem",
+        '-CA', "$directory/ca.pem", '-CAkey', "$directory/ca.key",
+        -addext => 'subjectAltName=IP:127.0.0.1',
+        -addext => 'basicConstraints=CA:FALSE'
+    );
     return $directory;
 }
 

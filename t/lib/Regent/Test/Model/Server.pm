@@ -16,18 +16,18 @@ use Class::Tiny qw(world actor host config failure);
 *place = \&Regent::Test::Model::World::place;
 *count = \&Regent::Test::Model::World::count;
 
-sub id              ($self)    { return $self->{host}{id} }
-sub is_local        ($self)    { return 0 }
-sub is_silent       ($self)    { return $self->{silent} }
-sub is_connected    ($self)    { return ($self->{session} // -1) == $self->{host}{sessions} }
-sub is_locked       ($self)    { return $self->is_connected && ($self->{host}{lock} // 0) == $self->{actor} }
-sub busy_for        ($self)    { return $self->{busy_since} ? $self->{world}->now - $self->{busy_since} : 0 }
-sub is_busy         ($self)    { return $self->busy_for }
-sub dialect         ($self)    { return $self }
-sub can_persist     ($self)    { return 0 }
-sub needs_lock_to_block ($self) { return 0 }
-sub keep_alive      ($self)    { return }
-sub drop_connection ($self, $) { return }
+sub id                  ($self)    { return $self->{host}{id} }
+sub is_local            ($self)    { return 0 }
+sub is_silent           ($self)    { return $self->{silent} }
+sub is_connected        ($self)    { return ($self->{session} // -1) == $self->{host}{sessions} }
+sub is_locked           ($self)    { return $self->is_connected && ($self->{host}{lock} // 0) == $self->{actor} }
+sub busy_for            ($self)    { return $self->{busy_since} ? $self->{world}->now - $self->{busy_since} : 0 }
+sub is_busy             ($self)    { return $self->busy_for }
+sub dialect             ($self)    { return $self }
+sub can_persist         ($self)    { return 0 }
+sub needs_lock_to_block ($self)    { return 0 }
+sub keep_alive          ($self)    { return }
+sub drop_connection     ($self, $) { return }
 
 sub disconnect ($self) {
     $self->{host}{lock} = undef if $self->is_locked;
@@ -134,20 +134,22 @@ sub _channels ($self) {
     my $channel = $self->{host}{channel} // return [];
     my $flowing = $self->{world}->is_flowing($self->{host}) && defined $channel->{received} || $channel->{on_feed};
     my $source  = $channel->{source};
-    return [+{
-        $channel->%{qw(host port user by_gtid)},
-        name          => '',
-        options       => {},
-        delay         => 0,
-        read_all      => 1,
-        source_id     => $source->{server_id},
-        source_uuid   => $source->{uuid},
-        receiver      => !$channel->{receiving} ? 'stopped'             : $flowing ? 'running' : 'connecting',
-        applier       => $channel->{applying}   ? 'running'             : 'stopped',
-        gtid_received => $self->{world}->gtid   ? $channel->{relay}[-1] : undef,
-        relay         => {},
-        map { $_ => defined $channel->{$_} ? place($channel->{$_}) : undef } qw(received executed),
-    }];
+    return [
+        +{
+            $channel->%{qw(host port user by_gtid)},
+            name          => '',
+            options       => {},
+            delay         => 0,
+            read_all      => 1,
+            source_id     => $source->{server_id},
+            source_uuid   => $source->{uuid},
+            receiver      => !$channel->{receiving} ? 'stopped'             : $flowing ? 'running' : 'connecting',
+            applier       => $channel->{applying}   ? 'running'             : 'stopped',
+            gtid_received => $self->{world}->gtid   ? $channel->{relay}[-1] : undef,
+            relay         => {},
+            map { $_ => defined $channel->{$_} ? place($channel->{$_}) : undef } qw(received executed),
+        }
+    ];
 }
 
 sub observe ($self, %) {
@@ -210,9 +212,15 @@ sub binlog_sizes ($self) {
     return $self->_read(sub { +{ 'bin.000001' => $self->_progress->{binlog}{pos} } });
 }
 
-sub enabled_events ($self) { return $self->_read(sub { [] }) }
-sub has_events ($self) { return $self->_read(sub {0}) }
-sub sessions         ($self) {
+sub enabled_events ($self) {
+    return $self->_read(sub { [] });
+}
+
+sub has_events ($self) {
+    return $self->_read(sub { 0 });
+}
+
+sub sessions ($self) {
     return $self->_read(sub { [] });
 }
 
@@ -222,7 +230,8 @@ sub activity ($self) {
 
 sub transactions_after ($self, $position) {
     my $host = $self->{host};
-    return $self->_read(sub { [grep {/\A$host->{uuid}/} $host->{binlog}->@[count($position) .. $host->{binlog}->$#*]] });
+    return $self->_read(
+        sub { [grep { /\A$host->{uuid}/ } $host->{binlog}->@[count($position) .. $host->{binlog}->$#*]] });
 }
 
 sub start_thread ($self, $, $thread, %) {
