@@ -135,8 +135,12 @@ sub against_recent_failover ($self) {
         . ' to go on';
 }
 
+sub clear_flags ($self) {
+    return unlink map { $self->flag_file($_) } qw(complete error);
+}
+
 sub begin_failover ($self) {
-    unlink map { $self->flag_file($_) } qw(complete error);
+    $self->clear_flags;
     return $self->status_file->write_state(50);
 }
 

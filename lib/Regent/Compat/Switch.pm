@@ -49,6 +49,7 @@ sub _dead ($self) {
     my ($survey, $primary) = $self->discover($self->cluster->snapshot(patience => 3)->get);
     $self->refuse_if($primary->{id} ne $dead->{id} ? "the primary is $primary->{id}, not $dead->{id}" : ());
     $self->refuse_if(against_failover($survey, $primary), $self->against_error_flag);
+    $self->clear_flags if $self->option('ignore_last_failover');
     my %request = (action => 'failover', primary => $dead->{id}, skip_repoint => $self->option('skip_change_master'));
     my $plan    = $self->manager->handle({ %request, dry_run => 1 })->get->{plan};
     $self->_insist('Master ' . $self->label($dead->{id}) . ' is dead. Proceed?');

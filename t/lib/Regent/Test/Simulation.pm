@@ -42,7 +42,7 @@ sub run ($self) {
     my $first = $self->_start_manager('first');
     $world->run_until($world->now + 0.5 + rand);
     $self->_strike($first);
-    $world->after(4 + rand 4, sub { $self->_heal });
+    $world->after(2 + rand 3, sub { $self->_heal });
     $world->run_until($world->now + 90, sub { $self->{healed} && $self->_is_settled });
     $self->_check_ending if !$world->violations->@*;
     $_->{dead} = 1 for $self->managers->@*;
