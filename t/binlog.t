@@ -12,8 +12,8 @@ use Regent::Node::Logs;
 use Regent::Position::File qw(position reaches);
 use Regent::Test::Binlog;
 
-sub random_source () {
-    my $source = Regent::Test::Binlog->new->add_transaction;
+sub random_source (%options) {
+    my $source = Regent::Test::Binlog->new(%options)->add_transaction;
     rand() < 0.15 ? $source->rotate : $source->add_transaction for 1 .. 25;
     return $source->add_transaction;
 }
@@ -65,7 +65,7 @@ subtest 'any stretch of a binlog or a relay log reaches the replica byte for byt
     my @wrong;
     for my $seed (1 .. 150) {
         srand $seed;
-        my $source = random_source();
+        my $source = random_source(unnumbered => $seed > 100);
         my @all    = $source->transactions;
         my ($from, $middle) = sort { $a <=> $b } map { int rand $#all } 1, 2;
         my $read =

@@ -16,7 +16,7 @@ sub option_name  ($self, $name) { return "MASTER_$name" }
 sub can_persist  ($self)        { return 0 }
 
 sub progress_sql ($self) {
-    return 'SELECT @@global.read_only AS read_only, @@global.tx_read_only AS sealed,'
+    return 'SELECT @@global.read_only AS read_only, @@global.' . $self->_seal . ' AS sealed,'
         . q{ CONCAT(@@global.gtid_binlog_state, ',', @@global.gtid_slave_pos) AS gtids, @@global.gtid_slave_pos AS applied};
 }
 
@@ -59,11 +59,11 @@ sub adopt_gtids_sql ($self, $gtids) {
 
 # read_only lets privileged accounts through. tx_read_only stops those too, in every new session that does not
 # lift it on purpose. It stops the applier as well, so it has to go before the server replicates.
-sub seal_sql            ($self) { return 'SET GLOBAL tx_read_only = 1' }
-sub unseal_sql          ($self) { return 'SET GLOBAL tx_read_only = 0' }
+sub seal_sql            ($self) { return 'SET GLOBAL ' . $self->_seal . ' = 1' }
+sub unseal_sql          ($self) { return 'SET GLOBAL ' . $self->_seal . ' = 0' }
 sub seal_stops_applier  ($self) { return 1 }
 sub read_only_sql       ($self) { return 'SET GLOBAL read_only = 1' }
-sub open_sql            ($self) { return 'SET GLOBAL tx_read_only = 0, GLOBAL read_only = 0' }
+sub open_sql            ($self) { return 'SET GLOBAL ' . $self->_seal . ' = 0, GLOBAL read_only = 0' }
 sub needs_lock_to_block ($self) { return 1 }
 
 sub replication_threads_sql ($self, $channel) {
@@ -107,5 +107,7 @@ sub reset_binlog_sql    ($self) { return 'RESET MASTER' }
 sub password_file ($self, $datadir, $channel) {
     return "$datadir/master" . (length $channel->{name} ? '-' . lc $channel->{name} : '') . '.info';
 }
+
+sub _seal ($self) { return $self->release >= 110_100 ? 'transaction_read_only' : 'tx_read_only' }
 
 1;

@@ -20,8 +20,9 @@ sub format_body ($created = 0) { return pack 'v a50 V C a40 C', 4, '8.4.0', $cre
 sub query_body ($text) { return pack 'x8 C x2 v Z* a*', 3, 0, 'app', $text }
 
 # Starts a source with one open binlog.
-sub new ($class) {
-    my $self = bless { files => {}, transactions => [], events => [], number => 0 }, $class;
+# With `unnumbered`, events inside a transaction have no end position, as from MariaDB 11.4.
+sub new ($class, %options) {
+    my $self = bless { %options, files => {}, transactions => [], events => [], number => 0 }, $class;
     return $self->_open;
 }
 
@@ -89,7 +90,8 @@ sub _open ($self) {
 
 sub _append ($self, $type, $body) {
     my $file  = \$self->{files}{ $self->{name} };
-    my $bytes = event($type, $body, length($$file) + 19 + length($body) + 4);
+    my $end   = $self->{unnumbered} && $type =~ /\A(?:5|19|30)\z/ ? 0 : length($$file) + 19 + length($body) + 4;
+    my $bytes = event($type, $body, $end);
     push $self->{events}->@*, [$type, $bytes];
     $$file .= $bytes;
     return $bytes;
