@@ -41,12 +41,9 @@ sub stop ($self) {
     return $self->{listener}->close;
 }
 
-sub _accept ($self, $stream) {
+sub _accept ($self, $connection) {
     my $answering;
-    $stream->configure(
-        close_on_read_eof => 1,
-        autoflush         => 1,
-        on_read           => sub ($, $buffer, @) {
+    $connection->configure(close_on_read_eof => 1, autoflush => 1, on_read => sub ($stream, $buffer, @) {
             my $watcher = $self->{watcher}->();
             $stream->close_now if length $$buffer > LONGEST_REQUEST;
             $$buffer =~ s/\A(.*)\n// or return 0;
@@ -55,7 +52,7 @@ sub _accept ($self, $stream) {
             return 1;
         }
     );
-    return loop->add($stream);
+    return loop->add($connection);
 }
 
 async sub _answer ($watcher, $stream, $line) {
