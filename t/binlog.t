@@ -4,7 +4,7 @@ use warnings;
 use experimental 'signatures';
 
 use lib 't/lib';
-use List::Util qw(first maxstr);
+use List::Util 'maxstr';
 use Path::Tiny qw(path tempdir);
 use Test::More;
 use Regent::Node::Feed::Stream;

@@ -6,7 +6,7 @@ use experimental 'signatures';
 # What the commands do without a server.
 
 use lib 't/lib';
-use Path::Tiny qw(path tempdir);
+use Path::Tiny 'tempdir';
 use Test::More;
 use MHA::ManagerUtil;
 use MHA::NodeUtil;

@@ -12,7 +12,7 @@ use List::Util    qw(first max uniq);
 use Regent::Async qw(background now poll value_within);
 use Regent::Decide::Diagnosis 'diagnose';
 use Regent::Decide::Election 'progress_of';
-use Regent::Decide::Topology qw(followers is_up row_of);
+use Regent::Decide::Topology qw(followers row_of);
 use Regent::Fence;
 
 use Regent::Position::File qw(furthest position_text);

@@ -7,8 +7,8 @@ use Future::AsyncAwait;
 
 # Stops a failed primary from taking writes, by whatever means are at hand, and records each fence that holds.
 
-use Regent::Async qw(background delay failure_of now value_within within);
-use Regent::Error qw(error_kind error_text fail);
+use Regent::Async qw(delay now within);
+use Regent::Error qw(error_kind error_text);
 use Regent::Route::Vip;
 
 use Class::Tiny qw(cluster record);

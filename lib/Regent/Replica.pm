@@ -8,8 +8,8 @@ use Future::AsyncAwait;
 # One replica in the course of an operation: freezing it, letting it apply what it has, feeding it what it
 # lacks, attaching it, and putting it back. Every method can be repeated.
 
-use Regent::Async qw(background delay failure_of now poll);
-use Regent::Error qw(error_text fail);
+use Regent::Async qw(background delay now poll);
+use Regent::Error 'fail';
 use Regent::Feed 'roll_back_fragment';
 use Regent::Position 'gtids';
 use Regent::Position::File qw(compare_positions position_text reaches);

@@ -7,7 +7,7 @@ use experimental 'signatures';
 # Times as they are typed on a command line.
 
 use Exporter 'import';
-use List::Util qw(first uniq);
+use List::Util 'uniq';
 use POSIX      qw(mktime strftime);
 use Regent::Config::Parameters 'seconds_in';
 use Regent::Error 'fail';

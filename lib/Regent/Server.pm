@@ -12,7 +12,7 @@ use parent 'Regent::Server::Copying';
 
 use Regent::Async qw(background failure_of poll settle_all value_within);
 use Regent::Connection;
-use Regent::Error qw(error_text fail);
+use Regent::Error 'fail';
 
 # Stays pending on the server for $seconds, so that a crash ends it at once.
 async sub pulse ($self, $seconds) {

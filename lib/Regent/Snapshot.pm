@@ -9,7 +9,7 @@ use Exporter 'import';
 use List::Util    qw(any first);
 use Regent::Async qw(background settle_all wall_time within);
 use Regent::Config;
-use Regent::Error qw(error_kind error_text fail);
+use Regent::Error qw(error_kind error_text);
 
 our @EXPORT_OK = qw(FEED_USER);
 

@@ -9,12 +9,11 @@ use Future::AsyncAwait;
 # row->{abilities} maps an ability to why it is missing.
 
 use Exporter 'import';
-use List::Util 'first';
 use Regent::Account 'replication_password';
 use Regent::Async qw(failure_of settle_all within);
 use Regent::Decide::Switch 'blockers';
 use Regent::Decide::Topology qw(find_primary is_up);
-use Regent::Error            qw(error_text fail);
+use Regent::Error 'error_text';
 use Regent::Rescue;
 use Regent::Route::Vip;
 

@@ -6,7 +6,7 @@ use experimental 'signatures';
 use lib 't/lib';
 use Test::More;
 use Regent::Test;
-use Regent::Test::Util qw(end_process run_or_die);
+use Regent::Test::Util 'end_process';
 
 sub move ($box, $replica, $source, %more) {
     $replica->sql('STOP SLAVE');

@@ -13,7 +13,7 @@ use Regent::Async 'loop';
 use Regent::Compat::Rules qw(against_failover against_filters against_health);
 use Regent::Decide::Switch 'blocker_text';
 use Regent::Decide::Topology 'is_up';
-use Regent::Error qw(error_kind fail);
+use Regent::Error 'fail';
 use Regent::Manager;
 
 use Class::Tiny { manager => sub ($self) { Regent::Manager->new(cluster => $self->cluster) } };

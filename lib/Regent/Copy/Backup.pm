@@ -9,7 +9,6 @@ use Future::AsyncAwait;
 
 use parent 'Regent::Copy';
 
-use Regent::Error 'fail';
 
 sub method ($self) { return 'mariadb-backup over SSH' }
 

@@ -9,7 +9,7 @@ use Future::AsyncAwait;
 
 use parent 'Regent::Copy';
 
-use Regent::Async qw(background failure_of poll value_within);
+use Regent::Async qw(background poll value_within);
 use Regent::Error qw(error_code error_kind fail);
 use Regent::Fence;
 

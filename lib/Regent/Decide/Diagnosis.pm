@@ -7,8 +7,8 @@ use experimental 'signatures';
 # What is wrong with a primary that missed a ping. The names are the same in the log, the JSON and the docs.
 
 use Exporter 'import';
-use List::Util               qw(all any first);
-use Regent::Decide::Topology qw(followers has_restarted is_up);
+use List::Util qw(any first);
+use Regent::Decide::Topology 'followers';
 use Regent::Position 'gtids';
 use Regent::Position::File qw(position_text);
 

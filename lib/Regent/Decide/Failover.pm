@@ -10,7 +10,7 @@ use Exporter 'import';
 use List::Util               qw(first);
 use Regent::Decide::Election qw(elect progress_of);
 use Regent::Decide::SemiSync 'acknowledgements';
-use Regent::Decide::Topology qw(followers is_deposed is_up is_writer known row_of voters);
+use Regent::Decide::Topology qw(followers is_deposed is_writer row_of voters);
 use Regent::Position 'gtids';
 use Regent::Position::File qw(furthest position_text reaches);
 

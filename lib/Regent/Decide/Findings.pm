@@ -218,6 +218,14 @@ sub _replica ($survey, $row, $primary) {
             q{Set relay_log_purge=0, and run 'regent-node purge-relay-logs' from cron.}
             )
         : (),
+        _ready_for_change($row, $primary),
+    );
+}
+
+# What would go wrong only once the primary changes.
+sub _ready_for_change ($row, $primary) {
+    my $channel = $row->{channel};
+    return (
         $row->{has_vip}
         ? _finding(
             error => 'vip_on_replica',
@@ -288,6 +296,12 @@ sub _cluster ($survey, $primary) {
             undef, q{every replica shares the manager's host, so a silent primary is never failed over},
             'Run the manager on a host of its own.'
         ) : (),
+        _surroundings($survey, $primary),
+    );
+}
+
+sub _surroundings ($survey, $primary) {
+    return (
         map({ _finding(
                     warning => 'binlog_server',
                     undef, "[$_->{section}] does not have the primary's current binlog ($_->{problem})",

@@ -12,7 +12,7 @@ use experimental 'signatures';
 use Errno qw(ECONNREFUSED ECONNRESET EHOSTDOWN EHOSTUNREACH EINPROGRESS ENETUNREACH ETIMEDOUT);
 use IO::Handle;
 use IO::Select;
-use Socket qw(SOCK_STREAM SOL_SOCKET SO_ERROR getaddrinfo);
+use Socket qw(SOCK_STREAM getaddrinfo);
 
 my %NO_ROUTE = map { $_ => 1 } EHOSTDOWN, EHOSTUNREACH, ENETUNREACH, ETIMEDOUT;
 

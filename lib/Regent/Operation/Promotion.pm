@@ -11,7 +11,7 @@ use parent 'Regent::Operation';
 
 use List::Util 'first';
 use Regent::Async            qw(background failure_of now poll settle_all within);
-use Regent::Decide::Topology qw(is_up is_writer known row_of source_of);
+use Regent::Decide::Topology qw(is_up known row_of source_of);
 use Regent::Error            qw(error_kind error_text fail);
 use Regent::Follower 'follow';
 use Regent::Position 'gtids';

@@ -12,7 +12,7 @@ use parent 'Regent::Operation';
 
 use List::Util 'first';
 use Regent::Account 'replication_password';
-use Regent::Async qw(failure_of now poll value_within);
+use Regent::Async qw(failure_of poll value_within);
 use Regent::Decide::Return 'judge_rejoin';
 use Regent::Decide::Topology qw(find_primary followers is_up row_of source_of);
 use Regent::Error            qw(error_kind error_text fail);

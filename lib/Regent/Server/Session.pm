@@ -12,7 +12,7 @@ use Future::AsyncAwait;
 
 use List::Util 'max';
 use POSIX 'ceil';
-use Regent::Async qw(background failure_of now poll within);
+use Regent::Async qw(background failure_of now within);
 use Regent::Connection;
 use Regent::Dialect;
 use Regent::Error qw(error_code error_kind fail);

@@ -13,7 +13,7 @@ use Regent::Async qw(background delay failure_of now value_within);
 use Regent::Decide::Diagnosis 'diagnose_restart';
 use Regent::Decide::Status 'rehearse';
 use Regent::Decide::Topology qw(find_primary has_restarted is_up);
-use Regent::Error            qw(error_kind error_text);
+use Regent::Error 'error_text';
 use Regent::Examination;
 use Regent::Service::Guard;
 use Regent::Service::Repairs;

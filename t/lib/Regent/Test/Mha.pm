@@ -6,7 +6,6 @@ use experimental 'signatures';
 
 # MHA itself, as a peer to compare with: Debian's packages, unpacked into the software cache, not installed.
 
-use Path::Tiny 'path';
 use Regent::Test::Software;
 use Regent::Test::Util 'run_or_die';
 

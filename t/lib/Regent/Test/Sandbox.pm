@@ -5,8 +5,8 @@ use warnings;
 use experimental 'signatures';
 
 use Cpanel::JSON::XS 'decode_json';
-use List::Util qw(all pairmap);
-use Path::Tiny 'path';
+use List::Util 'all';
+use Path::Tiny ();
 use Scalar::Util 'weaken';
 use Regent::Test::Database;
 use Regent::Test::Host;

@@ -6,7 +6,6 @@ use experimental 'signatures';
 
 # Stands in for Regent::Server, on a host of Regent::Test::Model::World.
 
-use List::Util 'pairs';
 use Regent::Error 'fail';
 use Regent::Position 'gtids';
 use Regent::Test::Model::World;

@@ -8,7 +8,7 @@ use experimental 'signatures';
 # string "origin:number"; a binlog is a list of them; a position is how many come before.
 
 use Future;
-use List::Util qw(any first min);
+use List::Util qw(any first);
 
 use Class::Tiny qw(hosts gtid actor on_call),
     { now => 1000, violations => sub { [] }, acknowledged => sub { [] }, cuts => sub { {} } };
