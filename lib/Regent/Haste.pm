@@ -8,6 +8,8 @@ use Future::AsyncAwait;
 # Lets a winner with a large backlog apply faster: no syncing while it is still closed, and parallel workers that
 # keep the commit order. The old values are journalled first. They are put back, and the logs flushed, before it opens.
 
+use Regent::Error 'fail';
+
 use Class::Tiny qw(operation);
 
 use constant { LARGE_BACKLOG => 500_000, WORKERS => 4 };
@@ -43,6 +45,7 @@ sub _workers ($row) { return $row->{flavor} eq 'mariadb' ? 'slave_parallel_threa
 
 async sub _change ($self, $id, %values) {
     my $operation = $self->operation;
+    fail(cancelled => 'the operation is over') if $operation->record->{outcome};
     my $old       = $operation->record->{hastened}{$id} //= {};
     $old->{$_} //= $values{$_}[0] for keys %values;
     await $operation->save;

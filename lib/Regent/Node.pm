@@ -52,9 +52,9 @@ sub call ($self, $verb, %args) {
 }
 
 # Has the helper extract transactions, and keeps them in a file. Resolves to the extract's summary. If it takes
-# more than one piece, `on_growing` is called once the first is in the file.
+# more than one piece, `on_growing` is called once the first is in the file, and `check` after each.
 async sub save_extract ($self, $path, %what) {
-    my $on_growing = delete $what{on_growing};
+    my ($on_growing, $check) = delete @what{qw(on_growing check)};
     my $reply      = await $self->call(extract => %what);
     return $reply->{summary} if $reply->{summary} && !compare_positions($reply->{summary}->@{qw(from to)});
 
@@ -63,6 +63,7 @@ async sub save_extract ($self, $path, %what) {
         my $next = !$reply->{summary} && $self->call(extract_more => id => $reply->{id});
         print {$file} $reply->{payload} // '' or fail(store => "cannot write $path: $!");
         last if !$next;
+        $check->() if $check;
         $file->flush;
         $on_growing->() if $on_growing;
         undef $on_growing;

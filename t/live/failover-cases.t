@@ -114,6 +114,19 @@ for my $fault (undef, 'KILL,collect') {
         };
 }
 
+subtest q{the old primary's host goes while its binlog is being fed} => sub {
+    my $box = sandbox(sections => { server2 => { candidate_master => 1 } }, settings => { max_loss => 'off' });
+    my ($primary, $winner, $other) = $box->databases;
+    my $monitor = $box->monitor;
+    $_->sql('STOP SLAVE IO_THREAD') for $winner, $other;
+    $primary->sql(map {"INSERT INTO app.writes VALUES (-$_, REPEAT('x', 200000))"} 1 .. 500)->crash;
+    wait_until 'the feed has begun', sub { $winner->value('SELECT COUNT(*) FROM app.writes') };
+    $primary->host->stop_sshd;
+    my $record = $box->await_operation('failover');
+    is $record->{verdict}{name} eq 'lossless', $winner->value('SELECT COUNT(*) FROM app.writes') == 500, 'the verdict is true';
+    is_intact($box, primaries => [$winner], replicas => $record->{attached}->@* ? [$other] : []);
+};
+
 my %damage = (
     purged => sub ($donor, $first) { unlink $first },
     holed  => sub ($donor, $first) {

@@ -23,7 +23,7 @@ use Regent::Etcd::Store;
 use Class::Tiny qw(urls config log files leader on_change),
     {
     etcd  => sub ($self) { Regent::Etcd->new(urls => $self->urls, config => $self->config) },
-    store => sub ($self) { Regent::Etcd::Store->new(etcd => $self->etcd, files => $self->files, log => $self->log) },
+    store => sub ($self) { Regent::Etcd::Store->new(etcd => $self->etcd, files => $self->files, log => $self->log, name => $self->name) },
     name  => sub ($self) { hostname . ':' . $self->config->state_directory =~ s{/[^/]*\z}{}r },
     };
 
@@ -33,8 +33,7 @@ sub BUILD ($self, $) { return $self->{campaign} = background($self->_campaign) }
 
 sub is_leader ($self) { return !!$self->store->identity }
 
-# True once after each election: the documents may have changed.
-sub take_fresh_start ($self) { return delete $self->{is_fresh} }
+
 
 # A manager that reaches under half of the servers leaves the cluster to one that does better.
 sub tell_fitness ($self, $snapshot, %state) {
@@ -88,8 +87,11 @@ async sub _round ($self) {
     $self->leader($holder && $holder =~ s/ \S+\z//r);
     return await $self->_lead($identity, $best) if ($holder // '') eq $identity;
 
+    
+    # What was done without etcd must be there before the servers' locks are let go.
+    await $store->reconcile if $store->is_behind;
     $self->_set_identity(undef);
-    return await($store->is_behind ? $store->reconcile : $holder ? $store->follow : Future->done);
+    return $holder && await $store->follow;
 }
 
 async sub _lead ($self, $identity, $best) {
@@ -114,7 +116,7 @@ sub _set_identity ($self, $identity) {
         && $self->leader ne $self->name ? 'standing by for ' . $self->leader : undef;
     $self->log->info($news) if $news && $self->log->is_news(election => $news);
     return                  if !$was_leader == !$identity;
-    $self->{is_fresh} = 1;
+    
     return $self->on_change && $self->on_change->();
 }
 

@@ -13,7 +13,8 @@ use Regent::Error qw(error_text fail);
 use Regent::Store;
 
 # `identity` is the value of the leader key while this manager is elected.
-use Class::Tiny qw(etcd files log identity is_behind);
+# `name` is this manager's, and marks what it wrote.
+use Class::Tiny qw(etcd files log name identity is_behind);
 
 use constant WRITE_SECONDS => 0.5;
 
@@ -23,7 +24,7 @@ sub has_file ($self, $path)   { return $self->files->has_file($path) }
 sub claim    ($self)          { return $self->files->claim }
 
 async sub put ($self, $name, $document) {
-    await $self->_share($self->etcd->put("documents/$name", Regent::Store::encode_document($document)));
+    await $self->_share($self->_change_to($name, $document));
     return await $self->files->put($name, $document);
 }
 
@@ -32,24 +33,29 @@ async sub remove ($self, $name) {
     return await $self->files->remove($name);
 }
 
-# Whichever side has seen the later promotion wins. That also moves a cluster's files into an empty etcd.
+# Whichever side has seen the later promotion wins. That also moves a cluster's files into an empty etcd. On a tie,
+# writes that etcd missed win, unless another manager has written there since.
 async sub reconcile ($self) {
     my ($etcd, $files) = ($self->etcd, $self->files);
     my $shared = await $etcd->list('documents/', keys_only => \1);
     my %number = (shared => -1, own => -1);
+    my $is_ours = await $files->get('unshared');
     for my $name (qw(state journal)) {
         my %document = (own => await($files->get($name)), shared => $shared->{$name} && await $self->_fetch($name));
-        $number{$_} = $document{$_}{number}
-            for grep { $document{$_} && ($document{$_}{number} // -1) > $number{$_} } keys %document;
+        $is_ours &&= !$document{shared} || ($document{shared}{written_by} // '') eq $self->name;
+        $number{$_} = $document{$_}{number} for grep { $document{$_} && ($document{$_}{number} // -1) > $number{$_} } keys %document;
     }
-    my $own_wins = $number{own} > $number{shared} || $number{own} == $number{shared} && $self->is_behind;
+    my $own_wins = $number{own} > $number{shared} || $number{own} == $number{shared} && $is_ours;
     await($own_wins ? $self->_push($shared) : $self->_pull($shared));
     $self->is_behind(0);
+    await $files->remove('unshared');
     return;
 }
 
 # For a manager that stands by, so that its history and status are of use.
-async sub follow ($self) { return await $self->_pull(await $self->etcd->list('documents/', keys_only => \1)) }
+async sub follow ($self) {
+    return await $self->reconcile if await $self->files->get('unshared');
+    return await $self->_pull(await $self->etcd->list('documents/', keys_only => \1)) }
 
 async sub _fetch ($self, $name) {
     my $entry = (await $self->etcd->list("documents/$name"))->{''};
@@ -71,11 +77,13 @@ async sub _push ($self, $shared) {
     for my $name (@names) {
         my $document = await $self->files->get($name);
         await $etcd->transact([],
-              $document
-            ? $etcd->put("documents/$name", Regent::Store::encode_document($document))
-            : $etcd->remove("documents/$name"));
+              $document ? $self->_change_to($name, $document) : $etcd->remove("documents/$name"));
     }
     return;
+}
+
+sub _change_to ($self, $name, $document) {
+    return $self->etcd->put("documents/$name", Regent::Store::encode_document({ %$document, written_by => $self->name }));
 }
 
 async sub _share ($self, $change) {
@@ -91,7 +99,8 @@ async sub _share ($self, $change) {
     };
     if (!defined $is_taken) {
         $self->log->warning(error_text($@) . '; going on with the local journal');
-        return $self->is_behind(1);
+        $self->is_behind(1);
+        return await $self->files->put(unshared => {});
     }
     return $is_taken || fail(lock => 'this manager is no longer the elected one');
 }

@@ -26,7 +26,7 @@ sub swap (%args) {
     my ($datadir, $staging) = ($args{datadir}, "$args{datadir}/" . STAGING);
     fail(refused => "$staging holds no prepared copy") if !-e "$staging/ibdata1";
     fail(refused => "a server may still be running in $datadir")
-        if Regent::Node::Process::inspect(binlog_directory => $datadir)->{state} eq 'present'
+        if Regent::Node::Process::inspect(binlog_directory => $datadir)->{state} ne 'gone'
         || eval { Regent::Node::Process::identify(%args) };
 
     remove_tree(map({ "$datadir/$_" } _data_in($datadir)), { error => \my $errors });

@@ -59,9 +59,9 @@ sub extract ($self, %args) {
         $relay
         ? Regent::Node::Binlog::RelayLog->new($relay->files, $relay->locate($args{from}))
         : Regent::Node::Binlog::SourceLog->new(%args);
-    my $reader = Regent::Node::Binlog::Transactions->new($events, $args{from}, only_from => $args{only_from});
+    my $reader = Regent::Node::Binlog::Transactions->new($events, $args{from});
     my $id     = ++$self->{serial};
-    $self->{extracts}{$id} = Regent::Node::Binlog::Extract->new($reader, $args{until});
+    $self->{extracts}{$id} = Regent::Node::Binlog::Extract->new($reader, @args{qw(until only_from)});
     return $self->extract_more(id => $id);
 }
 

@@ -11,13 +11,13 @@ use Future::AsyncAwait;
 use parent 'Regent::Operation';
 
 use List::Util 'sum0';
-use Regent::Async 'poll';
+use Regent::Async qw(failure_of poll);
 use Regent::Decide::Topology qw(errant_transactions find_primary is_up row_of);
-use Regent::Error 'fail';
+use Regent::Error qw(error_text fail);
 use Regent::Json 'to_json';
 use Regent::Position 'gtids';
 
-use constant { MOST_TRANSACTIONS => 100_000, OUT_OF_ORDER => 1950 };
+use constant MOST_TRANSACTIONS => 100_000;
 
 sub kind          ($self) { return 'repair' }
 sub steps         ($self) { return qw(lock cover unstick) }
@@ -59,8 +59,7 @@ async sub step_lock ($self) {
     await $self->take_locks($plan->{primary}, keys $plan->{errant}->%*);
     $record->{stuck} = [
         grep {
-            ((row_of($self->{snapshot}, $_)->{channel}{applier_error} // {})->{code} // 0) == OUT_OF_ORDER
-                || row_of($self->{snapshot}, $_)->{strict_gtids}
+            row_of($self->{snapshot}, $_)->{strict_gtids}
             }
             sort keys $plan->{errant}->%*
     ];
@@ -105,8 +104,9 @@ async sub step_take_over ($self) { return fail(cancelled => 'the manager stopped
 
 async sub undo ($self, $error) {
     for my $id ($self->record->{stuck}->@*) {
-        await $self->cluster->lock->log_in($self->server($id));
-        await $self->server($id)->set_number(gtid_strict_mode => 1);
+        my $server  = $self->server($id);
+        my $problem = await failure_of($self->cluster->lock->log_in($server)->then(sub { $server->set_number(gtid_strict_mode => 1) }));
+        $self->note("$id may still have gtid_strict_mode=0: " . error_text($problem)) if $problem;
     }
     return 'undone';
 }

@@ -90,15 +90,11 @@ sub _keep ($self, $snapshot) {
     return $self->{kept} = { snapshot => $snapshot, at => now, generation => $self->watcher->manager->generation };
 }
 
-# With etcd, a manager tries for the servers' locks only while it is elected. It then starts from the shared state.
+# With etcd, a manager tries for the servers' locks only while it is elected.
 async sub _is_elected ($self) {
     my ($watcher, $cluster) = ($self->watcher, $self->cluster);
     my $election = $watcher->election // return 1;
-    if ($election->is_leader) {
-        await $cluster->memory->load      if !$cluster->lock->is_wanted && $election->take_fresh_start;
-        $watcher->manager->has_journal(1) if !$cluster->lock->is_wanted;
-        return 1;
-    }
+    return 1 if $election->is_leader;
     if ($cluster->lock->is_wanted) {
         $watcher->manager->cancel('another manager takes over') if $watcher->manager->operation;
         await $watcher->manager->when_idle;
@@ -134,6 +130,13 @@ async sub _take_charge ($self) {
         $cluster->alert(standby => undef);
         $cluster->log->is_news(watching => undef);
         $watcher->state('starting');
+
+        # Whoever held the locks until now may have written since the election.
+        if ($watcher->election) {
+            await value_within(3, $watcher->election->store->reconcile);
+            await $cluster->memory->load;
+            $watcher->manager->has_journal(1);
+        }
     }
     my $record = (await $watcher->manager->finish_journal) // return 1;
     $watcher->note_outcome($record)         if $record->{outcome} ne 'interrupted';

@@ -18,15 +18,16 @@ use Regent::Position::File qw(compare_positions reaches);
 
 use constant PIECE => 512 * 1024;
 
-sub new ($class, $transactions, $until = undef) {
+# With $only_from, a server id, it keeps only that server's own transactions.
+sub new ($class, $transactions, $until = undef, $only_from = undef) {
     my $from = $transactions->reached;
-    return bless { reader => $transactions, until => $until, from => $from, at => $from, count => 0, extents => [] },
+    return bless { reader => $transactions, until => $until, only_from => $only_from, from => $from, at => $from, count => 0, extents => [] },
         $class;
 }
 
 # Returns the next bytes and, with the last of them, a summary. What precedes a problem is whole and contiguous.
 sub next_piece ($self) {
-    my $piece = '';
+    my ($piece, $passed) = ('', 0);
     while (length $piece < PIECE) {
         if (my $extent = $self->{extents}[0]) {
             my $length = min $extent->[2], Regent::Node::Binlog::File::WINDOW;
@@ -36,6 +37,7 @@ sub next_piece ($self) {
             next;
         }
         my $transaction = $self->_next_transaction // return $self->_finish($piece);
+        if ($self->{only_from} && $transaction->{origin} != $self->{only_from}) { ++$passed % 10_000 ? next : last }
         $piece .= $self->_lead_in($transaction->{start}, $transaction->{format});
         @$self{qw(at last extents)} = @$transaction{qw(end end extents)};
         $self->{count}++;

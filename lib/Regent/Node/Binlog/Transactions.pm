@@ -21,7 +21,6 @@ use constant COMPRESSED_QUERY => 165;
 my %COMMITS = map { $_ => 1 } 16, 38, 40;    # Xid, XA_prepare, Transaction_payload
 
 # With allow_gaps it only groups: for a replica's own relay log, which skips what the replica already has.
-# With only_from, a server id, it returns only that server's own transactions.
 sub new ($class, $events, $from, %options) {
     return bless { %options, events => $events, reached => $from }, $class;
 }
@@ -46,7 +45,7 @@ sub next_transaction ($self) {
         next                        if reaches($self->{reached}, $open->{end});
         $self->_gap($open->{start}) if compare_positions($open->{start}, $self->{reached}) && !$self->{allow_gaps};
         $self->{reached} = $open->{end};
-        next if $self->{only_from} && $open->{origin} != $self->{only_from};
+        
         return $open;
     }
     return;

@@ -80,7 +80,7 @@ sub haste ($self) { return Regent::Haste->new(operation => $self) }
 sub _patience ($self) {
     return (
         check =>
-            sub { $self->check_cancelled; fail(cancelled => 'the failover has moved on') if $self->{is_giving_up} },
+            sub { $self->check_cancelled; fail(cancelled => 'the failover has moved on') if $self->{is_giving_up} || $self->record->{outcome} },
         patience => $self->winner->config->{catch_up_timeout}
     );
 }
@@ -93,6 +93,7 @@ async sub _drain ($self, $winner) {
 }
 
 async sub _apply ($self, $winner, $extracts) {
+    $self->{was_fed_early} = 1;
     my $channel = await $self->_drain($winner);
     await $self->haste->relax_durability($winner->row);
     await $self->haste->add_workers($winner->row);
@@ -124,6 +125,9 @@ async sub _apply_logs ($self, $winner) {
     my $channel = await $self->_drain($winner);
     return                                if !$channel->{executed};
     $record->{end} = $channel->{executed} if reaches($channel->{executed}, $record->{end});
+
+    # If the source of an early feed broke off, the winner has more than the kept extracts, which then lead nowhere.
+    $self->rescue->restart_at($channel->{executed}) if $self->{was_fed_early} && !reaches($record->{collected}, $channel->{executed});
 
     my $fed = eval { await feed($winner, $channel, await $self->rescue->extracts_from($channel->{executed})) };
     if (my $error = $@) {
