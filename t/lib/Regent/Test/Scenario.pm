@@ -115,12 +115,12 @@ sub switches ($count, %options) {
     my $box = sandbox(%options, ssh => 0);
     $box->write_config(repl_password => $box->repl_password) if $box->software eq 'mariadb';
     my @ring      = $box->databases;
-    my $writer    = $box->writer(16, pause => 0.05, retry => 0.01);
+    my $writer    = $box->writer(16, pause => 0.1, retry => 0.01);
     my @primaries = $ring[0];
     for my $round (1 .. $count) {
         $writer->await_acks(16, $ring[0]);
         push @ring, shift @ring;
-        my $switch = $box->regent('switch', '--yes', '--to', $ring[0]->name);
+        my $switch = $box->regent('switch', '--yes', '--wait', 60, '--to', $ring[0]->name);
         is $switch->exit_code, 0, "switch $round, to $ring[0]" or return diag $switch->output;
         push @primaries, $ring[0];
         my $file = $ring[0]->binlog_position->{file};
