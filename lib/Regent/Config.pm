@@ -58,7 +58,10 @@ sub get ($self, $name) { return $self->servers->[0]{$name} }
 
 # Several clusters may share a manager_workdir, so each has a directory of its own in it.
 sub state_directory ($self) {
-    my $home = $> == 0 || (getpwuid($>) // '') eq 'regent' ? '/var/lib/regent' : ($ENV{HOME} // (getpwuid $>)[7]) . '/.local/state/regent';
+    my $home =
+        $> == 0 || (getpwuid($>) // '') eq 'regent'
+        ? '/var/lib/regent'
+        : ($ENV{HOME} // (getpwuid $>)[7]) . '/.local/state/regent';
     return ($self->get('manager_workdir') // $home) . '/' . $self->name . '.regent';
 }
 

@@ -46,7 +46,7 @@ sub _workers ($row) { return $row->{flavor} eq 'mariadb' ? 'slave_parallel_threa
 async sub _change ($self, $id, %values) {
     my $operation = $self->operation;
     fail(cancelled => 'the operation is over') if $operation->record->{outcome};
-    my $old       = $operation->record->{hastened}{$id} //= {};
+    my $old = $operation->record->{hastened}{$id} //= {};
     $old->{$_} //= $values{$_}[0] for keys %values;
     await $operation->save;
     for my $name (sort keys %values) { await $operation->server($id)->set_number($name => $values{$name}[1]) }

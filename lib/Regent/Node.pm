@@ -55,14 +55,14 @@ sub call ($self, $verb, %args) {
 # more than one piece, `on_growing` is called once the first is in the file, and `check` after each.
 async sub save_extract ($self, $path, %what) {
     my ($on_growing, $check) = delete @what{qw(on_growing check)};
-    my $reply      = await $self->call(extract => %what);
+    my $reply = await $self->call(extract => %what);
     return $reply->{summary} if $reply->{summary} && !compare_positions($reply->{summary}->@{qw(from to)});
 
     open my $file, '>:raw', $path or fail(store => "cannot write $path: $!");    ## no critic (BriefOpen)
     while (1) {
         my $next = !$reply->{summary} && $self->call(extract_more => id => $reply->{id});
         print {$file} $reply->{payload} // '' or fail(store => "cannot write $path: $!");
-        last if !$next;
+        last       if !$next;
         $check->() if $check;
         $file->flush;
         $on_growing->() if $on_growing;

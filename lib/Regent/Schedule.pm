@@ -8,7 +8,7 @@ use experimental 'signatures';
 
 use Exporter 'import';
 use List::Util 'uniq';
-use POSIX      qw(mktime strftime);
+use POSIX qw(mktime strftime);
 use Regent::Config::Parameters 'seconds_in';
 use Regent::Error 'fail';
 

@@ -109,8 +109,7 @@ async sub enable_events ($self, @events) {
     );
     for my $event (grep { $is_wanted{"$_->{db}\0$_->{name}"} } @$disabled) {
         my ($definer, $name) = map {
-            join shift @$_,
-                map  { $self->dialect->quote_name($_) }
+            join shift @$_, map { $self->dialect->quote_name($_) }
                 grep { length }
                 @$_
         } ['@', $event->{definer} =~ /\A(.*)\@(.*)\z/s], ['.', @$event{qw(db name)}];

@@ -119,11 +119,12 @@ subtest q{the old primary's host goes while its binlog is being fed} => sub {
     my ($primary, $winner, $other) = $box->databases;
     my $monitor = $box->monitor;
     $_->sql('STOP SLAVE IO_THREAD') for $winner, $other;
-    $primary->sql(map {"INSERT INTO app.writes VALUES (-$_, REPEAT('x', 200000))"} 1 .. 500)->crash;
+    $primary->sql(map { "INSERT INTO app.writes VALUES (-$_, REPEAT('x', 200000))" } 1 .. 500)->crash;
     wait_until 'the feed has begun', sub { $winner->value('SELECT COUNT(*) FROM app.writes') };
     $primary->host->stop_sshd;
     my $record = $box->await_operation('failover');
-    is $record->{verdict}{name} eq 'lossless', $winner->value('SELECT COUNT(*) FROM app.writes') == 500, 'the verdict is true';
+    is $record->{verdict}{name} eq 'lossless', $winner->value('SELECT COUNT(*) FROM app.writes') == 500,
+        'the verdict is true';
     is_intact($box, primaries => [$winner], replicas => $record->{attached}->@* ? [$other] : []);
 };
 

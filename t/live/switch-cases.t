@@ -111,7 +111,9 @@ subtest '500 clients that reconnect at once' => sub {
     my ($switch, $reconnects, $id) = ($box->start_regent('switch', '--yes'), 0, 0);
     local $SIG{PIPE} = 'IGNORE';
     my $round = sub {
-        my @sent = grep { $_ && $_->do(--$id % 51 ? 'DO 1' : "INSERT INTO app.writes VALUES ($id, NULL)", { async => 1 }) } @crowd;
+        my @sent =
+            grep { $_ && $_->do(--$id % 51 ? 'DO 1' : "INSERT INTO app.writes VALUES ($id, NULL)", { async => 1 }) }
+            @crowd;
         my %is_fine = map { $_->mysql_async_result ? ($_ => 1) : () } @sent;
         @crowd = map { $_ && $is_fine{$_} ? $_ : (++$reconnects && $dial->()) } @crowd;
     };

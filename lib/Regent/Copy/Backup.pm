@@ -9,7 +9,6 @@ use Future::AsyncAwait;
 
 use parent 'Regent::Copy';
 
-
 sub method ($self) { return 'mariadb-backup over SSH' }
 
 async sub obstacles ($self, $donor, $target) {

@@ -226,29 +226,26 @@ sub _replica ($survey, $row, $primary) {
 sub _ready_for_change ($row, $primary) {
     my $channel = $row->{channel};
     return (
-        $row->{has_vip}
-        ? _finding(
+        $row->{has_vip} ? _finding(
             error => 'vip_on_replica',
             $row, 'it has the vip, but is not the primary', 'Remove the address from this host.'
             )
         : (),
-        $row->{lacks_account}
-        ? _finding(
+        $row->{lacks_account} ? _finding(
             error => 'no_repl_account',
             $row, "$row->{lacks_account} lacks REPLICATION SLAVE here, so nobody could follow it",
             'Create the account here too.'
             )
         : (),
         $row->{flavor} eq 'mysql'
-            && $row->{release} >= 80_000 && !(grep { $channel->{options}{$_} } qw(SSL GET_PUBLIC_KEY PUBLIC_KEY_PATH))
-        ? _finding(
+            && $row->{release} >= 80_000
+            && !(grep { $channel->{options}{$_} } qw(SSL GET_PUBLIC_KEY PUBLIC_KEY_PATH)) ? _finding(
             note => 'cold_login',
             $row, 'with caching_sha2_password, it could not log in to a new primary',
             'If that plugin is used, set SOURCE_SSL=1 or GET_SOURCE_PUBLIC_KEY=1.'
             )
         : (),
-        source_of($row) ne $primary->{id} && !$channel->{by_gtid}
-        ? _finding(
+        source_of($row) ne $primary->{id} && !$channel->{by_gtid} ? _finding(
             warning => 'second_tier_by_position',
             $row, 'without GTIDs it cannot be moved if ' . source_of($row) . ' dies', 'Let it replicate by GTID.'
             )
@@ -256,15 +253,13 @@ sub _ready_for_change ($row, $primary) {
         $row->{semisync}{enabled}
             && $row->{log_updates}
             && never_falls_back($row->{semisync})
-            && !$row->{semisync}{clients}
-        ? _finding(
+            && !$row->{semisync}{clients} ? _finding(
             error => 'replica_waits_for_acks',
             $row, 'semi-sync is on for its own commits, so its applier waits for ever',
             'Turn the source side of semi-sync off on replicas; Regent turns it on at a promotion.'
             )
         : (),
-        ($primary->{semisync} // {})->{enabled} && !$row->{semisync}{available} && !$row->{no_master}
-        ? _finding(
+        ($primary->{semisync} // {})->{enabled} && !$row->{semisync}{available} && !$row->{no_master} ? _finding(
             warning => 'no_semisync_plugin',
             $row, 'as the primary it could not use semi-sync', 'Install the semi-sync source plugin.'
             )

@@ -16,7 +16,10 @@ sub option_name  ($self, $name) { return "MASTER_$name" }
 sub can_persist  ($self)        { return 0 }
 
 sub progress_sql ($self) {
-    return 'SELECT @@global.read_only AS read_only, @@global.' . $self->_seal . ' AS sealed,'
+    return
+          'SELECT @@global.read_only AS read_only, @@global.'
+        . $self->_seal
+        . ' AS sealed,'
         . q{ CONCAT(@@global.gtid_binlog_state, ',', @@global.gtid_slave_pos) AS gtids, @@global.gtid_slave_pos AS applied};
 }
 

@@ -20,20 +20,19 @@ use Regent::Error 'error_text';
 use Regent::Etcd;
 use Regent::Etcd::Store;
 
-use Class::Tiny qw(urls config log files leader on_change),
-    {
+use Class::Tiny qw(urls config log files leader on_change), {
     etcd  => sub ($self) { Regent::Etcd->new(urls => $self->urls, config => $self->config) },
-    store => sub ($self) { Regent::Etcd::Store->new(etcd => $self->etcd, files => $self->files, log => $self->log, name => $self->name) },
-    name  => sub ($self) { hostname . ':' . $self->config->state_directory =~ s{/[^/]*\z}{}r },
-    };
+    store => sub ($self) {
+        Regent::Etcd::Store->new(etcd => $self->etcd, files => $self->files, log => $self->log, name => $self->name);
+    },
+    name => sub ($self) { hostname . ':' . $self->config->state_directory =~ s{/[^/]*\z}{}r },
+};
 
 use constant { LEASE_SECONDS => 4, HANDOVER_SECONDS => 30 };
 
 sub BUILD ($self, $) { return $self->{campaign} = background($self->_campaign) }
 
 sub is_leader ($self) { return !!$self->store->identity }
-
-
 
 # A manager that reaches under half of the servers leaves the cluster to one that does better.
 sub tell_fitness ($self, $snapshot, %state) {
@@ -87,7 +86,6 @@ async sub _round ($self) {
     $self->leader($holder && $holder =~ s/ \S+\z//r);
     return await $self->_lead($identity, $best) if ($holder // '') eq $identity;
 
-    
     # What was done without etcd must be there before the servers' locks are let go.
     await $store->reconcile if $store->is_behind;
     $self->_set_identity(undef);
@@ -116,7 +114,7 @@ sub _set_identity ($self, $identity) {
         && $self->leader ne $self->name ? 'standing by for ' . $self->leader : undef;
     $self->log->info($news) if $news && $self->log->is_news(election => $news);
     return                  if !$was_leader == !$identity;
-    
+
     return $self->on_change && $self->on_change->();
 }
 

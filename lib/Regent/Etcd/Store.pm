@@ -37,13 +37,14 @@ async sub remove ($self, $name) {
 # writes that etcd missed win, unless another manager has written there since.
 async sub reconcile ($self) {
     my ($etcd, $files) = ($self->etcd, $self->files);
-    my $shared = await $etcd->list('documents/', keys_only => \1);
-    my %number = (shared => -1, own => -1);
+    my $shared  = await $etcd->list('documents/', keys_only => \1);
+    my %number  = (shared => -1, own => -1);
     my $is_ours = await $files->get('unshared');
     for my $name (qw(state journal)) {
         my %document = (own => await($files->get($name)), shared => $shared->{$name} && await $self->_fetch($name));
         $is_ours &&= !$document{shared} || ($document{shared}{written_by} // '') eq $self->name;
-        $number{$_} = $document{$_}{number} for grep { $document{$_} && ($document{$_}{number} // -1) > $number{$_} } keys %document;
+        $number{$_} = $document{$_}{number}
+            for grep { $document{$_} && ($document{$_}{number} // -1) > $number{$_} } keys %document;
     }
     my $own_wins = $number{own} > $number{shared} || $number{own} == $number{shared} && $is_ours;
     await($own_wins ? $self->_push($shared) : $self->_pull($shared));
@@ -55,7 +56,8 @@ async sub reconcile ($self) {
 # For a manager that stands by, so that its history and status are of use.
 async sub follow ($self) {
     return await $self->reconcile if await $self->files->get('unshared');
-    return await $self->_pull(await $self->etcd->list('documents/', keys_only => \1)) }
+    return await $self->_pull(await $self->etcd->list('documents/', keys_only => \1));
+}
 
 async sub _fetch ($self, $name) {
     my $entry = (await $self->etcd->list("documents/$name"))->{''};
@@ -76,14 +78,14 @@ async sub _push ($self, $shared) {
     my @names = ((grep { !$shared->{$_} } await $self->files->names('history-')), qw(state journal));
     for my $name (@names) {
         my $document = await $self->files->get($name);
-        await $etcd->transact([],
-              $document ? $self->_change_to($name, $document) : $etcd->remove("documents/$name"));
+        await $etcd->transact([], $document ? $self->_change_to($name, $document) : $etcd->remove("documents/$name"));
     }
     return;
 }
 
 sub _change_to ($self, $name, $document) {
-    return $self->etcd->put("documents/$name", Regent::Store::encode_document({ %$document, written_by => $self->name }));
+    return $self->etcd->put("documents/$name",
+        Regent::Store::encode_document({ %$document, written_by => $self->name }));
 }
 
 async sub _share ($self, $change) {

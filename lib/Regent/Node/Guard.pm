@@ -12,7 +12,7 @@ use experimental 'signatures';
 # was held up on the way extends nothing.
 
 use File::Spec;
-use List::Util qw(any max);
+use List::Util  qw(any max);
 use POSIX       qw(_exit setsid);
 use Time::HiRes qw(CLOCK_MONOTONIC clock_gettime sleep);
 use Regent::Error 'fail';

@@ -263,7 +263,8 @@ async sub step_repoint ($self) {
 
 sub conclude ($self) {
     my $record = $self->record;
-    $self->note("$_ may still have the relaxed durability of a catch-up: check sync_binlog and innodb_flush_log_at_trx_commit")
+    $self->note(
+        "$_ may still have the relaxed durability of a catch-up: check sync_binlog and innodb_flush_log_at_trx_commit")
         for $record->{mismatch} ? sort keys(($record->{hastened} // {})->%*) : ();
     background($_->call('release')->else_done) for grep { $_->is_ready } $self->cluster->all_nodes;
     return Future->done;

@@ -11,9 +11,9 @@ use Future::AsyncAwait;
 use parent 'Regent::Operation';
 
 use List::Util 'sum0';
-use Regent::Async qw(failure_of poll);
+use Regent::Async            qw(failure_of poll);
 use Regent::Decide::Topology qw(errant_transactions find_primary is_up row_of);
-use Regent::Error qw(error_text fail);
+use Regent::Error            qw(error_text fail);
 use Regent::Json 'to_json';
 use Regent::Position 'gtids';
 
@@ -58,10 +58,8 @@ async sub step_lock ($self) {
     $record->{primary} = $plan->{primary};
     await $self->take_locks($plan->{primary}, keys $plan->{errant}->%*);
     $record->{stuck} = [
-        grep {
-            row_of($self->{snapshot}, $_)->{strict_gtids}
-            }
-            sort keys $plan->{errant}->%*
+        grep { row_of($self->{snapshot}, $_)->{strict_gtids} }
+        sort keys $plan->{errant}->%*
     ];
     await $self->save;
     return;
@@ -105,7 +103,8 @@ async sub step_take_over ($self) { return fail(cancelled => 'the manager stopped
 async sub undo ($self, $error) {
     for my $id ($self->record->{stuck}->@*) {
         my $server  = $self->server($id);
-        my $problem = await failure_of($self->cluster->lock->log_in($server)->then(sub { $server->set_number(gtid_strict_mode => 1) }));
+        my $problem = await failure_of(
+            $self->cluster->lock->log_in($server)->then(sub { $server->set_number(gtid_strict_mode => 1) }));
         $self->note("$id may still have gtid_strict_mode=0: " . error_text($problem)) if $problem;
     }
     return 'undone';

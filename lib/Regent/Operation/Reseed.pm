@@ -56,7 +56,7 @@ async sub plan ($self) {
     $self->{copy} =
         $class->new(cluster => $cluster, donor => $donor->{id}, target => $id, check => sub { $self->check_cancelled });
     my @obstacles = await $self->{copy}->obstacles($donor, $self->{facts});
-    push @obstacles, await $self->_doubts_about_host($mark) if !@obstacles;
+    push @obstacles, await $self->_doubts_about_host($mark)         if !@obstacles;
     push @obstacles, "$id is writable. Set read_only=1 there first" if !$mark->{reseeding} && !$row->{read_only};
     return {
         server   => $id,
@@ -79,11 +79,20 @@ async sub _doubts_about_host ($self, $mark) {
     my ($row, $node) = ($self->{row}, $self->cluster->node($self->{row}{id}));
     my $host = join ':', map { $_ // '' } $node->config->@{qw(hostname ssh_host ssh_port)};
     return "$row->{id} cannot be reached over SSH" if !$node->is_ready;
-    return $mark->{reseeding}{host} eq $host ? () : "the SSH settings of $row->{id} have changed since the reseed began" if $mark->{reseeding};
+    return $mark->{reseeding}{host} eq $host
+        ? ()
+        : "the SSH settings of $row->{id} have changed since the reseed began"
+        if $mark->{reseeding};
 
     $self->{facts}{host} = $host;
-    my $is_there = $row->{binlog} && !await failure_of($node->call(try_binlog => directories => [$row->{binlog_dir}], from => $row->{binlog}, server_id => $row->{server_id}));
-    return $is_there ? () : "the host that SSH reaches does not show the binlog of $row->{id}, so it may be another's. Check ssh_host and log_bin";
+    my $is_there = $row->{binlog} && !await failure_of($node->call(
+        try_binlog => directories => [$row->{binlog_dir}],
+        from       => $row->{binlog},
+        server_id  => $row->{server_id}
+    ));
+    return $is_there
+        ? ()
+        : "the host that SSH reaches does not show the binlog of $row->{id}, so it may be another's. Check ssh_host and log_bin";
 }
 
 sub _can_donate ($snapshot, $row, $primary, $target) {
@@ -119,8 +128,13 @@ async sub step_keep ($self) {
     my $end       = $promotion && $promotion->{primary} eq $row->{id} && $promotion->{end};
     my $from      = $end && ($sizes->{ $end->{file} } // 0) >= $end->{pos} ? $end : position($oldest, 4);
     my $path      = $cluster->config->state_directory . "/$record->{id}-own.binlog";
-    my $extract   = await $cluster->node($row->{id})
-        ->save_extract($path, directories => [$row->{binlog_dir}], from => $from, only_from => $row->{server_id}, check => sub { $self->check_cancelled });
+    my $extract   = await $cluster->node($row->{id})->save_extract(
+        $path,
+        directories => [$row->{binlog_dir}],
+        from        => $from,
+        only_from   => $row->{server_id},
+        check       => sub { $self->check_cancelled }
+    );
     fail(refused => "its transactions could not be saved, so nothing was destroyed: $extract->{problem}")
         if $extract->{problem};
     $record->{kept} = $extract->{transactions} ? $path : undef;

@@ -43,7 +43,10 @@ sub stop ($self) {
 
 sub _accept ($self, $connection) {
     my $answering;
-    $connection->configure(close_on_read_eof => 1, autoflush => 1, on_read => sub ($stream, $buffer, @) {
+    $connection->configure(
+        close_on_read_eof => 1,
+        autoflush         => 1,
+        on_read           => sub ($stream, $buffer, @) {
             my $watcher = $self->{watcher}->();
             $stream->close_now if length $$buffer > LONGEST_REQUEST;
             $$buffer =~ s/\A(.*)\n// or return 0;

@@ -8,7 +8,7 @@ use Future::AsyncAwait;
 # The manager's side of the guard (Regent::Node::Guard): arms it, renews its lease, disarms it.
 
 use List::Util 'max';
-use Regent::Async qw(background failure_of value_within);
+use Regent::Async            qw(background failure_of value_within);
 use Regent::Decide::Topology qw(known source_of voters);
 use Regent::Error 'error_text';
 use Regent::Route::Vip;

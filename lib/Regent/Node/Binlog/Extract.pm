@@ -21,7 +21,15 @@ use constant PIECE => 512 * 1024;
 # With $only_from, a server id, it keeps only that server's own transactions.
 sub new ($class, $transactions, $until = undef, $only_from = undef) {
     my $from = $transactions->reached;
-    return bless { reader => $transactions, until => $until, only_from => $only_from, from => $from, at => $from, count => 0, extents => [] },
+    return bless {
+        reader    => $transactions,
+        until     => $until,
+        only_from => $only_from,
+        from      => $from,
+        at        => $from,
+        count     => 0,
+        extents   => []
+        },
         $class;
 }
 

@@ -45,7 +45,7 @@ sub next_transaction ($self) {
         next                        if reaches($self->{reached}, $open->{end});
         $self->_gap($open->{start}) if compare_positions($open->{start}, $self->{reached}) && !$self->{allow_gaps};
         $self->{reached} = $open->{end};
-        
+
         return $open;
     }
     return;

@@ -79,8 +79,10 @@ sub haste ($self) { return Regent::Haste->new(operation => $self) }
 
 sub _patience ($self) {
     return (
-        check =>
-            sub { $self->check_cancelled; fail(cancelled => 'the failover has moved on') if $self->{is_giving_up} || $self->record->{outcome} },
+        check => sub {
+            $self->check_cancelled;
+            fail(cancelled => 'the failover has moved on') if $self->{is_giving_up} || $self->record->{outcome};
+        },
         patience => $self->winner->config->{catch_up_timeout}
     );
 }
@@ -127,7 +129,8 @@ async sub _apply_logs ($self, $winner) {
     $record->{end} = $channel->{executed} if reaches($channel->{executed}, $record->{end});
 
     # If the source of an early feed broke off, the winner has more than the kept extracts, which then lead nowhere.
-    $self->rescue->restart_at($channel->{executed}) if $self->{was_fed_early} && !reaches($record->{collected}, $channel->{executed});
+    $self->rescue->restart_at($channel->{executed})
+        if $self->{was_fed_early} && !reaches($record->{collected}, $channel->{executed});
 
     my $fed = eval { await feed($winner, $channel, await $self->rescue->extracts_from($channel->{executed})) };
     if (my $error = $@) {
