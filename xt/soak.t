@@ -36,8 +36,8 @@ my @FAULTS = (
 sub await_rest ($box) {
     my $is_whole = sub {
         my ($status) = grep { $_->{cluster} eq $box->name } $fleet->statuses;
-        $status->{ok} && !$status->{trouble} && 3 == grep { descendants($_->host->sshd_pid) } $box->databases
-            and $box->database($status->{primary});
+        my $sessions = grep { descendants($_->host->sshd_pid) } $box->databases;
+        $status->{ok} && !$status->{trouble} && $sessions == 3 && $box->database($status->{primary});
     };
     return wait_until 'the cluster is whole', $is_whole, 120;
 }

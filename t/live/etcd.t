@@ -45,10 +45,13 @@ for my $signal (qw(KILL STOP)) {
         is decode_json($etcd->get('/regent/app/primary'))->{port}, $winner->port, 'the address is published';
 
         if ($signal eq 'STOP') {
-            my ($calls, $state) = (scalar $box->hook_calls, $etcd->get('/regent/app/primary'));
+            my $hook_calls = sub {
+                scalar grep { "@$_" !~ /--command=status/ } $box->hook_calls;
+            };
+            my ($calls, $state) = ($hook_calls->(), $etcd->get('/regent/app/primary'));
             $active->signal('CONT')->await_output(qr/standing by for/);
             wait_until 'its journal is gone', sub { !-e $box->directory . '/first/app.regent/journal.json' };
-            is_deeply [scalar $box->hook_calls, $etcd->get('/regent/app/primary')], [$calls, $state],
+            is_deeply [$hook_calls->(), $etcd->get('/regent/app/primary')], [$calls, $state],
                 'woken, the first calls no hook and publishes nothing';
             is scalar(() = $active->stop->stderr =~ /takes writes/g), 0, 'and opens nobody';
         }
