@@ -24,7 +24,9 @@ my @FAULTS = (
         $box->await_operation(failover => $known + 1);
         $primary->start;
     },
-    sub ($box, $, $replica) { $replica->crash; $replica->start },
+
+    # Without GTIDs, a MariaDB replica that is killed while it applies may repeat a transaction.
+    sub ($box, $primary, $replica) { $box->await_replicas($primary, $replica); $replica->crash; $replica->start },
     sub ($box, @) { $box->regent('switch', '--yes') },
     sub ($box, $primary, $) { $primary->host->stop_sshd; $primary->host->start_sshd },
     sub ($box, $primary, $) {
@@ -39,7 +41,8 @@ sub await_rest ($box) {
         my $sessions = grep { descendants($_->host->sshd_pid) } $box->databases;
         $status->{ok} && !$status->{trouble} && $sessions == 3 && $box->database($status->{primary});
     };
-    return wait_until 'the cluster is whole', $is_whole, 120;
+    return eval { wait_until 'the cluster is whole', $is_whole, 120 } // die $@, explain([$fleet->statuses]),
+        substr $service->stderr, -6000;
 }
 
 # The least of a few readings, since a login or a request may be under way.
