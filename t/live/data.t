@@ -16,7 +16,7 @@ my %special = (
     mariadb => [
         { log_bin_compress => 1, log_bin_compress_min_len => 10 },
         'SET gtid_domain_id = 5',
-        'INSERT INTO app.plain VALUES (3)',
+        'CREATE TABLE app.independent (id INT PRIMARY KEY) SELECT 1 AS id',
         'SET gtid_domain_id = 0'
     ],
     '8.4' => [
@@ -60,6 +60,9 @@ for my $software (sort keys %special) {
         $winner->sql(q{XA COMMIT 'c'});
         is $winner->value('SELECT COUNT(*) FROM app.writes WHERE id = 3'), 1,
             'a prepared transaction can be committed there';
+
+        # Domains are applied side by side, so the position alone does not show that each is through.
+        wait_until 'every table is there', sub { keys $other->checksums->%* == keys %$checksums };
         is_intact($box, primaries => [$winner], replicas => [$other]);
         };
 }
