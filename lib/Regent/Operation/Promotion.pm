@@ -181,9 +181,9 @@ sub adopt_winner ($self) {
         : $remembered->{semisync};
     $memory->data->{servers}{ $record->{winner} } = {
         %$remembered,
-        binlog   => $record->{position},
-        gtids    => $record->{gtids},
-        channel  => undef,
+        binlog  => $record->{position},
+        gtids   => $record->{gtids},
+        channel => $record->{old_channel} || $self->winner->config->{skip_reset_slave} ? $remembered->{channel} : undef,
         semisync => $semisync,
         $record->{last_seen}->%{qw(events event_scheduler)}
     };
