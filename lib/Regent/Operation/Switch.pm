@@ -102,6 +102,10 @@ async sub step_withdraw ($self) {
 async sub step_block ($self) {
     my ($record, $old) = ($self->record, $self->old);
     my $timeout = $old->config->{switch_timeout};
+
+    # In a ring, the old primary's binlog would grow again before its other replicas have left it. Its applier
+    # is stopped first, since it would wait for the write lock.
+    await $old->stop_replication($record->{old_channel}) if $record->{old_channel};
     $self->{blocked_at} //= now;
     $self->{deadline} = now + $timeout - min 0.25, $timeout / 5;
     await $self->_in_time($old->set_scheduler(0), "$record->{primary} did not answer") if $self->moves_events;
@@ -132,9 +136,6 @@ async sub step_promote ($self) {
     my ($record, $old) = ($self->record, $self->old);
     my $text = 'replicas attach at ' . position_text($record->{position});
 
-    # In a ring, the old primary's binlog would grow again before its other replicas have left it.
-    await $self->_in_time($old->stop_replication($record->{old_channel}), "$record->{primary} did not answer")
-        if $record->{old_channel};
     if ($self->wants_ackers) {
         await $self->save;
         await $self->_in_time($self->winner->set_semisync($record->{wanted_semisync}),

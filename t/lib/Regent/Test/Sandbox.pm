@@ -157,6 +157,7 @@ sub write_config ($self, %settings) {
         ssh             => $self->ssh,
         ping_interval   => 0.2,
         failure_timeout => 3,
+        switch_timeout  => 20,
         ssh_options     => "-F /dev/null -i $directory/keys/manager -o UserKnownHostsFile=$directory/keys/known",
         $self->settings->%*,
     );
