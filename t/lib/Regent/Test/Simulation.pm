@@ -120,7 +120,7 @@ sub _start_manager ($self, $home) {
         repoint_timeout   => 5,
         lock_timeout      => 40,
         manager_workdir   => '/none',
-        require_fence     => $self->fault =~ /partition|freeze|switch/ ? 1 : 0
+        require_fence     => $self->fault =~ /partition|freeze|switch/ || $self->second_fault eq 'replica_cut' ? 1 : 0
     );
     my @configs = map {
         +{

@@ -134,13 +134,14 @@ sub stop_server ($self, $host) {
     return;
 }
 
-# Servers boot read-only, with the source side of semi-sync off, and replicating.
+# Servers boot read-only, with the source side of semi-sync off. Threads that were stopped stay stopped; for a server
+# that starts them by itself, see "What does not hold" in docs/guarantees.md.
 sub start_server ($self, $host) {
     $host->{state} = 'up' if $host->{state} eq 'frozen';
     return                if $host->{state} ne 'dead';
     @$host{qw(state read_only semisync)} = ('up', 1, 0);
     $host->{started_at}++;
-    $host->{channel}->@{qw(receiving applying)} = (1, 1) if $host->{channel};
+
     return;
 }
 
