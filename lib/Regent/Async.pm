@@ -66,9 +66,9 @@ async sub poll ($seconds, $check) {
     return $value;
 }
 
-sub readable ($handle) {
+sub readable ($handle, $wait_again = undef) {
     my $ready = loop->new_future;
-    loop->watch_io(handle => $handle, on_read_ready => sub (@) { $ready->done });
+    loop->watch_io(handle => $handle, on_read_ready => sub (@) { $wait_again && $wait_again->() or $ready->done });
     return $ready->on_ready(sub (@) { loop->unwatch_io(handle => $handle, on_read_ready => 1) });
 }
 
@@ -103,6 +103,10 @@ The error of one piece of work, or of each; undef for a success.
 =item C<poll($seconds, $check)>
 
 Repeats an asynchronous check until it is true, every millisecond at first. False at the deadline.
+
+=item C<readable($handle, $wait_again)>
+
+Waits for input, and again for as long as the optional callback, which takes it, returns true.
 
 =item C<background($work)>
 

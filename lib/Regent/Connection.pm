@@ -41,6 +41,19 @@ sub query ($self, $sql, @values) {
     return ($self->{last} = background($result))->without_cancel;
 }
 
+# Runs a statement without rows again and again, for as long as $go_on says so after each answer. The connection
+# must have no other use. This is most of what an idle monitor does, so a turn makes no future and no handle.
+async sub repeat ($self, $sql, $go_on) {
+    my $dbh  = $self->{dbh} // fail(unreachable => 'the connection is closed');
+    my $send = sub () { $self->{waiting} = !$self->{closed} && $dbh->do($sql, { async => 1 }) };
+    my $turn = sub () {
+        $self->{waiting} = 0;
+        return defined $dbh->mysql_async_result && $go_on->() && $send->();
+    };
+    await readable($self->{socket}, $turn) if $send->();
+    return $dbh->err || $self->{closed} ? $self->_fail($dbh->err, $dbh->errstr) : ();
+}
+
 # The driver would wait for a pending result; shutting the socket down makes that result an error. The driver
 # and $self->{socket} share one descriptor, so they let go of it together.
 sub hang_up ($self) {
@@ -68,8 +81,13 @@ async sub _send ($self, $sql, @values) {
         && ($statement->{NUM_OF_FIELDS} ? $statement->fetchall_arrayref({}) : []);
     return $rows if $rows && !$statement->err && !$self->{closed};
 
-    my ($code, $text) = ($dbh->err // 2013, $dbh->errstr // 'Lost connection');
+    my @error = ($dbh->err, $dbh->errstr);
     undef $statement;
+    return $self->_fail(@error);
+}
+
+sub _fail ($self, $code, $text) {
+    ($code, $text) = (2013, 'Lost connection') if !$code;
     my $is_lost = _is_client_error($code) || $code == CONNECTION_KILLED || $code == SHUTTING_DOWN;
     $self->hang_up if $is_lost || $self->{closed};
     return fail($is_lost ? 'unreachable' : 'sql', "$text ($code)", code => $code);

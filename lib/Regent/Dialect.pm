@@ -56,26 +56,24 @@ sub old_name ($name) {
 
 sub quote_name ($self, $name) { return '`' . $name =~ s/`/``/gr . '`' }
 
-sub variables_sql ($self) {
+# The start time is worked out in one statement, so it is the same to the second for as long as the server runs.
+sub settings_sql ($self) {
     my $names = join ',', map { "'$_'" } qw(
         server_id server_uuid log_bin log_slave_updates log_replica_updates binlog_format sync_binlog gtid_mode
         innodb_flush_log_at_trx_commit datadir pid_file socket basedir log_bin_basename relay_log_basename
         relay_log_purge slave_parallel_workers replica_parallel_workers slave_parallel_threads event_scheduler
-        binlog_encryption encrypt_binlog wsrep_on group_replication_group_name gtid_strict_mode slave_preserve_commit_order replica_preserve_commit_order slave_parallel_type
+        binlog_encryption encrypt_binlog wsrep_on group_replication_group_name gtid_strict_mode slave_parallel_type
+        slave_preserve_commit_order replica_preserve_commit_order innodb_log_writer_threads
     );
-    return "SHOW GLOBAL VARIABLES WHERE Variable_name IN ($names) OR Variable_name LIKE 'rpl\\_semi\\_sync%'";
-}
-
-# The start time is worked out in one statement, so it is the same to the second for as long as the server runs.
-sub status_sql ($self) {
-    my $names = join ',',
+    my $counters = join ',',
         map { ("'RPL_SEMI_SYNC_MASTER_$_'", "'RPL_SEMI_SYNC_SOURCE_$_'") } qw(STATUS CLIENTS NO_TIMES);
+    my $schema = $self->status_schema;
     return
-          q{SELECT LOWER(variable_name) AS Variable_name,}
-        . q{ IF(UPPER(variable_name) = 'UPTIME', UNIX_TIMESTAMP() - variable_value, variable_value) AS Value}
-        . ' FROM '
-        . $self->status_table
-        . " WHERE variable_name IN ('UPTIME', $names)";
+          "SELECT LOWER(variable_name) AS name, variable_value AS value FROM $schema.global_variables"
+        . " WHERE LOWER(variable_name) IN ($names) OR LOWER(variable_name) LIKE 'rpl\\_semi\\_sync%'"
+        . ' UNION ALL SELECT LOWER(variable_name),'
+        . q{ IF(UPPER(variable_name) = 'UPTIME', UNIX_TIMESTAMP() - variable_value, variable_value)}
+        . " FROM $schema.global_status WHERE variable_name IN ('UPTIME', $counters)";
 }
 
 sub channel ($self, $row) {

@@ -12,13 +12,16 @@ use Regent::Error 'fail';
 
 use Class::Tiny qw(operation);
 
-use constant { LARGE_BACKLOG => 500_000, WORKERS => 4 };
+use constant { LARGE_BACKLOG => 500_000, MANY_TRANSACTIONS => 50, WORKERS => 4 };
 
 async sub relax_durability ($self, $row) {
     return await $self->_change(
         $row->{id},
         sync_binlog                    => [$row->{sync_binlog},     0],
-        innodb_flush_log_at_trx_commit => [$row->{flush_at_commit}, 2]
+        innodb_flush_log_at_trx_commit => [$row->{flush_at_commit}, 2],
+
+        # Handing each commit to MySQL's redo writer pays only with many more threads than an applier has.
+        $row->{log_writer_threads} && $row->{workers} <= WORKERS ? (innodb_log_writer_threads => [1, 0]) : (),
     );
 }
 
@@ -46,8 +49,10 @@ sub _workers ($row) { return $row->{flavor} eq 'mariadb' ? 'slave_parallel_threa
 async sub _change ($self, $id, %values) {
     my $operation = $self->operation;
     fail(cancelled => 'the operation is over') if $operation->record->{outcome};
-    my $old = $operation->record->{hastened}{$id} //= {};
-    $old->{$_} //= $values{$_}[0] for keys %values;
+
+    # A row that was read in haste does not show the usual values, so the first ones stand.
+    my ($old, $usual) = map { $operation->record->{$_}{$id} //= {} } qw(hastened unhastened);
+    $old->{$_} //= $usual->{$_} //= $values{$_}[0] for keys %values;
     await $operation->save;
     for my $name (sort keys %values) { await $operation->server($id)->set_number($name => $values{$name}[1]) }
     return;

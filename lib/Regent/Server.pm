@@ -14,12 +14,11 @@ use Regent::Async qw(background failure_of poll settle_all value_within);
 use Regent::Connection;
 use Regent::Error 'fail';
 
-# Stays pending on the server for $seconds, so that a crash ends it at once.
-async sub pulse ($self, $seconds) {
-
+# Keeps a statement pending on the server, so that a crash ends it at once. It is answered every $seconds, and
+# then $go_on is asked.
+async sub pulse ($self, $seconds, $go_on) {
     my $connection = await $self->extra_connection('pulse');
-    await $connection->query(sprintf 'DO SLEEP(%.3f)', $seconds);
-    return;
+    return await $connection->repeat(sprintf('DO SLEEP(%.3f)', $seconds), $go_on);
 }
 
 async sub trial_login ($self) { return (await Regent::Connection->establish($self->config))->hang_up }

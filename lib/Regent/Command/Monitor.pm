@@ -26,7 +26,8 @@ sub run ($self) {
     require $_
         for
         qw(Regent/Dialect/MariaDB.pm Regent/Dialect/MySQL.pm Regent/Route/Hooks.pm IO/Async/Timer/Periodic.pm IO/Async/Future.pm
-        IO/Async/Process.pm IO/Async/Internals/TimeQueue.pm Log/Dispatch/File.pm);
+        IO/Async/Process.pm IO/Async/Internals/TimeQueue.pm IO/Async/Internals/ChildManager.pm Log/Dispatch/File.pm
+        Net/OpenSSH/ShellQuoter/POSIX.pm Metrics/Any/Adapter/Null.pm);
     DBI->install_driver('mysql');
     Regent::Node::Bundle::program();
 

@@ -8,12 +8,12 @@ use parent 'Regent::Dialect';
 
 use Regent::Position 'gtids';
 
-sub flavor       ($self)        { return 'mariadb' }
-sub status_table ($self)        { return 'information_schema.global_status' }
-sub channels_sql ($self)        { return 'SHOW ALL SLAVES STATUS' }
-sub binlog_sql   ($self)        { return 'SHOW MASTER STATUS' }
-sub option_name  ($self, $name) { return "MASTER_$name" }
-sub can_persist  ($self)        { return 0 }
+sub flavor        ($self)        { return 'mariadb' }
+sub status_schema ($self)        { return 'information_schema' }
+sub channels_sql  ($self)        { return 'SHOW ALL SLAVES STATUS' }
+sub binlog_sql    ($self)        { return 'SHOW MASTER STATUS' }
+sub option_name   ($self, $name) { return "MASTER_$name" }
+sub can_persist   ($self)        { return 0 }
 
 sub progress_sql ($self) {
     return

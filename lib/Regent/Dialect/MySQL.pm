@@ -6,11 +6,11 @@ use experimental 'signatures';
 
 use parent 'Regent::Dialect';
 
-sub flavor       ($self) { return 'mysql' }
-sub status_table ($self) { return 'performance_schema.global_status' }
-sub channels_sql ($self) { return 'SHOW ' . $self->_replica . ' STATUS' }
-sub binlog_sql   ($self) { return $self->release >= 80_200 ? 'SHOW BINARY LOG STATUS' : 'SHOW MASTER STATUS' }
-sub can_persist  ($self) { return $self->release >= 80_000 }
+sub flavor        ($self) { return 'mysql' }
+sub status_schema ($self) { return 'performance_schema' }
+sub channels_sql  ($self) { return 'SHOW ' . $self->_replica . ' STATUS' }
+sub binlog_sql    ($self) { return $self->release >= 80_200 ? 'SHOW BINARY LOG STATUS' : 'SHOW MASTER STATUS' }
+sub can_persist   ($self) { return $self->release >= 80_000 }
 
 sub option_name ($self, $name) {
     my $source = $self->_has_new_words ? 'SOURCE' : 'MASTER';

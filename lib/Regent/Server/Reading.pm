@@ -221,14 +221,13 @@ async sub stored_password ($self, $channel, $node) {
 }
 
 async sub read_settings ($self) {
-    my $variables = await $self->rows($self->dialect->variables_sql);
-    my $status    = await $self->rows($self->dialect->status_sql);
+    my $rows = await $self->rows($self->dialect->settings_sql);
     state %old_name;
     my %value;
-    for my $row (@$variables, @$status) {
-        my $name = $old_name{ $row->{Variable_name} } //= Regent::Dialect::old_name($row->{Variable_name});
-        $value{$name} = $row->{Value};
-        $self->{real_name}{$name} = $row->{Variable_name};
+    for my $row (@$rows) {
+        my $name = $old_name{ $row->{name} } //= Regent::Dialect::old_name($row->{name});
+        $value{$name} = $row->{value};
+        $self->{real_name}{$name} = $row->{name};
     }
     my $on      = sub ($name) { ($value{$name} // '') eq 'ON' ? 1 : 0 };
     my $datadir = $value{datadir} =~ s{/+\z}{}r;
@@ -243,6 +242,7 @@ async sub read_settings ($self) {
         workers            => 0 + ($value{slave_parallel_workers} // $value{slave_parallel_threads} // 0),
         sync_binlog        => 0 + $value{sync_binlog},
         flush_at_commit    => 0 + $value{innodb_flush_log_at_trx_commit},
+        log_writer_threads => $on->('innodb_log_writer_threads'),
         log_bin            => $on->('log_bin'),
         strict_gtids       => $on->('gtid_strict_mode'),
         keeps_commit_order => $self->dialect->flavor eq 'mariadb'

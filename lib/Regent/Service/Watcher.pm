@@ -9,7 +9,7 @@ use Future::AsyncAwait;
 # mending things is Regent::Service::Upkeep, which runs beside it and never delays it.
 
 use List::Util             qw(max min);
-use Regent::Async          qw(background delay failure_of now settle_all value_within within);
+use Regent::Async          qw(background delay failure_of now settle_all value_within);
 use Regent::Decide::Status qw(roles_during roles_in status_of);
 use Regent::Error          qw(error_kind error_text fail);
 use Regent::Examination;
@@ -189,11 +189,12 @@ async sub _watch ($self) {
     return await $self->manager->when_idle if $self->manager->is_moving_primary;
     return await $self->_rest(1)           if !$id || !$self->_is_watching($id);
 
-    my $server  = $self->cluster->server($id);
-    my $seconds = min PULSE_SECONDS, $self->setting('ping_interval');
-    my $pulse   = background($server->pulse($seconds));
-    my $error   = await failure_of(within($seconds + LATE_SECONDS, $pulse, 'no answer'));
-    return if !$self->_is_watching($id);
+    my $server = $self->cluster->server($id);
+    my ($pulse, $error) = await $self->_take_pulse($server);
+    if (!$self->_is_watching($id)) {
+        $server->drop_connection('pulse') if !$pulse->is_ready;
+        return;
+    }
     if (!$error) {
         $self->_diagnosed($id, undef) if $self->doubt && $self->doubt->{name} ne 'stalled';
         return;
@@ -205,6 +206,23 @@ async sub _watch ($self) {
     await $self->_investigate($id, $pulse);
     return $server->drop_connection('pulse') if !$pulse->is_done;
     return;
+}
+
+# Goes on while all is well. Resolves to the pulse, which is still pending if it is late, and to what was wrong.
+async sub _take_pulse ($self, $server) {
+    my ($id, $seconds) = ($server->id, min PULSE_SECONDS, $self->setting('ping_interval'));
+    my $timer = delay($seconds + LATE_SECONDS);
+    my $late  = $timer->new;
+    $timer->on_done($late);
+    my $go_on = sub () {
+        return 0 if $late->is_ready || $self->doubt || !$self->_is_watching($id);
+        $timer->cancel;
+        return $timer = delay($seconds + LATE_SECONDS)->on_done($late);
+    };
+    my $pulse = background($server->pulse($seconds, $go_on));
+    await Future->wait_any(failure_of($pulse->without_cancel), $late->without_cancel);
+    $timer->cancel;
+    return ($pulse, $pulse->is_ready ? scalar $pulse->failure : Regent::Error->new(timeout => 'no answer'));
 }
 
 async sub _investigate ($self, $id, $pulse) {

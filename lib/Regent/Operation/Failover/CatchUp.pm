@@ -9,7 +9,7 @@ use Future::AsyncAwait;
 
 use parent 'Regent::Operation::Promotion';
 
-use List::Util 'first';
+use List::Util    qw(first sum0);
 use Regent::Async qw(background failure_of);
 use Regent::Decide::Election 'progress_of';
 use Regent::Decide::Failover 'holders_of_more';
@@ -132,6 +132,8 @@ async sub _apply_logs ($self, $winner) {
     $self->rescue->restart_at($channel->{executed})
         if $self->{was_fed_early} && !reaches($record->{collected}, $channel->{executed});
 
+    await $self->haste->relax_durability($winner->row)
+        if sum0(map { $_->{transactions} } $record->{extracts}->@*) >= Regent::Haste::MANY_TRANSACTIONS;
     my $fed = eval { await feed($winner, $channel, await $self->rescue->extracts_from($channel->{executed})) };
     if (my $error = $@) {
         die $error if !$record->{lossy} || error_kind($error) eq 'lock';

@@ -92,7 +92,7 @@ sub take_lock ($self) {
     });
 }
 
-sub pulse ($self, $seconds) {
+sub pulse ($self, $seconds, $) {
     return $self->log_in->then(sub { $self->{world}->delay(2 * $seconds * rand) })->then(sub {
         $self->_read(sub { 1 });
     });
