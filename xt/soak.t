@@ -74,7 +74,8 @@ while (time < $deadline) {
             insert_rows($primary, 5);
             $fault->($box, $primary, (grep { $_ ne $primary } $box->databases)[$faults++ % 2]);
         }
-        await_rest($box);
+        my $primary = await_rest($box);
+        $box->await_replicas($primary, grep { $_ ne $primary } $box->databases);
     }
     push @samples, footprint;
     note join ' ', $faults, map { "$_=$samples[-1]{$_}" } sort keys $samples[-1]->%*;

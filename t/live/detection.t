@@ -7,6 +7,17 @@ use lib 't/lib';
 use DBI;
 use Test::More;
 use Regent::Test;
+
+sub is_intact_after ($box, $writer, $record) {
+    my ($primary, @replicas) = $box->databases;
+    my $winner = $box->database($record->{winner});
+    return is_intact(
+        $box,
+        writer    => $writer,
+        primaries => [$primary, $winner],
+        replicas  => [grep { $_ ne $winner } @replicas]
+    );
+}
 use Regent::Test::Proxy;
 
 sub is_untouched ($box, $primary, @replicas) {
@@ -80,13 +91,7 @@ for my $case ([software => 'mariadb', semisync => 1], [software => '8.4', gtid =
         cmp_ok $record->{detected_in}, '>=', 2, 'and was given failure_timeout';
         is $record->{verdict}{name}, 'lossless', 'lossless';
         ok Regent::Test::Util::has_ended($primary->pid), 'its process is gone';
-        my $winner = $box->database($record->{winner});
-        is_intact(
-            $box,
-            writer    => $writer,
-            primaries => [$primary, $winner],
-            replicas  => [grep { $_ ne $winner } @replicas]
-        );
+        is_intact_after($box, $writer, $record);
     };
 }
 
@@ -113,22 +118,16 @@ subtest 'with no SSH at all, a GTID cluster still fails over' => sub {
 };
 
 subtest 'a primary that is shutting down is waited for' => sub {
-    my $box = sandbox(software => '8.4', gtid => 1);
-    my ($primary, @replicas) = $box->databases;
-    my $monitor = $box->monitor;
-    my $writer  = $box->writer;
+    my $box       = sandbox(software => '8.4', gtid => 1);
+    my ($primary) = $box->databases;
+    my $monitor   = $box->monitor;
+    my $writer    = $box->writer;
     $writer->await_acks(10);
     $primary->shut_down;
     my $record = $box->await_operation('failover');
     like $monitor->output,                               qr/stopping: /,        'it was seen stopping';
     like $primary->directory->child('error.log')->slurp, qr/Shutdown complete/, 'and was left to finish';
-    my $winner = $box->database($record->{winner});
-    is_intact(
-        $box,
-        writer    => $writer,
-        primaries => [$primary, $winner],
-        replicas  => [grep { $_ ne $winner } @replicas]
-    );
+    is_intact_after($box, $writer, $record);
 };
 
 subtest 'a primary that lacks ackers is stalled, and is not replaced even under ping_type=INSERT' => sub {

@@ -33,7 +33,7 @@ sub cluster ($tool, $software, %options) {
         $software eq '8.0' ? Regent::Test::Mha::sandbox_options(%options) : (software => $software, %options));
     return $tool eq 'mha'
         ? Regent::Test::Mha::prepare($box)
-        : $box->write_config(ping_interval => undef, failure_timeout => undef);
+        : $box->write_config(ping_interval => undef, failure_timeout => undef, switch_timeout => undef);
 }
 
 sub watch ($box, $tool) {
@@ -44,13 +44,19 @@ sub watch ($box, $tool) {
 }
 
 # From the fault, or without one from the last acknowledgement before, to the first on the new primary.
-sub outage ($box, $action, %options) {
+sub outage ($box, $action, $seconds = 60) {
     my ($primary, $winner) = $box->databases;
-    my $writer = Regent::Test::Writer->start($box->directory, [[$primary], [$winner]], pause => 0.005, timeout => 600);
+    my $writer = Regent::Test::Writer->start(
+        $box->directory, [[$primary], [$winner]],
+        pause   => 0.005,
+        redial  => 0.1,
+        timeout => 600
+    );
     $writer->await_acks(50);
     sleep rand;    # so that the fault falls anywhere between two pings
-    my $struck = $action->();
-    my $first  = wait_until 'the new primary takes writes', sub { sleep 0.2; $writer->first_ack_on($winner) }, 600;
+    my $struck  = $action->();
+    my $is_over = sub { sleep 0.2; $writer->first_ack_on($winner) };
+    my $first   = eval { wait_until 'the new primary takes writes', $is_over, $seconds } // die $@, $box->logs;
     $writer->stop;
     die "acknowledged writes were lost\n" if $writer->missing_on($winner);
     print {*STDERR} $box->logs            if $ENV{VERBOSE};
@@ -105,7 +111,7 @@ sub backlog ($tool, $software, $count = 20_000) {
     my ($primary, $winner, $other) = $box->databases;
     my $manager = watch($box, $tool);
     my $seconds = outage($box,
-        sub { $_->sql('STOP SLAVE IO_THREAD') for $winner, $other; fill($primary, $count); kill_now($primary) });
+        sub { $_->sql('STOP SLAVE IO_THREAD') for $winner, $other; fill($primary, $count); kill_now($primary) }, 600);
     die "rows were lost\n" if $winner->value('SELECT COUNT(*) FROM app.writes WHERE id < 0') != $count;
     return $seconds;
 }

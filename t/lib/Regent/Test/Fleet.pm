@@ -78,7 +78,8 @@ sub lose_a_rack ($self, $count) {
     }
     my $log = substr $self->service->stderr, $seen;
     is_deeply [map { $_->name } grep { $_->history || index($log, $_->name . ': ') >= 0 } @boxes], [],
-        'the other clusters have no operation and no log line';
+        'the other clusters have no operation and no log line'
+        or diag $log =~ /^.*\[(?:warning|error)\].*\n/mg;
     is scalar(grep { $_->do('INSERT INTO app.writes VALUES (0, NULL)') } @clients), scalar @boxes,
         'and their sessions still write';
     return @records;

@@ -31,6 +31,7 @@ sub start_sshd ($self) {
         SetEnv                 => "HOME=$directory " . ($self->env // ''),
         KexAlgorithms          => 'curve25519-sha256',
         MaxStartups            => 200,
+        Subsystem              => 'sftp internal-sftp',                      # for MHA's scp
     );
     $self->{sshd} = $self->start(
         [program('sshd'), qw(-D -e -f /dev/null), map { "-o$_=$settings{$_}" } sort { $b cmp $a } keys %settings],

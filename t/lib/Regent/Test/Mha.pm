@@ -54,6 +54,7 @@ sub prepare ($box) {
     return $box->write_config(
         ssh             => undef,
         failure_timeout => undef,
+        switch_timeout  => undef,
         ping_interval   => 1,
         repl_password   => $box->repl_password
     );

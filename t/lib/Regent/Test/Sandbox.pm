@@ -4,7 +4,7 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 
-use Cpanel::JSON::XS 'decode_json';
+use Cpanel::JSON::XS qw(decode_json encode_json);
 use List::Util 'all';
 use Path::Tiny ();
 use Scalar::Util 'weaken';
@@ -142,9 +142,11 @@ sub enable_semisync ($self, $primary) {
 }
 
 sub await_replicas ($self, $primary, @replicas) {
-    return wait_until "@replicas have caught up with $primary", sub {
+    my $are_level = sub {
         all { $_->follows($primary) && $_->has_reached($primary) } @replicas;
     };
+    return eval { wait_until "@replicas have caught up with $primary", $are_level } // die $@,
+        map { encode_json($_ // {}) . "\n" } $primary->binlog_position, map { $_->replication } @replicas;
 }
 
 sub write_config ($self, %settings) {

@@ -13,7 +13,8 @@ use POSIX '_exit';
 use Time::HiRes        qw(sleep time);
 use Regent::Test::Util qw(end_process has_ended wait_until);
 
-# Each client has a list of servers, and tries them in turn. %options: pause (between writes), user, retry (pause after a failure).
+# Each client has a list of servers, and tries them in turn. %options: user, and the pauses between writes (pause),
+# after a failure (retry), and after a failed login (redial, if that differs).
 sub start ($class, $directory, $clients, %options) {
     state $count = 0;
     my $self = bless { pause => 0.002, retry => 0.002, user => 'app', %options, parent => $$ }, $class;
@@ -113,7 +114,7 @@ sub _write ($self, $client, @servers) {
         }
         delete $connection{$server} if !$dbh || $dbh->err != 1290 || $self->{reconnect};
         push @servers, shift @servers;
-        sleep $self->{retry} if $self->{retry};
+        sleep(!$dbh && $self->{redial} || $self->{retry} || 0);
     }
     return;
 }
