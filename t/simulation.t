@@ -46,7 +46,7 @@ is_deeply [map { $_->{broken} // () } @results], [], "every promise holds in his
 if (!$ENV{SEEDS}) {
     my %struck = map { $_->{struck_in} => 1 } @results;
     ok $struck{$_}, "a fault struck in $_"
-        for map({ "failover $_" } qw(lock freeze fence collect catch_up confirm promote open repoint)),
+        for map({ "failover $_" } qw(lock freeze fence collect catch_up park confirm promote open repoint)),
         map { "switch $_" } qw(lock prepare withdraw block catch_up promote open retire repoint);
 
     no warnings qw(redefine once);    ## no critic (ProhibitNoWarnings)

@@ -37,6 +37,10 @@ sub is_proved ($self) {
     return grep { $_->{proved} } $self->record->{fences}->@*;
 }
 
+sub rests_on ($self, $name) {
+    return $self->holds($name) && !grep { $_->{name} ne $name } $self->is_proved;
+}
+
 sub text ($self) {
     return join('; ', map { $_->{text} } $self->record->{fences}->@*) || 'unfenced';
 }

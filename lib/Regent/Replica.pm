@@ -19,7 +19,7 @@ use Regent::Snapshot 'FEED_USER';
 # `abandoned` ends its waits, when the operation is being undone.
 use Class::Tiny qw(cluster id saved row held abandoned);
 
-use constant { CONNECT_SECONDS => 10, PROGRESS_SECONDS => 2 };
+use constant { CONNECT_SECONDS => 10, PROGRESS_SECONDS => 2, EARLY_STOPS => 3 };
 
 # The channel for a server that has none: like a replica's, without what is that replica's own.
 sub modelled_on ($channel) {
@@ -78,9 +78,9 @@ sub goal ($self) {
 # Applies every whole transaction in the relay log, stops replication, and resolves to the channel.
 # %limit: check (dies to give up), patience (seconds without progress).
 async sub drain ($self, $goal, %limit) {
-    my ($channel, $is_exact);
+    my ($channel, $tries);
     until ($channel && (!$goal || reaches($channel->{executed}, $goal->{whole}))) {
-        $channel = await $self->_await_applier($goal, $is_exact++, %limit);
+        $channel = await $self->_await_applier($goal, ++$tries > EARLY_STOPS, %limit);
         last if $channel->{applier} eq 'stopped' && $channel->{receiver} eq 'stopped';
         await roll_back_fragment($self, $channel, $goal)
             if $goal && $goal->{format} && $goal->{fragment} && is_stuck_on_fragments($self->row);
@@ -135,8 +135,8 @@ sub _may_overstate ($self, $channel) {
 }
 
 # With MySQL's workers the executed position is up to 300 ms late. If the goal is known and no fragment follows,
-# an idle applier is stopped at once, which updates the position, and drain() checks it. If the goal is not
-# known, only an applier that stays idle past that delay has nothing but a fragment left.
+# an idle applier is stopped at once, which updates the position, and drain() checks it: it may only not have woken
+# yet. If the goal is not known, only an applier that stays idle past that delay has nothing but a fragment left.
 sub _quiet_time_needed ($self, $goal, $is_exact) {
     my $is_late = $self->row->{flavor} eq 'mysql' && $self->row->{workers};
     return $is_late                                     ? 0.7 : 0.2 if !$goal;
@@ -147,6 +147,26 @@ async sub _has_applied_gtids ($self, $channel) {
     return 0 if !$channel->{by_gtid} || !$channel->{gtid_received};
     my $progress = await $self->server->progress;
     return gtids($self->row, $progress->{gtids})->contains(gtids($self->row, $channel->{gtid_received}));
+}
+
+# Makes a freeze outlast a restart: with the name of a feed's user, the replica cannot log in to its source. That
+# discards the relay log, so it fails with `deferred` if applying the log takes more than $seconds.
+async sub park ($self, $seconds) {
+    my ($saved, $deadline) = ($self->saved, now + $seconds);
+    my $channel = await $self->channel;
+    fail(mismatch => 'its receiver has started again') if $channel->{receiver} ne 'stopped';
+    return                                             if $channel->{user} ne $saved->{user};
+
+    my $check = sub { fail(deferred => 'it is still applying its relay log') if $saved->{delay} || now > $deadline };
+    $channel = await $self->drain(await($self->goal), check => $check, patience => 60);
+    fail(deferred => 'its position is not known') if !$channel->{executed};
+    await $self->server->point_at(
+        $saved, $saved->%{qw(host port options)},
+        user     => FEED_USER . 'parked',
+        position => $channel->{executed}
+    );
+    $self->expect($channel->{executed});
+    return;
 }
 
 # Points the stopped replica at $source, a server's config, and waits until its receiver is connected.

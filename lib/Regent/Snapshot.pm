@@ -13,7 +13,7 @@ use Regent::Error qw(error_kind error_text);
 
 our @EXPORT_OK = qw(FEED_USER);
 
-# A replica on the feed has a user name that starts like this.
+# A replica that is on the feed, or parked, has a user name that starts like this.
 use constant FEED_USER => 'regent_feed_';
 
 my @PREFERENCES = qw(id section candidate_master no_master ignore_fail site multi_tier_slave);
@@ -70,7 +70,7 @@ sub _choose_channel ($row, $rows, $servers) {
     my @others   = grep { $_ != $row } @$rows;
     for my $channel (@channels) {
         $channel->{on_feed} = index($channel->{user}, FEED_USER) == 0 ? 1 : 0;
-        my $source = first { _has_address($_->config, $channel) } $channel->{on_feed} ? () : @$servers;
+        my $source = first { _has_address($_->config, $channel) } @$servers;
         my $known =
             first { _is_identified($_->{server_id} ? $_ : $_->{remembered}, $channel, scalar @channels) } @others;
         $channel->{source} = $source ? $source->id : $known && $known->{id};

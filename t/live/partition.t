@@ -50,6 +50,39 @@ subtest 'cut off from all but its clients, with strict semi-sync' => sub {
     );
 };
 
+# The acker is back, and reaches the old primary, while the manager reaches neither.
+for my $case ([mariadb => 1, 'catch_up'], [mariadb => 0, 'park'], ['8.4' => 1, 'park']) {
+    my ($software, $gtid, $step) = @$case;
+    subtest "$software: a frozen acker restarts after $step" => sub {
+        my ($box, $lab, $primary, $winner, $acker) = lab(
+            software => $software,
+            gtid     => $gtid,
+            semisync => 1,
+            sections => { server3      => { no_master => 1 } },
+            settings => { lock_timeout => 60 }
+        );
+        my $monitor = $box->monitor(fault => "STOP,$step");
+        my $writer  = $box->writers_everywhere;
+        $writer->await_acks(10);
+        isolate($box, $primary);
+        wait_until 'the manager is held', sub { $monitor->is_frozen };
+        $lab->heal($primary->host);
+        $lab->cut($lab->manager, 'both', $primary->host);
+        $acker->crash;
+        $acker->start;
+        $step eq 'park'
+            ? wait_until 'its login fails', sub { $acker->replication->{Last_IO_Errno} }
+            : $writer->await_acks(3, $primary);
+        is !!$acker->follows($primary), $step ne 'park', 'it can acknowledge again only if it was not parked';
+        $monitor->signal('CONT');
+
+        like $box->await_operation('failover')->{error}, qr/\Q$acker\E is missing or has restarted/,
+            'the failover is refused';
+        $lab->heal($lab->manager);
+        is_intact($box, writer => $writer, primaries => [$primary], replicas => [$winner, $acker]);
+    };
+}
+
 for my $software ('mariadb', '8.4') {
     subtest "$software: cut off, with self_fence=1 and a vip" => sub {
         my ($box, $lab, $primary) = lab(

@@ -75,6 +75,24 @@ subtest 'the manager is killed after each step of a switch' => sub {
     }
 };
 
+subtest 'the winner of a switch restarts just after it was opened' => sub {
+    my $box = sandbox(gtid => 1, settings => { failover_grace => 60 });
+    my ($old, $new, $other) = $box->databases;
+    my $monitor = $box->monitor(fault => 'STOP,open');
+    my $writer  = $box->writer;
+    $writer->await_acks(5);
+    my $switch = $box->start_regent('switch', '--yes', '--to', "$new");
+    wait_until 'the manager is held', sub { $monitor->is_frozen };
+    $writer->await_acks(5, $new);
+    $new->crash;
+    $new->start;
+    ok $new->replication, 'it is back with its old channel';
+    $monitor->signal('CONT');
+    $box->await_operation('reopen');
+    ok !$new->replication, 'which is gone when it is reopened';
+    is_intact($box, writer => $writer, primaries => [$old, $new], replicas => [$old, $other]);
+};
+
 subtest 'an unfinished failover does not start the cooldown' => sub {
     my $box = sandbox();
     my ($primary, $winner, $other) = $box->databases;

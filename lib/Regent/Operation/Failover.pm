@@ -25,10 +25,13 @@ use Class::Tiny 'snapshot', {
     examination => sub ($self) { Regent::Examination->new(cluster => $self->cluster, id => $self->record->{primary}) }
 };
 
-use constant { FREEZE_SECONDS => 3, MOST_RETURNS => 5 };
+use constant { FREEZE_SECONDS => 3, PARK_SECONDS => 0.25, MOST_RETURNS => 5 };
 
-sub kind  ($self) { return 'failover' }
-sub steps ($self) { return qw(lock freeze decide fence collect power_off catch_up confirm promote open repoint events) }
+sub kind ($self) { return 'failover' }
+
+sub steps ($self) {
+    return qw(lock freeze decide fence collect power_off catch_up park confirm promote open repoint events);
+}
 
 sub can_be_undone ($self) { return !$self->record->{position} }
 
@@ -123,6 +126,26 @@ async sub step_power_off ($self) {
         if $record->{host}{answers} || $self->cluster->config->get('require_fence');
     await $fence->wait_out_lease($self->{frozen_at}) if $self->_majority_is_frozen;
     return $fence->text;
+}
+
+# A stopped receiver starts again when its server does. Where nothing else fences the old primary, its ackers are
+# therefore parked while the failover can still be refused. One that is lost by now counts as never frozen.
+async sub step_park ($self) {
+    my $record = $self->record;
+    return if !$self->fence->rests_on('ackers_frozen');
+    my @ids = grep { $_ ne $record->{winner} && !$self->{unfrozen}{$_} && $record->{channels}{$_} }
+        grep { row_of($self->snapshot, $_)->{locked} } $record->{semisync}{ackers}->@*;
+    my @errors =
+        await settle_all(map { within(FREEZE_SECONDS, $self->replica($_)->park(PARK_SECONDS), 'no answer') } @ids);
+    my %error = map { $errors[$_] ? ($ids[$_] => $errors[$_]) : () } 0 .. $#ids;
+
+    if (my @lost = grep { error_kind($error{$_}) !~ /\A(?:deferred|applier)\z/ } sort keys %error) {
+        $self->{unfrozen}{$_} = error_text($error{$_}) for @lost;
+        await $self->_look;
+        return (join(', ', @lost) . ' could not be parked', 'decide');
+    }
+    return join(', ', map { $error{$_} ? "$_ is only frozen: " . error_text($error{$_}) : "$_ is parked" } @ids)
+        || undef;
 }
 
 # A supervisor may have restarted the old primary meanwhile, and clients may have written to it.

@@ -118,7 +118,8 @@ async sub undo ($self, $error) {
 
 async sub _attach_replica ($self) {
     my ($record, $row, $promotion) = ($self->record, @$self{qw(row promotion)});
-    my $saved   = $promotion && $promotion->{channels}{ $row->{id} } // $row->{channel};
+    my $own     = $row->{channel}{on_feed} && ($row->{remembered} // {})->{channel} || $row->{channel};
+    my $saved   = $promotion               && $promotion->{channels}{ $row->{id} } // $own;
     my $replica = Regent::Replica->new(cluster => $self->cluster, id => $row->{id}, saved => $saved);
     if (source_of($row) eq $record->{primary}) {
         await $self->returned->start_thread($row->{channel}, 'SQL_THREAD') if $row->{channel}{applier} eq 'stopped';

@@ -39,6 +39,7 @@ async sub step_open ($self) {
     my $semisync = $closed->{semisync};
     $memory->set(closed => $closed);
     await $memory->save;
+    await $self->_drop_leftover_channel(row_of($self->{snapshot}, $id));
     await $server->set_semisync($semisync)
         if $semisync && $semisync->{enabled} && row_of($self->{snapshot}, $id)->{semisync}{available};
     await $server->let_applier_write;
@@ -65,6 +66,14 @@ async sub step_open ($self) {
 async sub step_take_over ($self) { return (undef, '') }
 
 sub undo ($self, $error) { return Future->done('failed') }
+
+# A switch takes the winner's channel away only after opening it. If it crashed in between, it is back in a ring.
+async sub _drop_leftover_channel ($self, $row) {
+    return if !$row->{channel} || $row->{remembered}{channel};
+    my $server = $self->server($row->{id});
+    await $server->stop_replication($row->{channel});
+    return await $server->forget_source($row->{channel});
+}
 
 async sub _reconnect ($server, $channel) {
     await $server->stop_receiver($channel);

@@ -13,6 +13,7 @@ use Regent::Decide::Return 'why_not_adopt';
 use Regent::Error 'error_text';
 use Regent::Log;
 use Regent::Position::File 'compare_positions';
+use Regent::Replica;
 
 use Class::Tiny qw(cluster manager sentinel);
 
@@ -23,6 +24,7 @@ async sub start_due ($self, $snapshot, $primary, $on_outcome) {
     $self->_clear_marks($snapshot, $primary);
     $self->_note_needed($snapshot, $primary);
     await $self->_restart_witnesses($snapshot);
+    await $self->_put_back_strays($snapshot, $primary);
     await $self->_restore_semisync($primary);
     await $self->_persist_read_only($snapshot);
     my $operation = (await $self->_scheduled_switch($primary)) // $self->_next_rejoin($snapshot, $primary) // return;
@@ -71,6 +73,18 @@ async sub _restart_witnesses ($self, $snapshot) {
         await $self->cluster->server($row->{id})->start_thread($channel, 'IO_THREAD')
             if $channel && $channel->{receiver} eq 'stopped';
         $memory->mark(witnessing => $row->{id}, undef);
+    }
+    return;
+}
+
+# Replicas that were parked or on the feed, and out of reach when that failover was undone.
+async sub _put_back_strays ($self, $snapshot, $primary) {
+    for my $row (grep { $_->{locked} && $_->{channel}{on_feed} } followers($snapshot, $primary->{id})) {
+        my $saved = ($row->{remembered} // {})->{channel};
+        next if !$saved || $saved->{source} ne $primary->{id} || $self->manager->operation;
+        my $replica = Regent::Replica->new(cluster => $self->cluster, id => $row->{id}, saved => $saved);
+        await $replica->put_back(source_alive => 1);
+        $self->cluster->log->info("$row->{id} follows $primary->{id} again");
     }
     return;
 }

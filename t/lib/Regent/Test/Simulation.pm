@@ -120,7 +120,7 @@ sub _start_manager ($self, $home) {
         repoint_timeout   => 5,
         lock_timeout      => 40,
         manager_workdir   => '/none',
-        require_fence     => $self->fault =~ /partition|freeze|switch/ || $self->second_fault eq 'replica_cut' ? 1 : 0
+        require_fence     => $self->fault =~ /partition|freeze|switch/ ? 1 : 0
     );
     my @configs = map {
         +{
@@ -195,7 +195,7 @@ sub _count_call ($self, $actor) {
         $world->after(0.1, sub { $self->_start_manager('second') });
     }
     $world->stop_server(_pick(@replicas)) if $fault eq 'replica_dies';
-    $world->cuts->{ _pick(@replicas)->{id} } = 1 if $fault eq 'replica_cut';
+    $world->cuts->{ _pick(grep { $_->{read_only} } @replicas)->{id} } = 1 if $fault eq 'replica_cut';
     _pick($world->hosts->@*)->{ssh} = 0 if $fault eq 'ssh_lost';
     $self->_revive($primary) if $fault eq 'primary_returns';
     return;
@@ -238,6 +238,8 @@ sub _check_ending ($self) {
     $world->step until all { ($_->{channel}{executed} // -1) >= $primary->{binlog}->@* } @replicas;
     $world->violate("$_->{id} differs from the primary")
         for grep { join(' ', sort $_->{binlog}->@*) ne join ' ', sort $primary->{binlog}->@* } @replicas;
+
+    $world->violate("the primary $primary->{id} is left replicating") if $primary->{channel};
 
     my @lost = grep { !$primary->{has}{$_} } $world->acknowledged->@*;
     my @verdicts =

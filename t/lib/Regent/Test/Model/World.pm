@@ -76,7 +76,7 @@ sub step ($self) {
 
 sub is_flowing ($self, $host) {
     my $channel = $host->{channel};
-    return 0 if !$channel || !$channel->{receiving} || $host->{state} ne 'up';
+    return 0 if !$channel || !$channel->{receiving} || $channel->{user} ne 'repl' || $host->{state} ne 'up';
     my $source = $self->host($channel->{host}) // return 0;
     return $source->{state} eq 'up' && $self->is_linked($host->{id}, $source->{id}) && $source;
 }
@@ -105,7 +105,10 @@ sub _replicate ($self, $host) {
             while $channel->{received} < @$binlog && rand() < $host->{pace};
     }
     while ($channel->{applying} && ($channel->{executed} // 0) < ($channel->{received} // 0) && rand() < 0.8) {
-        $self->commit($host, $channel->{relay}[$channel->{executed}++ - $channel->{first}]);
+        my $transaction = $channel->{relay}[$channel->{executed}++ - $channel->{first}];
+
+        # A server skips events that carry its own id.
+        $self->commit($host, $transaction) if index($transaction, $host->{uuid}) != 0;
     }
     return;
 }
@@ -134,13 +137,13 @@ sub stop_server ($self, $host) {
     return;
 }
 
-# Servers boot read-only, with the source side of semi-sync off. Threads that were stopped stay stopped; for a server
-# that starts them by itself, see "What does not hold" in docs/guarantees.md.
+# Servers boot read-only, with the source side of semi-sync off, and replicating.
 sub start_server ($self, $host) {
     $host->{state} = 'up' if $host->{state} eq 'frozen';
     return                if $host->{state} ne 'dead';
     @$host{qw(state read_only semisync)} = ('up', 1, 0);
     $host->{started_at}++;
+    $host->{channel}->@{qw(receiving applying)} = (1, 1) if $host->{channel};
 
     return;
 }
