@@ -5,24 +5,30 @@ use warnings;
 use experimental 'signatures';
 
 # The cases of bench/run. Each takes a tool and a server version, makes a fresh cluster, checks that nothing was
-# lost, and returns seconds.
+# lost, and returns seconds; the case `difference` also the megabytes of the manager and of the largest helper.
+
+use List::Util 'max';
+use Path::Tiny 'path';
 
 use Time::HiRes       qw(sleep time);
 use Regent::Test::Lab ();
 use Regent::Test::Mha;
 use Regent::Test::Sandbox;
-use Regent::Test::Util 'wait_until';
+use Regent::Test::Util qw(descendants wait_until);
+
+use constant BACKLOG => 20_000;
 
 sub cases () {
     my @regent = map { "regent $_" } qw(8.0 mariadb 8.4);
     return (
-        crash    => [\&crash,                                                          'mha 8.0', 'floor 8.0', @regent],
-        tail     => [\&tail,                                                           'mha 8.0', @regent],
-        power    => [\&power_cut,                                                      'mha 8.0', @regent],
-        switch   => [\&switch,                                                         'mha 8.0', 'floor 8.0', @regent],
-        backlog  => [\&backlog,                                                        'mha 8.0',    @regent],
-        replicas => [sub ($, $size) { crash(regent => 'mariadb', size => $size + 1) }, 'replicas 2', 'replicas 20'],
-        logs     => [\&large_logs, 'megabytes 10',                                                   'megabytes 1000'],
+        crash      => [\&crash,            'mha 8.0',            'floor 8.0', @regent],
+        tail       => [\&tail,             'mha 8.0',            @regent],
+        power      => [\&power_cut,        'mha 8.0',            @regent],
+        switch     => [\&switch,           'mha 8.0',            'floor 8.0', @regent],
+        backlog    => [\&backlog,          'mha 8.0',            'floor 8.0', @regent],
+        replicas   => [\&many_replicas,    'replicas 2',         'replicas 20'],
+        logs       => [\&large_logs,       'megabytes 10',       'megabytes 1000'],
+        difference => [\&large_difference, 'transactions 20000', 'transactions 200000'],
     );
 }
 
@@ -88,28 +94,60 @@ sub crash ($tool, $software, %options) {
     );
 }
 
-sub fill ($primary, $count, $bytes = 20) {
+sub many_replicas ($, $count) { return crash(regent => 'mariadb', size => $count + 1) }
+
+sub fill ($primary, $count) {
     return $primary->sql(
         'CREATE PROCEDURE app.fill() BEGIN DECLARE n INT DEFAULT 0; WHILE n < '
             . $count
-            . " DO SET n = n + 1; INSERT INTO app.writes VALUES (-n, REPEAT('x', $bytes)); END WHILE; END",
+            . " DO SET n = n + 1; INSERT INTO app.writes VALUES (-n, REPEAT('x', 20)); END WHILE; END",
         'SET GLOBAL sync_binlog = 0, GLOBAL innodb_flush_log_at_trx_commit = 2',
         'CALL app.fill()',
         'SET GLOBAL sync_binlog = 1, GLOBAL innodb_flush_log_at_trx_commit = 1'
     );
 }
 
-sub tail ($tool, $software) {
-    my $box = cluster($tool, $software);
+sub tail ($tool, $software) { return lose_tail(cluster($tool, $software), $tool) }
+
+# The candidate stops receiving first, and the other replica a little later.
+sub lose_tail ($box, $tool) {
     my ($primary, @replicas) = $box->databases;
     my $manager = watch($box, $tool);
     return outage($box, sub { $_->sql('STOP SLAVE IO_THREAD') and sleep 0.3 for @replicas; kill_now($primary) });
 }
 
-sub backlog ($tool, $software, $count = 20_000) {
+sub backlog ($tool, $software) {
     my $box = cluster($tool, $software);
-    my ($primary, $winner, $other) = $box->databases;
+    return applier_alone($box, BACKLOG) if $tool eq 'floor';
     my $manager = watch($box, $tool);
+    return lose_backlog($box, BACKLOG);
+}
+
+# With the transactions already in its relay log, and its settings as they are.
+sub applier_alone ($box, $count) {
+    my ($primary, $winner, $other) = $box->databases;
+    $other->sql('STOP SLAVE');
+    $winner->sql('STOP SLAVE SQL_THREAD');
+    fill($primary, $count);
+    wait_until 'all is received', sub { $winner->has_reached($primary, 'received') };
+    my $started = time;
+    $winner->sql('START SLAVE SQL_THREAD');
+    wait_until 'all is applied', sub { sleep 0.1; $winner->has_reached($primary) }, 600;
+    return time - $started;
+}
+
+sub large_difference ($, $count) {
+    my $box     = cluster(regent => 'mariadb');
+    my $manager = watch($box, 'regent');
+    my $seconds = lose_backlog($box, $count);
+    my $peak    = sub ($pid) { (path("/proc/$pid/status")->slurp =~ /^VmHWM:\s+(\d+)/m)[0] / 1024 };
+    my @helpers = grep { path("/proc/$_/cmdline")->slurp =~ /\Aregent-helper/ }
+        map { descendants($_->host->sshd_pid) } $box->databases;
+    return ($seconds, $peak->($manager->pid), max map { $peak->($_) } @helpers);
+}
+
+sub lose_backlog ($box, $count) {
+    my ($primary, $winner, $other) = $box->databases;
     my $seconds = outage($box,
         sub { $_->sql('STOP SLAVE IO_THREAD') for $winner, $other; fill($primary, $count); kill_now($primary) }, 600);
     die "rows were lost\n" if $winner->value('SELECT COUNT(*) FROM app.writes WHERE id < 0') != $count;
@@ -122,15 +160,14 @@ sub large_logs ($, $megabytes) {
     my $padding = 'x' x 1_000_000;
     $primary->sql("DELETE FROM app.writes WHERE id = 0 /* $padding */") for 1 .. $megabytes;
     $box->await_replicas($primary, @replicas);
-    my $manager = watch($box, 'regent');
-    return outage($box, sub { $_->sql('STOP SLAVE IO_THREAD') and sleep 0.3 for @replicas; kill_now($primary) });
+    die "the binlog is smaller than it should be\n" if $primary->binlog_position->{pos} < $megabytes * length $padding;
+    return lose_tail($box, 'regent');
 }
 
 sub power_cut ($tool, $software) {
     my $box       = cluster($tool, $software, semisync => 1, lab => my $lab = Regent::Test::Lab->new);
     my ($primary) = $box->databases;
     my $manager   = watch($box, $tool);
-    my $writer    = $box->writer(1, pause => 0.005, timeout => 1);
     return outage($box, sub { $lab->cut_power($primary); undef });
 }
 
