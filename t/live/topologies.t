@@ -111,8 +111,8 @@ for my $software ('mariadb', '8.0') {
             'the filter still holds, and nothing else is missing';
 
         # An hour passes: the delay is shortened without discarding the relay log.
-        my $status = $delayed->sql('STOP SLAVE SQL_THREAD')->replication;
         $monitor->stop;
+        my $status = $delayed->sql('STOP SLAVE SQL_THREAD')->replication;
         $delayed->sql(
             "CHANGE MASTER TO MASTER_DELAY = 0, RELAY_LOG_FILE = '$status->{Relay_Log_File}', RELAY_LOG_POS = $status->{Relay_Log_Pos}",
             'START SLAVE SQL_THREAD'
