@@ -68,7 +68,7 @@ async sub poll ($seconds, $check) {
 
 sub readable ($handle, $wait_again = undef) {
     my $ready = loop->new_future;
-    loop->watch_io(handle => $handle, on_read_ready => sub (@) { $wait_again && $wait_again->() or $ready->done });
+    loop->watch_io(handle => $handle, on_read_ready => sub (@) { $ready->done if !($wait_again && $wait_again->()) });
     return $ready->on_ready(sub (@) { loop->unwatch_io(handle => $handle, on_read_ready => 1) });
 }
 

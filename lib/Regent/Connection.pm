@@ -28,10 +28,11 @@ async sub establish ($class, $account, %options) {
     return bless { dbh => $dbh, socket => $socket, id => $dbh->{mysql_thread_id}, used_at => now }, $class;
 }
 
-sub id       ($self) { return $self->{id} }
-sub is_open  ($self) { return !$self->{closed} }
-sub idle_for ($self) { return $self->{waiting} ? 0                      : now - $self->{used_at} }
-sub busy_for ($self) { return $self->{waiting} ? now - $self->{used_at} : 0 }
+sub id         ($self) { return $self->{id} }
+sub is_open    ($self) { return !$self->{closed} }
+sub is_waiting ($self) { return $self->{waiting} }
+sub idle_for   ($self) { return $self->{waiting} ? 0                      : now - $self->{used_at} }
+sub busy_for   ($self) { return $self->{waiting} ? now - $self->{used_at} : 0 }
 
 # Resolves to the rows, as hashes. Values are quoted by the driver.
 sub query ($self, $sql, @values) {

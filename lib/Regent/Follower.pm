@@ -5,19 +5,21 @@ use warnings;
 use experimental 'signatures';
 use Future::AsyncAwait;
 
-# Moves one replica from the old primary to the new one, given the record of the promotion.
+# Moves one replica from the old primary to the new one.
 
 use Exporter 'import';
-use Regent::Async 'now';
+use Regent::Async qw(now poll);
 use Regent::Decide::Failover 'holders_of_more';
 use Regent::Error 'fail';
 use Regent::Feed 'feed';
 use Regent::Replica;
-use Regent::Position::File qw(position_text reaches);
+use Regent::Position::File qw(compare_positions position_text reaches);
 
-our @EXPORT_OK = qw(follow points_at);
+our @EXPORT_OK = qw(follow move_up points_at);
 
-# Fails with `deferred` for a replica that only needs more time; it is tried again later.
+use constant STILL_SECONDS => 10;
+
+# By the record of the promotion. Fails with `deferred` for a replica that only needs more time; it is tried again later.
 async sub follow ($replica, $rescue, %limit) {
     my ($record, $server) = ($rescue->record, $replica->server);
     my $winner  = $replica->cluster->server($record->{winner})->config;
@@ -35,10 +37,51 @@ async sub follow ($replica, $rescue, %limit) {
     if ($by_gtid && $record->{winner_logs_updates}) {
         await $replica->drain(await($replica->goal), %limit) if $must_drain && !$channel->{delay};
         await $server->stop_replication($channel);
-        _refuse_if_ahead(await(_look($replica)), $record);
+        _refuse_if_ahead(await(_look($replica)), $replica->saved, $record);
     }
     else { await _bring_level($replica, $rescue, $channel, %limit) }
     return await $replica->attach($winner, by_gtid => $by_gtid, position => $record->{position});
+}
+
+# For a replica without GTIDs whose source, $middle, now replicates from the primary itself. While the applier of
+# $middle stands still, the end of its binlog and its place in the primary's are the same point in history.
+# $on_hold is awaited before any thread is stopped.
+async sub move_up ($replica, $middle, $primary, $on_hold, %limit) {
+    await $replica->start;
+    await _reach($middle,  executed => (await $primary->progress)->{binlog},        %limit);
+    await _reach($replica, executed => (await $middle->server->progress)->{binlog}, %limit);
+
+    await $on_hold->();
+    await $middle->server->stop_applier($middle->saved);
+    my $before = await $middle->channel;
+    my $end    = (await $middle->server->progress)->{binlog};
+    await _reach($replica, received => $end, %limit, patience => STILL_SECONDS);
+    await $replica->freeze(await $replica->channel);
+    my $after = await $middle->channel;
+    fail(deferred => $middle->id . ' did not stand still')
+        if (
+        grep { $_->{applier} ne 'stopped' || $_->{applier_error} || $_->{source_id} != $middle->saved->{source_id} }
+        $before, $after
+        )
+        || !$before->{executed}
+        || compare_positions($before->{executed},                   $after->{executed})
+        || compare_positions((await $replica->channel)->{received}, $end);
+
+    await $middle->server->start_thread($after, 'SQL_THREAD');
+    await $replica->drain({ whole => $end }, %limit);
+    return await $replica->attach($primary->config, position => $before->{executed});
+}
+
+async sub _reach ($replica, $what, $goal, %limit) {
+    my $is_there = async sub {
+        $limit{check}->();
+        my $channel = await $replica->channel;
+        fail(replication => $replica->id . ' has stopped replicating')
+            if grep { $_ eq 'stopped' } @$channel{qw(receiver applier)};
+        return reaches($channel->{$what}, $goal);
+    };
+    await poll($limit{patience}, $is_there) or fail(deferred => $replica->id . ' has not caught up');
+    return;
 }
 
 async sub _bring_level ($replica, $rescue, $channel, %limit) {
@@ -92,10 +135,16 @@ sub _refuse_if_beyond ($position, $record) {
             . ' where the new primary took over');
 }
 
-# What it has only received is discarded with the relay log, so only what it has applied counts.
-sub _refuse_if_ahead ($row, $record) {
-    my $channel = { $row->{channel}->%*, gtid_received => '', received => $row->{channel}{executed} };
-    my $winner  = { id => $record->{winner}, flavor => $record->{flavor}, gtids => $record->{gtids} };
+# What it has only received is discarded with the relay log, so only what it has applied counts. A feed, parking or
+# a restart leaves the channel without its GTID mode or the identity of its source.
+sub _refuse_if_ahead ($row, $saved, $record) {
+    my $channel = {
+        $row->{channel}->%*,
+        $saved->%{ 'by_gtid', $row->{channel}{source_id} ? () : qw(source_id source_uuid) },
+        gtid_received => '',
+        received      => $row->{channel}{executed}
+    };
+    my $winner = { id => $record->{winner}, flavor => $record->{flavor}, gtids => $record->{gtids} };
     return if !holders_of_more([+{ %$row, channel => $channel }], $winner, $record->{end}, {});
     return fail(diverged => 'it has applied transactions of the old primary that the new one lacks');
 }

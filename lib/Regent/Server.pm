@@ -15,9 +15,12 @@ use Regent::Connection;
 use Regent::Error 'fail';
 
 # Keeps a statement pending on the server, so that a crash ends it at once. It is answered every $seconds, and
-# then $go_on is asked.
+# then $go_on is asked. It ends any earlier pulse, also one that is still logging in.
 async sub pulse ($self, $seconds, $go_on) {
+    my $number = ++$self->{pulses};
+    $self->drop_connection('pulse') if $self->{pulse} && $self->{pulse}->is_waiting;
     my $connection = await $self->extra_connection('pulse');
+    return if $number != $self->{pulses};
     return await $connection->repeat(sprintf('DO SLEEP(%.3f)', $seconds), $go_on);
 }
 

@@ -43,10 +43,19 @@ sub _read ($cluster, $server, %options) {
     my $patience = $options{patience} // 1;
     return Future->fail(Regent::Error->new(unreachable => 'it was not asked')) if $server->id eq ($options{skip} // '');
     return Future->fail(Regent::Error->new(timeout     => 'it does not answer')) if $server->busy_for > $patience;
-    my $read = $cluster->lock->log_in($server)->then(sub (@) { $server->observe(%options) });
+    my $read = _observe($cluster, $server, %options);
     return within($patience, $read, 'no answer') if $server->is_connected || !$server->is_silent;
     background($read);
     return Future->fail($server->failure);
+}
+
+# That a server has restarted, or has ended an idle connection, shows only when the connection is used.
+sub _observe ($cluster, $server, %options) {
+    my $read = sub () {
+        $cluster->lock->log_in($server)->then(sub (@) { $server->observe(%options) });
+    };
+    return $read->() if !$server->is_connected;
+    return $read->()->else(sub ($error, @) { error_kind($error) eq 'unreachable' ? $read->() : Future->fail($error) });
 }
 
 sub _row ($cluster, $server, $read) {

@@ -71,6 +71,51 @@ for my $case ([software => 'mariadb', gtid => 1], [software => '8.4', gtid => 1]
     };
 }
 
+for my $case ([software => 'mariadb'], [software => '8.0', workers => 4]) {
+    subtest "a replica without GTIDs that was down during a switch is moved up (@$case)" => sub {
+        my $box = sandbox(@$case);
+        my ($old, $new, $absent) = $box->databases;
+        my $monitor = $box->monitor;
+        $absent->shut_down;
+        my $writer = $box->writer;
+        $writer->await_acks(10);
+        is $box->regent('switch', '--yes')->exit_code, 10, 'the switch leaves it behind';
+        $box->regent('pause');
+        $writer->await_acks(10, $new);
+        my $passed = $old->binlog_position->{pos};
+        $absent->start;
+        wait_until 'it has read past the switch', sub { $absent->replication->{Exec_Master_Log_Pos} >= $passed };
+        $box->regent('resume');
+        wait_until 'it follows the new primary', sub { $absent->follows($new) };
+        is_intact($box, writer => $writer, primaries => [$old, $new], replicas => [$old, $absent]);
+    };
+}
+
+subtest 'a semi-sync primary is given no new acker while its voters are out of reach' => sub {
+    my $box = sandbox(gtid => 1, semisync => 1);
+    my ($primary, $winner, $other) = $box->databases;
+    my $monitor = $box->monitor;
+    $primary->crash;
+    $box->await_operation('failover');
+    $other->crash;
+    $monitor->await_output(qr/\Q$other\E cannot be reached/);
+    $primary->start;
+    $monitor->await_output(qr/\Q$primary\E is not attached/);
+    ok !$primary->replication, 'the returned server waits';
+    $other->start;
+    is_intact($box, primaries => [$winner], replicas => [$primary, $other]);
+};
+
+subtest 'in a pair, the replication password is learnt while there is a replica to tell it' => sub {
+    my $box = sandbox(size => 2, gtid => 1);
+    my ($primary, $winner) = $box->databases;
+    my $monitor = $box->monitor;
+    $primary->crash;
+    $box->await_operation('failover');
+    $primary->start;
+    is_intact($box, primaries => [$winner], replicas => [$primary]);
+};
+
 subtest 'a MariaDB primary whose recovery cut its binlog fetches its own transactions back' => sub {
     my $box = sandbox(gtid => 1, semisync => 1);
     my ($primary, $winner, $other) = $box->databases;

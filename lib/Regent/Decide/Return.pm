@@ -11,9 +11,34 @@ use List::Util qw(first);
 use Regent::Decide::Failover 'votes_needed';
 use Regent::Decide::Topology qw(is_deposed is_up known is_writer row_of source_of voters);
 use Regent::Position 'gtids';
-use Regent::Position::File 'position_text';
+use Regent::Position::File qw(position_text reaches);
 
-our @EXPORT_OK = qw(why_not_reopen judge_rejoin why_not_adopt);
+our @EXPORT_OK = qw(why_not_reopen judge_rejoin why_not_adopt can_move_up may_add_acker);
+
+# For a replica without GTIDs that missed a switch, and has gone on reading the old primary's binlog past the place
+# that the switch recorded. After a failover, what lies past that place may be a divergence.
+sub can_move_up ($row, $source, $primary, $promotion) {
+    my ($own, $upper) = ($row->{channel}, $source->{channel});
+    return 0 if $own->{by_gtid} || $own->{on_feed} || $own->{delay} || $promotion && $promotion->{kind} ne 'switch';
+    return 0 if $own->{receiver} eq 'stopped' && (!$promotion || reaches($promotion->{end}, $own->{received}));
+    return
+           $source->{locked}
+        && source_of($source) eq $primary->{id}
+        && "@$upper{qw(receiver applier)}" eq 'running running'
+        && $source->{log_updates}
+        && !$source->{binlog_filters}
+        && !$source->{other_channels}->@*
+        && !$upper->{by_gtid}
+        && !$upper->{delay}
+        && !$upper->{filters};
+}
+
+# A manager that reaches a majority of the voters may have fenced this primary by freezing its ackers. A new acker
+# would lift that fence. Holding half of the locks shows that there is no such manager.
+sub may_add_acker ($snapshot, $primary) {
+    my @voters = voters($snapshot, $primary->{id});
+    return !$primary->{semisync}{enabled} || 2 * (grep { $_->{locked} } @voters) >= @voters;
+}
 
 # For a replica whose source, itself a replica, has died.
 sub why_not_adopt ($orphan, $source, $primary) {

@@ -132,14 +132,14 @@ async sub step_power_off ($self) {
 # therefore parked while the failover can still be refused. One that is lost by now counts as never frozen.
 async sub step_park ($self) {
     my $record = $self->record;
-    return if !$self->fence->rests_on('ackers_frozen');
+    return if !$self->fence->rests_on('ackers_frozen') || $record->{skip_repoint};
     my @ids = grep { $_ ne $record->{winner} && !$self->{unfrozen}{$_} && $record->{channels}{$_} }
         grep { row_of($self->snapshot, $_)->{locked} } $record->{semisync}{ackers}->@*;
     my @errors =
         await settle_all(map { within(FREEZE_SECONDS, $self->replica($_)->park(PARK_SECONDS), 'no answer') } @ids);
     my %error = map { $errors[$_] ? ($ids[$_] => $errors[$_]) : () } 0 .. $#ids;
 
-    if (my @lost = grep { error_kind($error{$_}) !~ /\A(?:deferred|applier)\z/ } sort keys %error) {
+    if (my @lost = grep { error_kind($error{$_}) !~ /\A(?:deferred|applier|sql)\z/ } sort keys %error) {
         $self->{unfrozen}{$_} = error_text($error{$_}) for @lost;
         await $self->_look;
         return (join(', ', @lost) . ' could not be parked', 'decide');

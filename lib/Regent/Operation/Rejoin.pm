@@ -12,12 +12,12 @@ use parent 'Regent::Operation';
 
 use List::Util 'first';
 use Regent::Account 'replication_password';
-use Regent::Async qw(failure_of poll value_within);
-use Regent::Decide::Return 'judge_rejoin';
+use Regent::Async            qw(failure_of poll settle_all value_within);
+use Regent::Decide::Return   qw(can_move_up judge_rejoin);
 use Regent::Decide::Topology qw(find_primary followers is_up row_of source_of);
 use Regent::Error            qw(error_kind error_text fail);
 use Regent::Fence;
-use Regent::Follower 'follow';
+use Regent::Follower qw(follow move_up);
 use Regent::Position 'gtids';
 use Regent::Replica;
 use Regent::Rescue;
@@ -106,6 +106,7 @@ async sub step_take_over ($self) { return fail(cancelled => 'the manager stopped
 # A borrowed server id is given back, with replication stopped, since the server would now skip its own transactions.
 async sub undo ($self, $error) {
     my ($record, $server) = ($self->record, $self->returned);
+    await $self->_restart_held_still;
     my $borrowed = $record->{borrowed} // return 'undone';
     await $self->cluster->lock->log_in($server);
     if (grep { $_->{name} eq $borrowed->{channel} } (await $server->channels)->@*) {
@@ -125,11 +126,10 @@ async sub _attach_replica ($self) {
         await $self->returned->start_thread($row->{channel}, 'SQL_THREAD') if $row->{channel}{applier} eq 'stopped';
         return await $replica->start;
     }
+    my $source = row_of($self->{snapshot}, source_of($row));
     return
-           if !$promotion
-        && !$record->{manual}
-        && !$record->{orphan}
-        && row_of($self->{snapshot}, source_of($row))->{channel};
+        if !$promotion && !$record->{manual} && !$record->{orphan} && $source->{channel} && !$row->{channel}{on_feed};
+    return await $self->_move_up($replica, $source) if can_move_up($row, $source, $self->{primary}, $promotion);
     if (!$promotion || $promotion->{winner} ne $record->{primary}) {
         $record->{final} = 1;
         fail(refused =>
@@ -153,6 +153,33 @@ async sub _attach_replica ($self) {
     await $self->cluster->store->put("history-$promotion->{id}", $promotion)      if $error && $promotion->{id};
     $record->{final} = error_kind($error) eq 'diverged'                           if $error;
     fail(error_kind($error), "$row->{id} is not attached: " . error_text($error)) if $error;
+    return;
+}
+
+async sub _move_up ($self, $replica, $source) {
+    my $middle = Regent::Replica->new(cluster => $self->cluster, id => $source->{id}, saved => $source->{channel});
+    $replica->row($self->{row});
+    my $journal = sub {
+        $self->record->{held_still} = { map { $_->id => $_->saved->{name} } $replica, $middle };
+        return $self->save;
+    };
+    await move_up(
+        $replica, $middle, $self->server($self->record->{primary}), $journal,
+        check    => sub { $self->check_cancelled },
+        patience => $self->returned->config->{catch_up_timeout}
+    );
+    delete $self->record->{held_still};
+    return;
+}
+
+async sub _restart_held_still ($self) {
+    my $channels = $self->record->{held_still} // return;
+    my $restart  = async sub {
+        my ($server) = @_;
+        await $self->cluster->lock->log_in($server);
+        return await $server->start_replication({ name => $channels->{ $server->id } });
+    };
+    die $_ for grep { defined } await settle_all(map { $restart->($self->server($_)) } keys %$channels);
     return;
 }
 

@@ -139,6 +139,8 @@ async sub take_lock ($self) {
         LOCK,         $is_stale ? 1 : 0,
         $self->token, MHA_MONITOR_LOCK
     );
+    fail(timeout => 'an earlier session of this manager has not ended on ' . $self->id)
+        if $is_stale && !$taken->[0]{taken};
     return 'another Regent manager' if !$taken->[0]{taken};
     $self->{locked} = 1;
     my $side = await $self->extra_connection('side');

@@ -7,9 +7,10 @@ use Future::AsyncAwait;
 
 # What a monitor does by itself beside a healthy primary: rejoins, owed settings, and the scheduled switch.
 
+use Regent::Account 'replication_password';
 use Regent::Async            qw(background failure_of now wall_time);
 use Regent::Decide::Topology qw(followers is_up known row_of source_of);
-use Regent::Decide::Return 'why_not_adopt';
+use Regent::Decide::Return   qw(may_add_acker why_not_adopt);
 use Regent::Error 'error_text';
 use Regent::Log;
 use Regent::Position::File 'compare_positions';
@@ -23,6 +24,7 @@ async sub start_due ($self, $snapshot, $primary, $on_outcome) {
     return if $self->manager->operation;
     $self->_clear_marks($snapshot, $primary);
     $self->_note_needed($snapshot, $primary);
+    $self->_learn_password($snapshot, $primary);
     await $self->_restart_witnesses($snapshot);
     await $self->_put_back_strays($snapshot, $primary);
     await $self->_restore_semisync($primary);
@@ -63,6 +65,13 @@ sub _note_needed ($self, $snapshot, $primary) {
         )->else_done
     ) for @hosts;
     return;
+}
+
+# After a failover, no replica may be left to tell it to the returning primary.
+sub _learn_password ($self, $snapshot, $primary) {
+    return if defined $self->cluster->learned_password || now < ($self->{asked_at} // -NOTE_SECONDS) + NOTE_SECONDS;
+    $self->{asked_at} = now;
+    return background(replication_password($self->cluster, $snapshot, $primary->{id})->else_done);
 }
 
 # Receivers that were stopped to test the primary, by a manager that died before it had started them again.
@@ -133,6 +142,7 @@ async sub _scheduled_switch ($self, $primary) {
 sub _next_rejoin ($self, $snapshot, $primary) {
     my $memory = $snapshot->{memory};
     return if $self->cluster->policy->{lenient} && !$snapshot->{settings}{auto_rejoin};
+
     my %is_orphan = map { $_ => 1 } $self->_orphans($snapshot, $primary);
     for my $id (
         sort keys %is_orphan,
@@ -150,6 +160,12 @@ sub _next_rejoin ($self, $snapshot, $primary) {
         next
             if ($tried->{started_at} // 0) == $row->{started_at}
             && ($tried->{final} || now < $tried->{at} + RETRY_SECONDS);
+        if (!may_add_acker($snapshot, $primary)) {
+            $self->cluster->alert(
+                      "rejoin $id" => "$id is not attached while most voters are out of reach: another manager may"
+                    . " have fenced $primary->{id} by its ackers. If none can have, run 'regent rejoin $id'");
+            next;
+        }
         $self->{tried}{$id} = { at => now, started_at => $row->{started_at} };
         return $self->manager->create(rejoin => server => $id, orphan => $is_orphan{$id});
     }

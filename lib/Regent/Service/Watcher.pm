@@ -189,12 +189,8 @@ async sub _watch ($self) {
     return await $self->manager->when_idle if $self->manager->is_moving_primary;
     return await $self->_rest(1)           if !$id || !$self->_is_watching($id);
 
-    my $server = $self->cluster->server($id);
-    my ($pulse, $error) = await $self->_take_pulse($server);
-    if (!$self->_is_watching($id)) {
-        $server->drop_connection('pulse') if !$pulse->is_ready;
-        return;
-    }
+    my ($pulse, $error) = await $self->_take_pulse($self->cluster->server($id));
+    return if !$self->_is_watching($id);
     if (!$error) {
         $self->_diagnosed($id, undef) if $self->doubt && $self->doubt->{name} ne 'stalled';
         return;
@@ -203,9 +199,7 @@ async sub _watch ($self) {
         $self->_diagnosed($id, { name => 'alive', reason => 'it answers with an error: ' . error_text($error) });
         return await $self->_rest($self->setting('ping_interval'));
     }
-    await $self->_investigate($id, $pulse);
-    return $server->drop_connection('pulse') if !$pulse->is_done;
-    return;
+    return await $self->_investigate($id, $pulse);
 }
 
 # Goes on while all is well. Resolves to the pulse, which is still pending if it is late, and to what was wrong.
