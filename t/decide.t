@@ -106,9 +106,10 @@ subtest election => sub {
 };
 
 subtest refusals => sub {
-    my @semisync = ('P.remembered.semisync' => {%STRICT}, 'A.semisync.acknowledges' => 1);
-    my @stale    = ('memory.primary' => 'P', 'memory.last_contact' => 990, 'memory.samples' => [[970, at(500)]]);
-    my @cases    = (
+    my @semisync       = ('P.remembered.semisync' => {%STRICT}, 'A.semisync.acknowledges' => 1);
+    my @stopped_writer = ('B.read_only'    => 0,   map { ("B.channel.$_" => 'stopped') } qw(receiver applier));
+    my @stale          = ('memory.primary' => 'P', 'memory.last_contact' => 990, 'memory.samples' => [[970, at(500)]]);
+    my @cases          = (
         ['',          []],
         ['no_quorum', [down('B')]],
         ['',             [down('B')], host   => { process => 'gone' }],
@@ -127,7 +128,9 @@ subtest refusals => sub {
         ['no_fence',     ['settings.require_fence' => 1, 'memory.guard' => 3]],
         ['',             ['settings.require_fence' => 1, @semisync, 'B.semisync.acknowledges' => 1]],
         ['other_writer', ['B.channel' => undef, 'B.read_only' => 0]],
-        ['clustered',    ['B.clustered' => 'Galera']],
+        ['',             \@stopped_writer],
+        ['other_writer', [@stopped_writer, 'memory.was_open' => 0]],
+        ['clustered',    ['B.clustered'                      => 'Galera']],
     );
     for my $number (0 .. $#cases) {
         my ($expected, @case) = $cases[$number]->@*;

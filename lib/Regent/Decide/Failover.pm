@@ -10,7 +10,7 @@ use Exporter 'import';
 use List::Util               qw(first);
 use Regent::Decide::Election qw(elect progress_of);
 use Regent::Decide::SemiSync 'acknowledgements';
-use Regent::Decide::Topology qw(followers is_deposed is_writer row_of voters);
+use Regent::Decide::Topology qw(followers is_deposed is_stopped is_up row_of voters);
 use Regent::Position 'gtids';
 use Regent::Position::File qw(furthest position_text reaches);
 
@@ -81,13 +81,16 @@ sub _no_candidate ($snapshot, $primary, $plan, $request) {
     );
 }
 
+# Beside a primary that was closed, a stopped channel may be all that another manager's switch has yet to remove.
 sub _other_writer ($snapshot, $primary, @) {
-    my $other =
-        first { $_ != $primary && !$_->{channel} && is_writer($snapshot, $_) && !is_deposed($snapshot, $_->{id}) }
+    my $was_closed = !($snapshot->{memory}{was_open} // 1);
+    my $other      = first { !$_->{channel} || $was_closed && is_stopped($_) }
+        grep { $_ != $primary && is_up($_) && !$_->{read_only} && !is_deposed($snapshot, $_->{id}) }
         $snapshot->{servers}->@*;
     return if !$other;
     return _refusal(other_writer =>
-            "$other->{id} is writable and no replica, so it may already be a primary. Make it read-only, or attach it");
+            "$other->{id} is writable and does not replicate, so it may already be a primary. Make it read-only, or attach it"
+    );
 }
 
 sub _clustered ($snapshot, @) {

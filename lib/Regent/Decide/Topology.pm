@@ -11,7 +11,7 @@ use List::Util qw(any first);
 use Regent::Position 'gtids';
 
 our @EXPORT_OK =
-    qw(row_of is_up known source_of followers voters is_deposed is_writer find_primary has_restarted errant_transactions);
+    qw(row_of is_up known source_of followers voters is_deposed is_stopped is_writer find_primary has_restarted errant_transactions);
 
 sub row_of ($snapshot, $id) {
     return first { $_->{id} eq $id } $snapshot->{servers}->@*;
@@ -62,7 +62,7 @@ sub find_primary ($snapshot) {
         my $following = followers($snapshot, $remembered->{id});
         return $leaders[0] if @leaders == 1 && followers($snapshot, $leaders[0]{id}) > $following;
         return $leaders[0] if @leaders == 1 && source_of($remembered) eq $leaders[0]{id};
-        return $remembered if $following || !$remembered->{channel} || _is_stopped($remembered);
+        return $remembered if $following || !$remembered->{channel} || is_stopped($remembered);
     }
     return $leaders[0]                                                                  if @leaders == 1;
     return (undef, 'several servers are writable and have replicas: ' . _ids(@leaders)) if @leaders;
@@ -97,11 +97,11 @@ sub errant_transactions ($snapshot, $row, $primary) {
     return $row->{strict_gtids} && $row->{log_updates} ? $errant->beyond(gtids($row, $row->{gtid_applied})) : $errant;
 }
 
-sub _is_stopped ($row) { return $row->{channel}{receiver} eq 'stopped' && $row->{channel}{applier} eq 'stopped' }
+sub is_stopped ($row) { return $row->{channel}{receiver} eq 'stopped' && $row->{channel}{applier} eq 'stopped' }
 
 # skip_reset_slave leaves a promoted server with its old channel, stopped.
 sub _is_dormant ($snapshot, $row) {
-    return 0 if !$row->{channel} || $row->{read_only} || !_is_stopped($row);
+    return 0 if !$row->{channel} || $row->{read_only} || !is_stopped($row);
     return $row->{id} eq ($snapshot->{memory}{primary} // '')
         || any { source_of($_) eq $row->{id} && $_->{id} ne source_of($row) } $snapshot->{servers}->@*;
 }

@@ -239,7 +239,7 @@ sub _check_ending ($self) {
     $world->violate("$_->{id} differs from the primary")
         for grep { join(' ', sort $_->{binlog}->@*) ne join ' ', sort $primary->{binlog}->@* } @replicas;
 
-    $world->violate("the primary $primary->{id} is left replicating") if $primary->{channel};
+    $world->violate("the primary $primary->{id} is left replicating") if ($primary->{channel} // {})->{receiving};
 
     my @lost = grep { !$primary->{has}{$_} } $world->acknowledged->@*;
     my @verdicts =

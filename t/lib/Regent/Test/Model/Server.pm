@@ -246,6 +246,10 @@ sub stop_replication ($self, $) {
     return $self->_change(sub ($host, $channel) { @$channel{qw(receiving applying)} = (0, 0) });
 }
 
+sub stop_applier ($self, $) {
+    return $self->_change(sub ($host, $channel) { $channel->{applying} = 0 });
+}
+
 sub stop_receiver ($self, $, %) {
     return $self->_change(sub ($host, $channel) { $channel->{receiving} = 0 });
 }
