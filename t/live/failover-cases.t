@@ -235,4 +235,25 @@ subtest 'by hand' => sub {
     is_intact($box, primaries => [$eligible[1]], replicas => [$barred, $eligible[0]], rows => 5);
 };
 
+subtest 'MySQL: what a catch-up relaxes is put back before writes open' => sub {
+    my $box = sandbox(software => '8.4', workers => 4);
+    my ($primary, $winner, $other) = $box->databases;
+    my $settings = sub {
+        $winner->value(
+            q{SELECT CONCAT_WS(' ', @@sync_binlog, @@innodb_flush_log_at_trx_commit, @@innodb_log_writer_threads)});
+    };
+    $winner->sql('SET GLOBAL innodb_log_writer_threads = 1');
+    my $monitor = $box->monitor(fault => 'STOP,confirm');
+    $_->sql('STOP SLAVE IO_THREAD') for $other, $winner;
+    insert_rows($primary, 60);
+    $primary->crash;
+    wait_until 'the manager is held', sub { $monitor->is_frozen };
+    is $settings->(), '1 1 1', 'the settings are as they were';
+    $monitor->signal('CONT');
+    is_deeply $box->await_operation('failover')->{unhastened}{$winner},
+        { sync_binlog => 1, innodb_flush_log_at_trx_commit => 1, innodb_log_writer_threads => 1 },
+        'and were journalled';
+    is_intact($box, primaries => [$winner], replicas => [$other], rows => 60);
+};
+
 done_testing;

@@ -91,6 +91,28 @@ for my $case ([software => 'mariadb'], [software => '8.0', workers => 4]) {
     };
 }
 
+subtest 'a replica that restarted since the last round takes part in a switch' => sub {
+    my $box = sandbox();
+    my ($old, $new, $restarted) = $box->databases;
+    my $monitor = $box->write_config(ping_interval => 600, lock_timeout => 600)->start_regent('monitor')
+        ->await_output(qr/watching/);
+    $restarted->shut_down->start;
+    $box->await_replicas($old, $restarted);
+    is $box->regent('switch', '--yes', '--to', "$new")->exit_code, 0, 'nobody is left behind';
+    insert_rows($new, 3);
+    is_intact($box, primaries => [$new], replicas => [$old, $restarted], rows => 3);
+};
+
+subtest 'a replica that an undone failover left parked is put back' => sub {
+    my $box = sandbox(size => 2);
+    my ($primary, $replica) = $box->databases;
+    $box->monitor->stop;
+    $replica->sql('STOP SLAVE', q{CHANGE MASTER TO MASTER_USER = 'regent_feed_parked'}, 'START SLAVE');
+    insert_rows($primary, 3);
+    my $monitor = $box->monitor->await_output(qr/follows \Q$primary\E again/);
+    is_intact($box, primaries => [$primary], replicas => [$replica], rows => 3);
+};
+
 subtest 'a semi-sync primary is given no new acker while its voters are out of reach' => sub {
     my $box = sandbox(gtid => 1, semisync => 1);
     my ($primary, $winner, $other) = $box->databases;

@@ -21,14 +21,14 @@ use constant BACKLOG => 20_000;
 sub cases () {
     my @regent = map { "regent $_" } qw(8.0 mariadb 8.4);
     return (
-        crash      => [\&crash,            'mha 8.0',            'floor 8.0', @regent],
-        tail       => [\&tail,             'mha 8.0',            @regent],
-        power      => [\&power_cut,        'mha 8.0',            @regent],
-        switch     => [\&switch,           'mha 8.0',            'floor 8.0', @regent],
-        backlog    => [\&backlog,          'mha 8.0',            'floor 8.0', @regent],
-        replicas   => [\&many_replicas,    'replicas 2',         'replicas 20'],
-        logs       => [\&large_logs,       'megabytes 10',       'megabytes 1000'],
-        difference => [\&large_difference, 'transactions 20000', 'transactions 200000'],
+        crash      => [\&crash,            'mha 8.0',           'floor 8.0', @regent],
+        tail       => [\&tail,             'mha 8.0',           @regent],
+        power      => [\&power_cut,        'mha 8.0',           @regent],
+        switch     => [\&switch,           'mha 8.0',           'floor 8.0', @regent],
+        backlog    => [\&backlog,          'mha 8.0',           'floor 8.0', @regent],
+        replicas   => [\&many_replicas,    'replicas 2',        'replicas 20'],
+        logs       => [\&large_logs,       'megabytes 10',      'megabytes 1000'],
+        difference => [\&large_difference, 'transactions 5000', 'transactions 50000'],
     );
 }
 
