@@ -52,7 +52,7 @@ sub summary_lines ($record) {
         map({ _field(Rescued => "$_->{transactions} transactions from $_->{source}, kept in $_->{path}") } @rescued),
         $record->{verdict} ? _field(Verdict => "$record->{verdict}{name}: $record->{verdict}{reason}") : (),
         defined $record->{blocked_for}
-        ? _field(Blocked => sprintf 'writes were blocked for %.3f s', $record->{blocked_for})
+        ? _field(Outage => sprintf 'writes were blocked for %.3f s', $record->{blocked_for})
         : (),
         map({ _field(Attention => $_) } $record->{notes}->@*),
         $record->{error} ? _field(Cause => $record->{error}) : (),
