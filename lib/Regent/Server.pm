@@ -10,9 +10,11 @@ use Future::AsyncAwait;
 
 use parent 'Regent::Server::Copying';
 
-use Regent::Async qw(background failure_of poll settle_all value_within);
+use Regent::Async qw(background delay failure_of poll settle_all value_within);
 use Regent::Connection;
 use Regent::Error 'fail';
+
+use constant FAREWELL_SECONDS => 0.04;
 
 # Keeps a statement pending on the server, so that a crash ends it at once. It is answered every $seconds, and
 # then $go_on is asked. It ends any earlier pulse, also one that is still logging in.
@@ -54,8 +56,13 @@ sub start_replication ($self, $channel) { return $self->change($self->dialect->t
 async sub stop_receiver ($self, $channel, %options) {
     my $kill = async sub () {
         my @receivers = grep { $_->{kind} eq 'receiver' } (await $self->replication_threads($channel))->@*;
-        await $self->kill_threads(CONNECTION => $receivers[0]{id})
-            if @receivers == 1 && ($self->{channel_count} == 1 || $self->dialect->flavor eq 'mysql');
+        my $is_mysql  = $self->dialect->flavor eq 'mysql';
+        return if @receivers != 1 || !$is_mysql && $self->{channel_count} != 1;
+        await $self->kill_threads(CONNECTION => $receivers[0]{id});
+
+        # On its way out, MariaDB's semi-sync receiver logs in to the source. Only the statement's signal interrupts
+        # that, and one that comes too early is repeated after two seconds. Nothing shows when the login has begun.
+        return !$is_mysql && $self->{settings}{semisync}{acknowledges} && await delay(FAREWELL_SECONDS);
     };
     await $kill->() if $options{source_hangs} && $channel->{receiver} ne 'stopped';
     return await $self->change($self->dialect->threads_sql(STOP => $channel, 'IO_THREAD'));
