@@ -43,7 +43,7 @@ sub query ($self, $sql, @values) {
 }
 
 # Runs a statement without rows again and again, for as long as $go_on says so after each answer. The connection
-# must have no other use. This is most of what an idle monitor does, so a turn makes no future and no handle.
+# must have no other use. An idle monitor does this five times a second, so a turn makes no future and no handle.
 async sub repeat ($self, $sql, $go_on) {
     my $dbh  = $self->{dbh} // fail(unreachable => 'the connection is closed');
     my $send = sub () { $self->{waiting} = !$self->{closed} && $dbh->do($sql, { async => 1 }) };

@@ -27,7 +27,7 @@ sub run ($self) {
         for
         qw(Regent/Dialect/MariaDB.pm Regent/Dialect/MySQL.pm Regent/Route/Hooks.pm IO/Async/Timer/Periodic.pm IO/Async/Future.pm
         IO/Async/Process.pm IO/Async/Internals/TimeQueue.pm IO/Async/Internals/ChildManager.pm Log/Dispatch/File.pm
-        Net/OpenSSH/ShellQuoter/POSIX.pm Metrics/Any/Adapter/Null.pm);
+        Net/OpenSSH/ShellQuoter/POSIX.pm);
     DBI->install_driver('mysql');
     Regent::Node::Bundle::program();
 

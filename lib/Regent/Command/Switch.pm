@@ -85,8 +85,8 @@ regent switch - move a live primary
 =head1 DESCRIPTION
 
 Blocks writes for a moment, promotes a replica, and makes the old primary a replica. If the block would last longer
-than C<switch_timeout>, or anything fails, or you press Ctrl-C, the old primary is reopened. It needs no SSH, except for C<vip>. A running
-monitor carries it out, and then watches the new primary.
+than C<switch_timeout>, or anything fails, or you press Ctrl-C, the old primary is reopened. It needs no SSH, except
+for C<vip>. A running monitor carries it out, and then watches the new primary.
 
 =head1 OPTIONS
 
