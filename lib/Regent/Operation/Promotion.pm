@@ -287,6 +287,7 @@ sub check_journal_against ($self, $snapshot, $may_be_open) {
     return;
 }
 
+# %undo: those of Regent::Replica::put_back, and `after`, a Future to wait for first.
 async sub put_replicas_back ($self, %undo) {
     $self->{undoing} = 1;
     my @ids = $self->record->{replicas}->@*;
@@ -294,6 +295,7 @@ async sub put_replicas_back ($self, %undo) {
     my $put_back = async sub {
         my ($id) = @_;
         await failure_of($self->{moves}{$id}) if $self->{moves}{$id};
+        await $undo{after}                    if $undo{after};
         return await $self->replica($id)->put_back(%undo);
     };
     my @errors = await settle_all(map { $put_back->($_) } @ids);

@@ -11,14 +11,14 @@ use parent 'Regent::Operation::Promotion';
 
 use List::Util qw(max min);
 use Regent::Account 'replication_password';
-use Regent::Async            qw(background delay failure_of now poll settle_all within);
+use Regent::Async            qw(background delay failure_of now poll settle_all value_within within);
 use Regent::Decide::Switch   qw(blocker_text blockers plan_switch);
 use Regent::Decide::Topology qw(find_primary is_up row_of);
 use Regent::Error            qw(error_kind error_text fail);
 use Regent::Follower 'points_at';
 use Regent::Position::File qw(compare_positions position_text reaches);
 
-use constant { WAIT_SECONDS => 10, BLOCKER_AGE => 1 };
+use constant { WAIT_SECONDS => 10, BLOCKER_AGE => 1, UNSEAL_SECONDS => 0.5 };
 
 sub kind  ($self) { return 'switch' }
 sub steps ($self) { return qw(lock prepare withdraw block catch_up promote open retire repoint events) }
@@ -221,8 +221,13 @@ async sub undo ($self, $error) {
         return 'failed';
     }
     $self->{undoing} = 1;
-    my $restore  = background($self->_restore_replicas);
-    my $reopened = await failure_of($self->_reopen_old);
+
+    # Lifting MariaDB's seal ends all new sessions, and a receiver whose login is ended may stop for good. The wait is
+    # short, since the old primary may need an acker before it gets that far.
+    my $unsealed = Future->new;
+    my $restore  = background($self->_restore_replicas(value_within(UNSEAL_SECONDS, $unsealed)));
+    my $reopened = await failure_of($self->_reopen_old($unsealed));
+    $unsealed->done if !$unsealed->is_ready;
     await $restore;
     if ($reopened) {
         die $reopened if error_kind($reopened) eq 'lock';
@@ -237,7 +242,7 @@ sub follow_winner ($self, $id, %limit) {
     return $self->_stop_at_end($id)->then(sub (@) { $self->SUPER::follow_winner($id, %limit) });
 }
 
-async sub _reopen_old ($self) {
+async sub _reopen_old ($self, $unsealed) {
     my ($record, $old) = ($self->record, $self->old);
     $self->{old_as_replica}->abandoned(1) if $self->{old_as_replica};
     await failure_of($old->release_write_lock);
@@ -252,19 +257,24 @@ async sub _reopen_old ($self) {
         await $old->set_semisync($record->{semisyncs}{ $record->{primary} });
     }
     await $old->unseal($record->{newest_session}) if !$record->{was_sealed} && (await $old->progress)->{sealed};
-    await $old->allow_writes                      if $record->{was_open};
-    await $old->set_scheduler(1)                  if $self->moves_events;
+    $unsealed->done;
+    await $old->allow_writes     if $record->{was_open};
+    await $old->set_scheduler(1) if $self->moves_events;
     await $old->start_replication($record->{old_channel})
         if $record->{old_channel} && $record->{old_channel}{applier} eq 'running';
     $record->{blocked_for} = 0 + sprintf '%.4f', now - $self->{blocked_at} if $self->{blocked_at};
     return await $self->cluster->routes->publish($self->change(from => $self->winner->config, to => $old->config));
 }
 
-async sub _restore_replicas ($self) {
+async sub _restore_replicas ($self, $unsealed) {
     my $record = $self->record;
     await failure_of($self->winner->set_semisync($record->{semisyncs}{ $record->{winner} }))
         if $record->{position} && $self->wants_ackers;
-    return await $self->put_replicas_back(source_alive => $self->old->is_connected, position => $record->{end});
+    return await $self->put_replicas_back(
+        source_alive => $self->old->is_connected,
+        position     => $record->{end},
+        after        => $unsealed
+    );
 }
 
 sub _in_time ($self, $work, $what) {
