@@ -229,10 +229,11 @@ sub _is_settled ($self) {
 
 sub _check_ending ($self) {
     my $world = $self->world;
-    my $primary =
-           $self->_primary
-        or return any { $_->{mismatch} } $self->records
-        or $world->violate('the cluster was left without a working primary');
+    my $primary = $self->_primary;
+    if (!$primary) {
+        my $waits_for_operator = any { $_->{mismatch} } $self->records;
+        return $waits_for_operator || $world->violate('the cluster was left without a working primary');
+    }
     $world->{is_quiet} = 1;
     my @replicas = grep { ($world->is_flowing($_) || 0) == $primary && $_->{channel}{applying} } $world->hosts->@*;
     $world->step until all { ($_->{channel}{executed} // -1) >= $primary->{binlog}->@* } @replicas;
