@@ -6,7 +6,7 @@ use experimental 'signatures';
 use Path::Tiny qw(path tempdir);
 use Test::More;
 use Regent::Config;
-use Regent::Dialect;
+use Regent::Server::Dialect;
 
 my $directory = tempdir;
 my $servers   = "[server1]\nhostname=127.0.0.1\n[server2]\nhostname=127.0.0.2\n";
@@ -124,7 +124,7 @@ subtest 'versions as servers report them' => sub {
         '10.11.6-MariaDB-0+deb12u1-log' => 'mariadb 101106',
         '5.5.5-11.4.2-MariaDB-ubu2404'  => 'mariadb 110402',
     );
-    is join(' ', map { $_->flavor, $_->release } Regent::Dialect->for_version($_)), $expected{$_}, $_
+    is join(' ', map { $_->flavor, $_->release } Regent::Server::Dialect->for_version($_)), $expected{$_}, $_
         for sort keys %expected;
 };
 

@@ -6,7 +6,7 @@ use experimental 'signatures';
 use Test::More;
 use Regent::Position 'gtids';
 use Regent::Position::File qw(compare_positions furthest next_file position);
-use Regent::Schedule 'parse_time';
+use Regent::Config::Time 'parse_time';
 use POSIX qw(strftime tzset);
 
 subtest 'file positions' => sub {

@@ -58,7 +58,8 @@ if (!$ENV{SEEDS}) {
         first { defined } map { $_->{broken} } histories(@seeds);
     };
     {
-        local *Regent::Fence::close_primary = sub ($fence) { $fence->add(process_gone => 'pretended'); Future->done };
+        local *Regent::Act::Fence::close_primary =
+            sub ($fence) { $fence->add(process_gone => 'pretended'); Future->done };
         like $first_broken->(1 .. 200), qr/acknowledged/, 'without the fence, the simulation goes red';
     }
     {

@@ -9,22 +9,22 @@ use Future::AsyncAwait;
 
 use List::Util qw(first max);
 use Path::Tiny 'path';
-use Regent::Async qw(background settle_all);
-use Regent::Lock;
-use Regent::Log;
-use Regent::Memory;
+use Regent::Act::Lock;
 use Regent::Node;
+use Regent::Observe::Snapshot;
 use Regent::Route;
 use Regent::Server;
-use Regent::Snapshot;
-use Regent::Store;
+use Regent::State::Memory;
+use Regent::State::Store;
+use Regent::Util::Async qw(background settle_all);
+use Regent::Util::Log;
 
 use Class::Tiny qw(config learned_password), {
     policy      => sub { {} },
-    log         => sub ($self) { Regent::Log->new(silent => 1) },
-    store       => sub ($self) { Regent::Store->new(directory => $self->config->state_directory) },
-    memory      => sub ($self) { Regent::Memory->new(store => $self->store) },
-    lock        => sub ($self) { Regent::Lock->new(servers => $self->server_list) },
+    log         => sub ($self) { Regent::Util::Log->new(silent => 1) },
+    store       => sub ($self) { Regent::State::Store->new(directory => $self->config->state_directory) },
+    memory      => sub ($self) { Regent::State::Memory->new(store => $self->store) },
+    lock        => sub ($self) { Regent::Act::Lock->new(servers => $self->server_list) },
     routes      => sub ($self) { Regent::Route->for_cluster($self) },
     server_list => sub ($self) {
         my $token = 'regent_' . random_token();
@@ -44,7 +44,7 @@ sub random_token () {
 sub name     ($self)           { return $self->config->name }
 sub servers  ($self)           { return $self->server_list->@* }
 sub node     ($self, $id)      { return $self->nodes->{$id} }
-sub snapshot ($self, %options) { return Regent::Snapshot->take($self, %options) }
+sub snapshot ($self, %options) { return Regent::Observe::Snapshot->take($self, %options) }
 
 sub server ($self, $id) {
     return first { $_->id eq $id } $self->servers;

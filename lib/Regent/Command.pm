@@ -6,16 +6,16 @@ use experimental 'signatures';
 
 # What the verbs share: options, the config, output, and getting a request to whoever manages the cluster.
 
-use Getopt::Long  ();
-use Regent::Async qw(loop);
+use Getopt::Long ();
 use Regent::Cluster;
 use Regent::Config;
-use Regent::Error qw(error_kind error_text fail);
-use Regent::Json 'public_json';
-use Regent::Log;
-use Regent::Manager;
-use Regent::Report qw(plan_lines report_subject summary_lines);
+use Regent::Operation::Manager;
+use Regent::Operation::Report qw(plan_lines report_subject summary_lines);
 use Regent::Service::Control;
+use Regent::Util::Async qw(loop);
+use Regent::Util::Error qw(error_kind error_text fail);
+use Regent::Util::Json 'public_json';
+use Regent::Util::Log;
 
 use Class::Tiny qw(verb source),
     {
@@ -90,11 +90,11 @@ sub manager ($self) {
         my $file = $self->option('dry-run') ? undef : $self->config->get('manager_log');
         my $log =
             $file && $self->changes_cluster
-            ? Regent::Log->new(file   => $file, level => $self->config->get('log_level'))
-            : Regent::Log->new(silent => 1);
+            ? Regent::Util::Log->new(file   => $file, level => $self->config->get('log_level'))
+            : Regent::Util::Log->new(silent => 1);
         my $cluster = Regent::Cluster->new(config => $self->config, log => $log);
         $cluster->memory->load->get;
-        Regent::Manager->new(cluster => $cluster);
+        Regent::Operation::Manager->new(cluster => $cluster);
     };
 }
 

@@ -13,8 +13,8 @@ use Path::Tiny 'path';
 use Socket qw(NI_NUMERICHOST NIx_NOSERV SOCK_STREAM getaddrinfo getnameinfo);
 use Regent::Config::File;
 use Regent::Config::Parameters qw(defaults parameter);
-use Regent::Error 'fail';
-use Regent::Json 'to_json';
+use Regent::Util::Error 'fail';
+use Regent::Util::Json 'to_json';
 
 use Class::Tiny qw(file name servers binlog_servers warnings unused options);
 
@@ -76,6 +76,10 @@ sub find_server ($self, $name) {
     my $choices = join ', ', map { "$_->{id} ($_->{section})" } @found ? @found : $self->servers->@*;
     return fail(
         usage => "'$name' names " . (@found ? 'several servers' : 'no configured server') . "; use one of $choices");
+}
+
+sub binlog_directories ($server) {
+    return split /\s*,\s*/, $server->{master_binlog_dir} // '/var/lib/mysql,/var/log/mysql';
 }
 
 sub addresses_of ($host) {

@@ -11,12 +11,12 @@ use File::Temp;
 use IO::Async::Stream;
 use Net::OpenSSH;
 use Text::ParseWords 'shellwords';
-use Regent::Async qw(background delay loop now poll within);
-use Regent::Error 'fail';
-use Regent::Json qw(from_json to_json);
 use Regent::Node::Binlog::Event 'MAGIC';
 use Regent::Node::Bundle;
 use Regent::Position::File 'compare_positions';
+use Regent::Util::Async qw(background delay loop now poll within);
+use Regent::Util::Error 'fail';
+use Regent::Util::Json qw(from_json to_json);
 
 use Class::Tiny qw(config failure), { highest_number => 0, answered_at => 0 };
 
@@ -36,13 +36,14 @@ sub stop ($self, $why = 'the SSH session was closed') {
     $self->{greeted} = 0;
     $stream->close_now if $stream;
     kill TERM => keys((delete $self->{children} // {})->%*);
-    $_->fail(Regent::Error->new(unreachable => $self->config->{id} . ": $why")) for (delete $self->{calls} // [])->@*;
+    $_->fail(Regent::Util::Error->new(unreachable => $self->config->{id} . ": $why"))
+        for (delete $self->{calls} // [])->@*;
     return;
 }
 
 sub call ($self, $verb, %args) {
     return Future->fail(
-        Regent::Error->new(unreachable => $self->config->{id} . ': ' . ($self->failure // 'no SSH session')))
+        Regent::Util::Error->new(unreachable => $self->config->{id} . ': ' . ($self->failure // 'no SSH session')))
         if !$self->{stream};
     my $payload = delete $args{payload} // '';
     my $reply   = loop->new_future;
@@ -190,7 +191,7 @@ sub _take_reply ($self, $buffer) {
     $_->() for delete $self->{on_first_reply} // ();
 
     my $call = shift $self->{calls}->@* // return 0;
-    $reply->{result} ? $call->done($reply->{result}) : $call->fail(Regent::Error->new(@$reply{qw(kind message)}));
+    $reply->{result} ? $call->done($reply->{result}) : $call->fail(Regent::Util::Error->new(@$reply{qw(kind message)}));
     return !!$self->{stream};
 }
 

@@ -7,8 +7,8 @@ use Future::AsyncAwait;
 
 use List::Util qw(first max);
 use POSIX 'strftime';
-use Regent::Async qw(background failure_of now wall_time within);
-use Regent::Error qw(error_kind error_text fail);
+use Regent::Util::Async qw(background failure_of now wall_time within);
+use Regent::Util::Error qw(error_kind error_text fail);
 
 use Class::Tiny qw(cluster record);
 
@@ -40,7 +40,7 @@ async sub resume ($self) {
 
 # Asks the operation to stop at the next point where it can still be undone.
 sub cancel ($self, $why) {
-    $self->abort->fail(Regent::Error->new(cancelled => $why)) if !$self->abort->is_ready;
+    $self->abort->fail(Regent::Util::Error->new(cancelled => $why)) if !$self->abort->is_ready;
     return;
 }
 

@@ -17,8 +17,8 @@ use Future::AsyncAwait;
 
 use Module::Load 'load';
 use Scalar::Util 'weaken';
-use Regent::Async 'settle_all';
-use Regent::Error 'error_text';
+use Regent::Util::Async 'settle_all';
+use Regent::Util::Error 'error_text';
 
 # By the parameter that turns them on.
 my %OPTIONAL = (

@@ -10,9 +10,9 @@ use Future::AsyncAwait;
 
 use parent 'Regent::Server::Copying';
 
-use Regent::Async qw(background delay failure_of poll settle_all value_within);
-use Regent::Connection;
-use Regent::Error 'fail';
+use Regent::Server::Connection;
+use Regent::Util::Async qw(background delay failure_of poll settle_all value_within);
+use Regent::Util::Error 'fail';
 
 use constant FAREWELL_SECONDS => 0.04;
 
@@ -26,7 +26,7 @@ async sub pulse ($self, $seconds, $go_on) {
     return await $connection->repeat(sprintf('DO SLEEP(%.3f)', $seconds), $go_on);
 }
 
-async sub trial_login ($self) { return (await Regent::Connection->establish($self->config))->hang_up }
+async sub trial_login ($self) { return (await Regent::Server::Connection->establish($self->config))->hang_up }
 
 # For ping_type=INSERT, on the table that MHA uses for it.
 async sub trial_write ($self) {

@@ -16,7 +16,7 @@ use Mojo::IOLoop;
 use Mojo::Server::Daemon;
 use Mojo::Util 'secure_compare';
 use Regent::Config::Parameters 'seconds_in';
-use Regent::Json qw(from_json public_json);
+use Regent::Util::Json qw(from_json public_json);
 use Regent::Web::Fleet;
 use Regent::Web::Metrics 'metrics';
 

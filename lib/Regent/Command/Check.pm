@@ -10,8 +10,8 @@ use Regent::Decide::Findings 'findings';
 use Regent::Decide::Outlook 'outlook';
 use Regent::Decide::Status 'rehearse';
 use Regent::Decide::Topology qw(find_primary is_up);
-use Regent::Json 'boolean';
-use Regent::Survey 'survey';
+use Regent::Observe::Survey 'survey';
+use Regent::Util::Json 'boolean';
 
 sub flags ($self) { return 'json' }
 

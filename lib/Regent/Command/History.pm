@@ -6,9 +6,9 @@ use experimental 'signatures';
 
 use parent 'Regent::Command';
 
-use Regent::Error 'fail';
-use Regent::Log;
-use Regent::Report qw(report_lines report_subject table);
+use Regent::Operation::Report qw(report_lines report_subject table);
+use Regent::Util::Error 'fail';
+use Regent::Util::Log;
 
 sub flags          ($self) { return 'json' }
 sub most_arguments ($self) { return 1 }

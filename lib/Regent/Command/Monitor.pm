@@ -9,10 +9,10 @@ use parent 'Regent::Command';
 use IO::Socket::IP;
 use Path::Tiny 'path';
 use Regent::Config::Parameters 'read_value';
-use Regent::Error 'fail';
-use Regent::Log;
 use Regent::Service::Monitor;
 use Regent::Service::Supervisor;
+use Regent::Util::Error 'fail';
+use Regent::Util::Log;
 
 sub flags ($self) { return qw(conf-dir=s@ observe etcd=s listen=s token-file=s log-format=s syslog:s) }
 
@@ -22,10 +22,10 @@ sub run ($self) {
         if !$self->is_fleet && !$self->option('listen') && !$ENV{NOTIFY_SOCKET};
 
     # What is loaded before the fork is shared by all watchers.
-    require Regent::Etcd::Election if $self->option('etcd');
+    require Regent::Service::Election if $self->option('etcd');
     require $_
         for
-        qw(Regent/Dialect/MariaDB.pm Regent/Dialect/MySQL.pm Regent/Route/Hooks.pm IO/Async/Timer/Periodic.pm IO/Async/Future.pm
+        qw(Regent/Server/Dialect/MariaDB.pm Regent/Server/Dialect/MySQL.pm Regent/Route/Hooks.pm IO/Async/Timer/Periodic.pm IO/Async/Future.pm
         IO/Async/Process.pm IO/Async/Internals/TimeQueue.pm IO/Async/Internals/ChildManager.pm Log/Dispatch/File.pm
         Net/OpenSSH/ShellQuoter/POSIX.pm);
     DBI->install_driver('mysql');
@@ -41,7 +41,7 @@ sub run ($self) {
         files => sub { $self->config_files },
         watch => $watch,
         web   => scalar $self->_web,
-        log   => Regent::Log->new($self->_logging)
+        log   => Regent::Util::Log->new($self->_logging)
     )->run;
 }
 
@@ -59,8 +59,8 @@ sub _check_options ($self) {
 sub _logging ($self) {
     my $syslog = $self->option('syslog');
     return (
-        defined $syslog                               ? (syslog => $syslog || '/dev/log')    : (),
-        ($self->option('log-format') // '') eq 'json' ? (format => \&Regent::Log::json_line) : (),
+        defined $syslog                               ? (syslog => $syslog || '/dev/log')          : (),
+        ($self->option('log-format') // '') eq 'json' ? (format => \&Regent::Util::Log::json_line) : (),
     );
 }
 

@@ -6,8 +6,8 @@ use experimental 'signatures';
 
 use parent 'Regent::Command';
 
-use Regent::Error 'fail';
-use Regent::Schedule qw(duration time_text);
+use Regent::Config::Time qw(duration time_text);
+use Regent::Util::Error 'fail';
 
 sub flags ($self) { return qw(for=s yes|y dry-run json) }
 

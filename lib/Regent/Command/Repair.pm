@@ -6,7 +6,7 @@ use experimental 'signatures';
 
 use parent 'Regent::Command';
 
-use Regent::Error 'fail';
+use Regent::Util::Error 'fail';
 
 sub flags           ($self) { return qw(errant yes|y dry-run json) }
 sub changes_cluster ($self) { return 1 }

@@ -8,14 +8,14 @@ use Future::AsyncAwait;
 use parent 'Regent::Command';
 
 use Future::Utils 'fmap_scalar';
-use Regent::Async qw(value_within);
 use Regent::Cluster;
+use Regent::Config::Time 'time_text';
 use Regent::Decide::Status qw(status_of trouble_first trouble_of unknown_status);
-use Regent::Error          qw(error_text fail);
-use Regent::Json 'boolean';
-use Regent::Report 'table';
-use Regent::Schedule 'time_text';
+use Regent::Operation::Report 'table';
 use Regent::Service::Control;
+use Regent::Util::Async qw(value_within);
+use Regent::Util::Error qw(error_text fail);
+use Regent::Util::Json 'boolean';
 
 sub flags ($self) { return qw(json conf-dir=s@) }
 

@@ -6,11 +6,11 @@ use experimental 'signatures';
 
 use parent 'Regent::Command';
 
-use Regent::Async 'wall_time';
-use Regent::Error 'fail';
-use Regent::Report 'plan_lines';
-use Regent::Schedule qw(duration parse_time time_text);
+use Regent::Config::Time qw(duration parse_time time_text);
+use Regent::Operation::Report 'plan_lines';
 use Regent::Service::Control;
+use Regent::Util::Async 'wall_time';
+use Regent::Util::Error 'fail';
 
 sub flags           ($self) { return qw(to=s at=s cancel kill-blockers wait=s yes|y dry-run json) }
 sub changes_cluster ($self) { return !defined $self->option('at') && !$self->option('cancel') }

@@ -12,8 +12,8 @@ use Getopt::Long ();
 use Regent;
 use Regent::Command;
 use Regent::Config;
-use Regent::Error qw(error_text fail);
-use Regent::Log;
+use Regent::Util::Error qw(error_text fail);
+use Regent::Util::Log;
 
 use Class::Tiny { options => sub { {} }, config => sub ($self) { $self->_load_config } };
 
@@ -52,7 +52,7 @@ sub log_line ($level, $, $text) {
 }
 
 sub new_log ($self, $file) {
-    return Regent::Log->new(file => $file, level => $self->config->get('log_level'), format => \&log_line);
+    return Regent::Util::Log->new(file => $file, level => $self->config->get('log_level'), format => \&log_line);
 }
 
 sub label ($self, $id) {

@@ -9,7 +9,7 @@ use experimental 'signatures';
 use parent 'Regent::Compat::Command';
 
 use Regent::Config::Edit qw(add_section remove_section);
-use Regent::Error 'fail';
+use Regent::Util::Error 'fail';
 
 sub flags ($self) { return qw(conf=s command=s hostname=s block=s params=s) }
 

@@ -9,11 +9,11 @@ use experimental 'signatures';
 use parent 'Regent::Compat::Run';
 
 use IO::Async::Timer::Periodic;
-use Regent::Async            qw(background loop);
 use Regent::Compat::Rules    qw(against_failover against_filters against_health against_start);
 use Regent::Decide::Topology qw(is_up row_of);
-use Regent::Error            qw(error_text fail);
 use Regent::Service::Monitor;
+use Regent::Util::Async qw(background loop);
+use Regent::Util::Error qw(error_text fail);
 
 sub flags ($self) {
     return $self->common_flags, $self->failover_flags,

@@ -17,9 +17,9 @@ use Regent::Compat::Rules 'uses_gtids';
 use Regent::Compat::StatusFile;
 use Regent::Config::Edit 'remove_section';
 use Regent::Decide::Topology qw(find_primary followers is_up);
-use Regent::Error            qw(error_text fail);
-use Regent::Report 'report_lines';
-use Regent::Survey 'survey';
+use Regent::Observe::Survey 'survey';
+use Regent::Operation::Report 'report_lines';
+use Regent::Util::Error qw(error_text fail);
 
 use Class::Tiny {
     log     => sub ($self) { $self->new_log($self->log_file) },

@@ -9,8 +9,8 @@ use experimental 'signatures';
 use parent 'Regent::Compat::Command';
 
 use Regent::Config::Parameters 'defaults';
-use Regent::Error 'fail';
 use Regent::Node;
+use Regent::Util::Error 'fail';
 
 sub flags ($self) {
     return

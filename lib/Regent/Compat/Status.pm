@@ -10,7 +10,7 @@ use parent 'Regent::Compat::Command';
 
 use List::Util 'max';
 use Regent::Compat::StatusFile;
-use Regent::Error 'fail';
+use Regent::Util::Error 'fail';
 
 sub flags ($self) {
     return $self->config_flags,

@@ -8,7 +8,7 @@ use experimental 'signatures';
 
 use Fcntl qw(LOCK_EX O_CREAT O_NOFOLLOW O_WRONLY);
 use Path::Tiny 'path';
-use Regent::Error 'fail';
+use Regent::Util::Error 'fail';
 
 use Class::Tiny qw(directory app);
 

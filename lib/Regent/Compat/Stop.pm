@@ -8,8 +8,8 @@ use experimental 'signatures';
 
 use parent 'Regent::Compat::Status';
 
-use Regent::Async 'poll';
 use Regent::Compat::StatusFile;
+use Regent::Util::Async 'poll';
 
 sub handle ($self, $file, $) {
     my ($state, $app) = ($file->read_state, $file->app);

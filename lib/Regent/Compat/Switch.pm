@@ -9,14 +9,14 @@ use experimental 'signatures';
 use parent 'Regent::Compat::Run';
 
 use List::Util 'max';
-use Regent::Async 'loop';
 use Regent::Compat::Rules qw(against_failover against_filters against_health);
 use Regent::Decide::Switch 'blocker_text';
 use Regent::Decide::Topology 'is_up';
-use Regent::Error 'fail';
-use Regent::Manager;
+use Regent::Operation::Manager;
+use Regent::Util::Async 'loop';
+use Regent::Util::Error 'fail';
 
-use Class::Tiny { manager => sub ($self) { Regent::Manager->new(cluster => $self->cluster) } };
+use Class::Tiny { manager => sub ($self) { Regent::Operation::Manager->new(cluster => $self->cluster) } };
 
 sub flags ($self) {
     return $self->common_flags, $self->failover_flags,

@@ -12,7 +12,7 @@ use IO::Handle;
 use List::Util qw(first pairs);
 use Path::Tiny 'path';
 use Regent::Config::File;
-use Regent::Error 'fail';
+use Regent::Util::Error 'fail';
 
 our @EXPORT_OK = qw(add_section remove_section);
 

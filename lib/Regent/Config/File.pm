@@ -12,7 +12,7 @@ use Config::Tiny;
 use List::UtilsBy 'min_by';
 use Path::Tiny 'path';
 use Regent::Config::Parameters qw(parameter parameter_names read_value);
-use Regent::Error 'fail';
+use Regent::Util::Error 'fail';
 
 use constant { LARGEST => 1024 * 1024, LONGEST_LINE => 8192, DEFAULT => 'server default' };
 

@@ -10,8 +10,8 @@ use Exporter 'import';
 use Regent::Decide::Failover 'plan_failover';
 use Regent::Decide::Lag 'lag_of';
 use Regent::Decide::Topology qw(errant_transactions find_primary is_deposed is_up source_of);
-use Regent::Json 'boolean';
 use Regent::Position::File 'position_text';
+use Regent::Util::Json 'boolean';
 
 our @EXPORT_OK = qw(status_of roles_in roles_during rehearse unknown_status trouble_of trouble_first);
 

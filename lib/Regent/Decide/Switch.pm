@@ -10,7 +10,7 @@ use Exporter 'import';
 use List::Util 'first';
 use Regent::Decide::Election 'elect';
 use Regent::Decide::Topology qw(errant_transactions followers is_up is_writer row_of);
-use Regent::Error 'without_passwords';
+use Regent::Util::Error 'without_passwords';
 
 our @EXPORT_OK = qw(plan_switch blockers blocker_text);
 

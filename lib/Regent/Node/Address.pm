@@ -7,8 +7,8 @@ use experimental 'signatures';
 # Adds and removes the virtual address, and tells the neighbours where it is.
 
 use Socket qw(AF_INET AF_INET6 IPPROTO_IPV6 IPV6_MULTICAST_HOPS SOCK_DGRAM SOCK_RAW inet_pton pack_sockaddr_in6);
-use Regent::Error 'fail';
 use Regent::Node::System 'output_of';
+use Regent::Util::Error 'fail';
 
 use constant { AF_PACKET => 17, ARP => 0x0806, ICMPV6 => 58, NEIGHBOUR_ADVERTISEMENT => 136, OVERRIDE => 0x20 };
 

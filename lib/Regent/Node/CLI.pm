@@ -9,12 +9,12 @@ use experimental 'signatures';
 use Getopt::Long ();
 use POSIX 'strftime';
 use Regent;
-use Regent::Error qw(error_kind error_text fail);
 use Regent::Node::LocalServer;
 use Regent::Node::Prefetch;
 use Regent::Node::Purge;
 use Regent::Node::Save;
 use Regent::Position::File qw(position position_text);
+use Regent::Util::Error    qw(error_kind error_text fail);
 
 my %VERB = (
     'purge-relay-logs' =>

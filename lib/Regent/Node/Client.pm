@@ -12,7 +12,7 @@ use IO::Select;
 use List::Util qw(first max);
 use POSIX '_exit';
 use Time::HiRes qw(CLOCK_MONOTONIC clock_gettime);
-use Regent::Error 'fail';
+use Regent::Util::Error 'fail';
 
 my %UNESCAPED = (n => "\n", t => "\t", 0 => "\0");
 

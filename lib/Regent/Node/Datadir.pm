@@ -8,8 +8,8 @@ use experimental 'signatures';
 
 use File::Find 'find';
 use File::Path 'remove_tree';
-use Regent::Error 'fail';
 use Regent::Node::Process;
+use Regent::Util::Error 'fail';
 
 use constant STAGING => '.regent-copy';
 

@@ -9,11 +9,11 @@ use experimental 'signatures';
 
 use IO::Select;
 use IO::Socket::IP;
-use Socket        qw(IPPROTO_TCP SOL_SOCKET SO_SNDTIMEO TCP_NODELAY);
-use Time::HiRes   qw(CLOCK_MONOTONIC clock_gettime);
-use Regent::Error qw(error_text fail);
+use Socket      qw(IPPROTO_TCP SOL_SOCKET SO_SNDTIMEO TCP_NODELAY);
+use Time::HiRes qw(CLOCK_MONOTONIC clock_gettime);
 use Regent::Node::Feed::Session;
 use Regent::Node::Feed::Stream;
+use Regent::Util::Error qw(error_text fail);
 
 use constant { LOGIN_SECONDS => 5, SEND_SECONDS => 50 };
 

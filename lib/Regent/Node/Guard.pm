@@ -15,11 +15,11 @@ use File::Spec;
 use List::Util  qw(any max);
 use POSIX       qw(_exit setsid);
 use Time::HiRes qw(CLOCK_MONOTONIC clock_gettime sleep);
-use Regent::Error 'fail';
 use Regent::Node::Address;
 use Regent::Node::Client;
 use Regent::Node::Process;
 use Regent::Node::System qw(replace_file slurp);
+use Regent::Util::Error 'fail';
 
 sub _now () { return clock_gettime(CLOCK_MONOTONIC) }
 

@@ -8,8 +8,7 @@ use experimental 'signatures';
 # input ends. A message is a line of JSON, followed by `size` raw bytes.
 
 use IO::Handle;
-use JSON::PP      ();
-use Regent::Error qw(error_kind error_text fail);
+use JSON::PP ();
 use Regent::Node::Address;
 use Regent::Node::Client;
 use Regent::Node::Datadir;
@@ -20,6 +19,7 @@ use Regent::Node::Probe;
 use Regent::Node::Process;
 use Regent::Node::Programs;
 use Regent::Node::System qw(private_directory replace_file slurp);
+use Regent::Util::Error  qw(error_kind error_text fail);
 
 my $JSON = JSON::PP->new->latin1;
 

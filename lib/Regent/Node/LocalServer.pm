@@ -7,11 +7,11 @@ use experimental 'signatures';
 # The database server on this host, for the node commands that people run themselves.
 
 use File::Basename 'dirname';
-use Regent::Error 'fail';
 use Regent::Node::Client;
 use Regent::Node::Session;
 use Regent::Node::System 'slurp';
 use Regent::Position::File 'position';
+use Regent::Util::Error 'fail';
 
 use constant FLAGS => qw(user=s password=s password-file=s host=s port=i socket=s defaults-file=s client-bindir=s);
 

@@ -6,13 +6,13 @@ use experimental 'signatures';
 
 # The helper's verbs for reading binlogs and relay logs.
 
-use Regent::Error 'fail';
 use Regent::Node::Binlog::Extract;
 use Regent::Node::Binlog::RelayFiles;
 use Regent::Node::Binlog::RelayLog;
 use Regent::Node::Binlog::SourceLog;
 use Regent::Node::Binlog::Transactions;
 use Regent::Position::File qw(position_text reaches);
+use Regent::Util::Error 'fail';
 
 sub new ($class) { return bless { extracts => {}, serial => 0 }, $class }
 

@@ -7,9 +7,9 @@ use experimental 'signatures';
 # purge_relay_logs and save_binary_logs: MHA's flags and exit codes on regent-node's verbs.
 
 use File::Basename qw(basename dirname);
-use Regent::Error  qw(error_text fail);
 use Regent::Node::CLI;
 use Regent::Node::LocalServer;
+use Regent::Util::Error qw(error_text fail);
 
 sub purge_relay_logs (@arguments) {
     return _run(

@@ -8,14 +8,14 @@ use experimental 'signatures';
 # on several read-only sessions, so that they are cached when the applier needs them.
 
 use IO::Select;
-use List::Util  qw(all first min);
-use Time::HiRes qw(sleep time);
-use Regent::Error 'fail';
+use List::Util                  qw(all first min);
+use Time::HiRes                 qw(sleep time);
 use Regent::Node::Binlog::Event qw(HEADER QUERY TABLE_MAP);
 use Regent::Node::Binlog::File;
 use Regent::Node::Prefetch::Rows;
 use Regent::Node::Prefetch::Statement;
 use Regent::Position::File qw(next_file position reaches);
+use Regent::Util::Error 'fail';
 
 # More rows ahead than this would push the first ones out of a small cache again.
 use constant { MOST_AHEAD => 3000, BATCH => 25, LOOK_SECONDS => 0.05, REPORT_SECONDS => 10, LARGEST_EVENT => 100_000 };

@@ -8,9 +8,9 @@ use experimental 'signatures';
 # host's boot id, since a pid alone is reused.
 
 use List::Util 'any';
-use Time::HiRes qw(CLOCK_MONOTONIC clock_gettime sleep);
-use Regent::Error 'fail';
+use Time::HiRes          qw(CLOCK_MONOTONIC clock_gettime sleep);
 use Regent::Node::System qw(output_of slurp);
+use Regent::Util::Error 'fail';
 
 my $SERVER_NAME = qr/\A(?:mysqld|mariadbd)/;
 

@@ -10,7 +10,7 @@ use File::Temp 'tempfile';
 use IO::Handle;
 use IO::Select;
 use POSIX qw(WNOHANG _exit);
-use Regent::Error 'fail';
+use Regent::Util::Error 'fail';
 
 use constant PATIENCE => 0.1;
 

@@ -10,8 +10,8 @@ use experimental 'signatures';
 # the applier the slow deletion of large files; afterwards the needed ones get their own names back. The server
 # has then forgotten them, and a later purge deletes them.
 
-use Regent::Error 'fail';
 use Regent::Node::Binlog::RelayFiles;
+use Regent::Util::Error 'fail';
 
 use Regent::Node::System 'slurp';
 use Regent::Position::File qw(compare_positions file_number position position_text);

@@ -9,13 +9,13 @@ use experimental 'signatures';
 use Fcntl qw(O_CREAT O_EXCL O_WRONLY);
 use File::Basename 'basename';
 use List::Util 'first';
-use Regent::Error 'fail';
 use Regent::Node::Binlog::Extract;
 use Regent::Node::Binlog::RelayFiles;
 use Regent::Node::Binlog::RelayLog;
 use Regent::Node::Binlog::SourceLog;
 use Regent::Node::Binlog::Transactions;
 use Regent::Position::File 'position';
+use Regent::Util::Error 'fail';
 
 # %args: directories, from, output, relay (the position is in a relay log). Returns the extract's summary.
 sub save (%args) {

@@ -8,8 +8,8 @@ use experimental 'signatures';
 
 use IO::Select;
 
-use Regent::Error 'fail';
 use Regent::Node::Client;
+use Regent::Util::Error 'fail';
 
 use constant DONE => 'regent-done';
 

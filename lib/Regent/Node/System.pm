@@ -8,7 +8,7 @@ use experimental 'signatures';
 
 use Exporter 'import';
 use IPC::Open3 'open3';
-use Regent::Error 'fail';
+use Regent::Util::Error 'fail';
 
 our @EXPORT_OK = qw(slurp replace_file output_of private_directory);
 

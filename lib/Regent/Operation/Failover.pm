@@ -5,24 +5,25 @@ use warnings;
 use experimental 'signatures';
 use Future::AsyncAwait;
 
-# Replaces a failed primary. The record starts with: primary, diagnosis, host (see Regent::Examination), and
+# Replaces a failed primary. The record starts with: primary, diagnosis, host (see Regent::Observe::Examination), and
 # the request (manual, to, accept_loss).
 
-use parent 'Regent::Operation::Failover::CatchUp';
+use parent 'Regent::Operation::Part::CatchUp';
 
-use Regent::Async qw(background failure_of now settle_all within);
+use Regent::Act::Fence;
 use Regent::Decide::Election 'progress_of';
 use Regent::Decide::Failover 'plan_failover';
-use Regent::Decide::Topology 'row_of';
+use Regent::Decide::Topology qw(find_primary row_of);
 use Regent::Decide::Verdict 'verdict';
-use Regent::Error qw(error_kind error_text fail);
-use Regent::Examination;
-use Regent::Fence;
+use Regent::Observe::Examination;
 use Regent::Position::File 'position_text';
+use Regent::Util::Async qw(background failure_of now settle_all within);
+use Regent::Util::Error qw(error_kind error_text fail);
 
 # `snapshot` starts as the one on which the diagnosis was made.
 use Class::Tiny 'snapshot', {
-    examination => sub ($self) { Regent::Examination->new(cluster => $self->cluster, id => $self->record->{primary}) }
+    examination =>
+        sub ($self) { Regent::Observe::Examination->new(cluster => $self->cluster, id => $self->record->{primary}) }
 };
 
 use constant { FREEZE_SECONDS => 3, PARK_SECONDS => 0.25, MOST_RETURNS => 5 };
@@ -33,9 +34,43 @@ sub steps ($self) {
     return qw(lock freeze decide fence collect power_off catch_up park confirm promote open repoint events);
 }
 
+async sub for_diagnosis ($class, $examination, $diagnosis, %request) {
+    my $host = await $examination->host_facts($diagnosis->{snapshot}, answers => $diagnosis->{answers} ? 1 : 0);
+    my $self = $class->create(
+        $examination->cluster, %request,
+        primary     => $examination->id,
+        host        => $host,
+        diagnosis   => { $diagnosis->%{qw(name reason)} },
+        detected_in => 0 + sprintf('%.4f', now - $examination->quiet_since),
+    );
+    $self->snapshot($diagnosis->{snapshot});
+    $self->examination($examination);
+    return $self;
+}
+
+async sub for_operator ($class, $cluster, %request) {
+    my ($primary, $why) = find_primary(await $cluster->snapshot(patience => 3));
+    fail(refused => "cannot tell which server is the primary: $why") if !$primary;
+    fail(refused => "the primary is $primary->{id}, not $request{primary}")
+        if ($request{primary} // $primary->{id}) ne $primary->{id};
+
+    my $examination = Regent::Observe::Examination->new(cluster => $cluster, id => $primary->{id});
+    my $diagnosis   = await $examination->confirm_death($primary);
+    return await $class->for_diagnosis(
+        $examination, $diagnosis,
+        manual => 1,
+        %request{qw(to accept_loss skip_repoint)}
+    );
+}
+
+# For --dry-run.
+sub first_plan ($self) { return { $self->plan($self->snapshot)->%*, diagnosis => $self->record->{diagnosis} } }
+
 sub can_be_undone ($self) { return !$self->record->{position} }
 
-sub fence ($self) { return $self->{fence} //= Regent::Fence->new(cluster => $self->cluster, record => $self->record) }
+sub fence ($self) {
+    return $self->{fence} //= Regent::Act::Fence->new(cluster => $self->cluster, record => $self->record);
+}
 
 # A refusal that can be seen now is made now, before anything has been touched.
 async sub step_lock ($self) {

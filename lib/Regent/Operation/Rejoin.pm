@@ -11,16 +11,16 @@ use Future::AsyncAwait;
 use parent 'Regent::Operation';
 
 use List::Util 'first';
-use Regent::Account 'replication_password';
-use Regent::Async            qw(failure_of poll settle_all value_within);
+use Regent::Act::Fence;
 use Regent::Decide::Return   qw(can_move_up judge_rejoin);
 use Regent::Decide::Topology qw(find_primary followers is_up row_of source_of);
-use Regent::Error            qw(error_kind error_text fail);
-use Regent::Fence;
-use Regent::Follower qw(follow move_up);
+use Regent::Observe::Account 'replication_password';
+use Regent::Operation::Part::Follower qw(follow move_up);
+use Regent::Operation::Part::Replica;
+use Regent::Operation::Part::Rescue;
 use Regent::Position 'gtids';
-use Regent::Replica;
-use Regent::Rescue;
+use Regent::Util::Async qw(failure_of poll settle_all value_within);
+use Regent::Util::Error qw(error_kind error_text fail);
 
 sub kind          ($self) { return 'rejoin' }
 sub steps         ($self) { return qw(lock demote compare attach) }
@@ -79,8 +79,8 @@ async sub step_lock ($self) {
 
 async sub step_demote ($self) {
     my $id = $self->record->{server};
-    await Regent::Fence::demote($self->cluster, $id) if !$self->{row}{sealed} || !$self->{row}{read_only};
-    await Regent::Fence::clear_host($self->cluster, $id);
+    await Regent::Act::Fence::demote($self->cluster, $id) if !$self->{row}{sealed} || !$self->{row}{read_only};
+    await Regent::Act::Fence::clear_host($self->cluster, $id);
     return;
 }
 
@@ -121,7 +121,7 @@ async sub _attach_replica ($self) {
     my ($record, $row, $promotion) = ($self->record, @$self{qw(row promotion)});
     my $own     = $row->{channel}{on_feed} && ($row->{remembered} // {})->{channel} || $row->{channel};
     my $saved   = $promotion               && $promotion->{channels}{ $row->{id} } // $own;
-    my $replica = Regent::Replica->new(cluster => $self->cluster, id => $row->{id}, saved => $saved);
+    my $replica = Regent::Operation::Part::Replica->new(cluster => $self->cluster, id => $row->{id}, saved => $saved);
     if (source_of($row) eq $record->{primary}) {
         await $self->returned->start_thread($row->{channel}, 'SQL_THREAD') if $row->{channel}{applier} eq 'stopped';
         return await $replica->start;
@@ -142,7 +142,7 @@ async sub _attach_replica ($self) {
     $promotion->{host}{binlog} =
         $promotion->{primary} && !await failure_of($self->cluster->node($promotion->{primary})->start)
         if !$saved->{by_gtid};
-    my $rescue = Regent::Rescue->new(cluster => $self->cluster, record => $promotion);
+    my $rescue = Regent::Operation::Part::Rescue->new(cluster => $self->cluster, record => $promotion);
     $rescue->forget_lost_files;
     my $error = await failure_of(follow(
         $replica, $rescue,
@@ -157,7 +157,11 @@ async sub _attach_replica ($self) {
 }
 
 async sub _move_up ($self, $replica, $source) {
-    my $middle = Regent::Replica->new(cluster => $self->cluster, id => $source->{id}, saved => $source->{channel});
+    my $middle = Regent::Operation::Part::Replica->new(
+        cluster => $self->cluster,
+        id      => $source->{id},
+        saved   => $source->{channel}
+    );
     $replica->row($self->{row});
     my $journal = sub {
         $self->record->{held_still} = { map { $_->id => $_->saved->{name} } $replica, $middle };
@@ -191,10 +195,10 @@ async sub _attach_former_primary ($self) {
         : (first { 1 } map { $_->{channel} } followers($self->{snapshot}, $record->{primary}));
     fail(refused => 'no replica shows how this cluster replicates; attach the server by hand') if !$model;
 
-    my $replica = Regent::Replica->new(
+    my $replica = Regent::Operation::Part::Replica->new(
         cluster => $self->cluster,
         id      => $row->{id},
-        saved   => Regent::Replica::modelled_on($model)
+        saved   => Regent::Operation::Part::Replica::modelled_on($model)
     );
     my $password = await replication_password($self->cluster, $self->{snapshot}, $record->{primary});
 

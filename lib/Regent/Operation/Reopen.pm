@@ -10,11 +10,11 @@ use Future::AsyncAwait;
 
 use parent 'Regent::Operation';
 
-use Regent::Async 'settle_all';
 use Regent::Decide::Diagnosis 'diagnose_restart';
 use Regent::Decide::Return 'why_not_reopen';
 use Regent::Decide::Topology qw(find_primary followers is_up row_of);
-use Regent::Error 'fail';
+use Regent::Util::Async 'settle_all';
+use Regent::Util::Error 'fail';
 
 sub kind          ($self) { return 'reopen' }
 sub steps         ($self) { return qw(lock open) }

@@ -11,11 +11,11 @@ use Future::AsyncAwait;
 use parent 'Regent::Operation';
 
 use List::Util 'sum0';
-use Regent::Async            qw(failure_of poll);
 use Regent::Decide::Topology qw(errant_transactions find_primary is_up row_of);
-use Regent::Error            qw(error_text fail);
-use Regent::Json 'to_json';
 use Regent::Position 'gtids';
+use Regent::Util::Async qw(failure_of poll);
+use Regent::Util::Error qw(error_text fail);
+use Regent::Util::Json 'to_json';
 
 use constant MOST_TRANSACTIONS => 100_000;
 

@@ -11,15 +11,15 @@ use Future::AsyncAwait;
 use parent 'Regent::Operation';
 
 use List::Util 'first';
-use Regent::Account 'replication_password';
-use Regent::Async qw(failure_of poll settle_all);
-use Regent::Copy::Backup;
-use Regent::Copy::Clone;
+use Regent::Act::Fence;
 use Regent::Decide::Topology qw(errant_transactions find_primary followers is_up row_of);
-use Regent::Error 'fail';
-use Regent::Fence;
+use Regent::Observe::Account 'replication_password';
+use Regent::Operation::Part::Copy::Backup;
+use Regent::Operation::Part::Copy::Clone;
+use Regent::Operation::Part::Replica;
 use Regent::Position::File qw(file_number position);
-use Regent::Replica;
+use Regent::Util::Async    qw(failure_of poll settle_all);
+use Regent::Util::Error 'fail';
 
 sub kind          ($self) { return 'reseed' }
 sub steps         ($self) { return qw(lock keep copy attach) }
@@ -52,7 +52,10 @@ async sub plan ($self) {
             'no replica can be copied: it must run the same version, and replicate with no delay, filter, error or errant transaction'
         );
 
-    my $class = $donor->{flavor} eq 'mariadb' ? 'Regent::Copy::Backup' : 'Regent::Copy::Clone';
+    my $class =
+        $donor->{flavor} eq 'mariadb'
+        ? 'Regent::Operation::Part::Copy::Backup'
+        : 'Regent::Operation::Part::Copy::Clone';
     $self->{copy} =
         $class->new(cluster => $cluster, donor => $donor->{id}, target => $id, check => sub { $self->check_cancelled });
     my @obstacles = await $self->{copy}->obstacles($donor, $self->{facts});
@@ -177,10 +180,10 @@ async sub step_attach ($self) {
     }
     await $target->reset_binlog if $row->{flavor} eq 'mariadb' && $row->{log_bin};
     await $target->set_semisync({ enabled => 0 });
-    my $replica = Regent::Replica->new(
+    my $replica = Regent::Operation::Part::Replica->new(
         cluster => $cluster,
         id      => $record->{server},
-        saved   => Regent::Replica::modelled_on($record->{channel})
+        saved   => Regent::Operation::Part::Replica::modelled_on($record->{channel})
     );
     await $replica->attach(
         $self->server($record->{primary})->config,

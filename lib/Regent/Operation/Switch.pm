@@ -7,16 +7,16 @@ use Future::AsyncAwait;
 
 # Moves a live primary. The record starts with the request: to, kill_blockers, wait (seconds), detach_old.
 
-use parent 'Regent::Operation::Promotion';
+use parent 'Regent::Operation::Part::Promotion';
 
-use List::Util qw(max min);
-use Regent::Account 'replication_password';
-use Regent::Async            qw(background delay failure_of now poll settle_all value_within within);
+use List::Util               qw(max min);
 use Regent::Decide::Switch   qw(blocker_text blockers plan_switch);
 use Regent::Decide::Topology qw(find_primary is_up row_of);
-use Regent::Error            qw(error_kind error_text fail);
-use Regent::Follower 'points_at';
+use Regent::Observe::Account 'replication_password';
+use Regent::Operation::Part::Follower 'points_at';
 use Regent::Position::File qw(compare_positions position_text reaches);
+use Regent::Util::Async    qw(background delay failure_of now poll settle_all value_within within);
+use Regent::Util::Error    qw(error_kind error_text fail);
 
 use constant { WAIT_SECONDS => 10, BLOCKER_AGE => 1, UNSEAL_SECONDS => 0.5 };
 
@@ -282,7 +282,7 @@ sub _in_time ($self, $work, $what) {
         sub ($error, @) {
             Future->fail(
                 error_kind($error) eq 'timeout'
-                ? Regent::Error->new(timeout => "$what within switch_timeout")
+                ? Regent::Util::Error->new(timeout => "$what within switch_timeout")
                 : $error
             );
         }
@@ -366,10 +366,10 @@ async sub _make_old_a_replica ($self) {
     my ($record, $old) = ($self->record, $self->old);
     my $model = $record->{channels}{ $record->{winner} };
 
-    my $replica = Regent::Replica->new(
+    my $replica = Regent::Operation::Part::Replica->new(
         cluster => $self->cluster,
         id      => $old->id,
-        saved   => $record->{old_channel} // Regent::Replica::modelled_on($model)
+        saved   => $record->{old_channel} // Regent::Operation::Part::Replica::modelled_on($model)
     );
     my $is_attached = grep { points_at($_, $self->winner->config) } (await $old->channels)->@*;
     $self->{old_as_replica} = $replica;

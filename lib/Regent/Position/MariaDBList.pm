@@ -8,7 +8,7 @@ use experimental 'signatures';
 # numbers only rise, so "5" stands for everything that this server wrote in this domain up to 5.
 
 use List::Util 'max';
-use Regent::Error 'fail';
+use Regent::Util::Error 'fail';
 
 sub parse ($class, $text) {
     my %highest;

@@ -7,7 +7,7 @@ use experimental 'signatures';
 # A MySQL GTID set: for each origin (a UUID, or UUID:tag) a sorted list of disjoint [first, last] ranges.
 
 use List::Util qw(max sum0);
-use Regent::Error 'fail';
+use Regent::Util::Error 'fail';
 
 sub parse ($class, $text) {
     my %ranges;

@@ -8,15 +8,15 @@ use Future::AsyncAwait;
 use parent 'Regent::Route::KeyValue';
 
 use URI::Escape 'uri_escape';
-use Regent::Error 'fail';
-use Regent::Http;
+use Regent::Util::Error 'fail';
+use Regent::Util::Http;
 
 use Class::Tiny {
     http => sub ($self) {
         my $config = $self->cluster->config;
-        Regent::Http->new(
+        Regent::Util::Http->new(
             name => 'Consul',
-            urls => Regent::Http::split_urls($config->get('publish_consul')),
+            urls => Regent::Util::Http::split_urls($config->get('publish_consul')),
             tls  => { ca => $config->get('consul_ca') }
         );
     },

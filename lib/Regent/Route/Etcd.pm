@@ -7,12 +7,12 @@ use Future::AsyncAwait;
 
 use parent 'Regent::Route::KeyValue';
 
-use Regent::Etcd;
-use Regent::Json 'public_json';
+use Regent::Util::Etcd;
+use Regent::Util::Json 'public_json';
 
 use Class::Tiny {
     etcd => sub ($self) {
-        Regent::Etcd->new(urls => $self->cluster->config->get('publish_etcd'), config => $self->cluster->config);
+        Regent::Util::Etcd->new(urls => $self->cluster->config->get('publish_etcd'), config => $self->cluster->config);
     }
 };
 

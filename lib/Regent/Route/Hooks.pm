@@ -8,8 +8,8 @@ use Future::AsyncAwait;
 # MHA's hooks, with MHA's arguments in MHA's order: scripts in the field die on any argument they do not know.
 
 use List::Util 'pairmap';
-use Regent::Error 'fail';
 use Regent::Route::Script 'run_script';
+use Regent::Util::Error 'fail';
 
 use Class::Tiny 'cluster';
 

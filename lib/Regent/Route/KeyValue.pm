@@ -8,9 +8,9 @@ use Future::AsyncAwait;
 # Publishes the primary's address in a key-value store. A subclass gives fetch and replace, a compare-and-set, so
 # that a manager with an older promotion number never overwrites a newer entry.
 
-use Regent::Async qw(background delay failure_of);
-use Regent::Error 'fail';
-use Regent::Json 'from_json';
+use Regent::Util::Async qw(background delay failure_of);
+use Regent::Util::Error 'fail';
+use Regent::Util::Json 'from_json';
 
 use Class::Tiny 'cluster';
 

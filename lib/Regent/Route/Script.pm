@@ -10,9 +10,9 @@ use Future::AsyncAwait;
 
 use Exporter 'import';
 use File::Temp;
-use Regent::Async qw(loop within);
-use Regent::Error 'fail';
 use Regent::Node::Bundle;
+use Regent::Util::Async qw(loop within);
+use Regent::Util::Error 'fail';
 
 our @EXPORT_OK = qw(run_script);
 

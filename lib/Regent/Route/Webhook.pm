@@ -7,12 +7,16 @@ use Future::AsyncAwait;
 
 # Posts each alert as JSON. `text` is what chat services show.
 
-use Regent::Error 'fail';
-use Regent::Http;
+use Regent::Util::Error 'fail';
+use Regent::Util::Http;
 
 use Class::Tiny 'cluster', {
     http => sub ($self) {
-        Regent::Http->new(name => 'the webhook', urls => [$self->cluster->config->get('webhook_url')], seconds => 10);
+        Regent::Util::Http->new(
+            name    => 'the webhook',
+            urls    => [$self->cluster->config->get('webhook_url')],
+            seconds => 10
+        );
     }
 };
 

@@ -11,12 +11,12 @@ use parent 'Regent::Server::Session';
 
 use File::Basename 'dirname';
 use List::Util 'first';
-use Socket        qw(SOCK_DGRAM getaddrinfo);
-use Regent::Async qw(delay failure_of readable within);
-use Regent::Dialect;
-use Regent::Error qw(error_code fail);
+use Socket qw(SOCK_DGRAM getaddrinfo);
 use Regent::Node::Probe;
 use Regent::Position::File qw(file_number position);
+use Regent::Server::Dialect;
+use Regent::Util::Async qw(delay failure_of readable within);
+use Regent::Util::Error qw(error_code fail);
 
 use constant LOCK_WAIT_TIMEOUT => 1205;
 
@@ -225,7 +225,7 @@ async sub read_settings ($self) {
     state %old_name;
     my %value;
     for my $row (@$rows) {
-        my $name = $old_name{ $row->{name} } //= Regent::Dialect::old_name($row->{name});
+        my $name = $old_name{ $row->{name} } //= Regent::Server::Dialect::old_name($row->{name});
         $value{$name} = $row->{value};
         $self->{real_name}{$name} = $row->{name};
     }

@@ -12,10 +12,10 @@ use Future::AsyncAwait;
 
 use List::Util 'max';
 use POSIX 'ceil';
-use Regent::Async qw(background failure_of now within);
-use Regent::Connection;
-use Regent::Dialect;
-use Regent::Error qw(error_code error_kind fail);
+use Regent::Server::Connection;
+use Regent::Server::Dialect;
+use Regent::Util::Async qw(background failure_of now within);
+use Regent::Util::Error qw(error_code error_kind fail);
 
 use Class::Tiny qw(config token dialect failure);
 
@@ -56,7 +56,8 @@ sub disconnect ($self) {
 
 # A read that is given up on keeps its connection: on a stalled server, each new one would be stuck as well.
 sub rows ($self, @statement) {
-    return Future->fail(Regent::Error->new(unreachable => $self->id . ' is not connected')) if !$self->is_connected;
+    return Future->fail(Regent::Util::Error->new(unreachable => $self->id . ' is not connected'))
+        if !$self->is_connected;
     return within(STATEMENT_SECONDS, $self->{control}->query(@statement), $self->id . ' did not answer');
 }
 
@@ -82,7 +83,7 @@ async sub change ($self, @statement) {
 async sub extra_connection ($self, $name) {
     return $self->{$name} if $self->{$name} && $self->{$name}->is_open;
     my $answering  = $self->is_connected && !$self->is_busy && $self->{control}->idle_for < 0.05;
-    my $connection = await Regent::Connection->establish($self->config, answering => $answering);
+    my $connection = await Regent::Server::Connection->establish($self->config, answering => $answering);
     return $self->{$name} = $self->{$name} && $self->{$name}->is_open ? $self->{$name} : $connection;
 }
 
@@ -169,7 +170,7 @@ sub keep_alive ($self) {
 
 async sub _log_in ($self, %options) {
     my $started    = now;
-    my $connection = eval { await Regent::Connection->establish($self->config, %options) };
+    my $connection = eval { await Regent::Server::Connection->establish($self->config, %options) };
     my $error      = $@;
     my $version    = $connection
         && eval { (await within(2, $connection->query('SELECT VERSION() AS version'), 'no answer'))->[0]{version} };
@@ -181,7 +182,7 @@ async sub _log_in ($self, %options) {
     }
     return $connection->hang_up if $self->is_connected;    # an overlapping login was faster
     $self->drop_connection($_) for grep { $_ ne 'pulse' } CONNECTIONS;
-    $self->dialect(Regent::Dialect->for_version($version));
+    $self->dialect(Regent::Server::Dialect->for_version($version));
     @$self{qw(control locked acting silent failure settings)} = ($connection);
     return;
 }

@@ -12,9 +12,9 @@ use Future::AsyncAwait;
 use IO::Async::Listener;
 use IO::Async::Stream;
 use IO::Socket::UNIX;
-use Regent::Async qw(background loop);
-use Regent::Error qw(error_kind error_text fail);
-use Regent::Json  qw(from_json to_json);
+use Regent::Util::Async qw(background loop);
+use Regent::Util::Error qw(error_kind error_text fail);
+use Regent::Util::Json  qw(from_json to_json);
 
 use constant LONGEST_REQUEST => 65_536;
 
@@ -64,7 +64,7 @@ async sub _answer ($watcher, $stream, $line) {
     my $log      = $watcher->cluster->log;
     my $request  = eval { from_json($line) };
     $log->add_listener($listener) if ref $request eq 'HASH' && $request->{follow};
-    my $result = eval { await $watcher->handle($request) };
+    my $result = eval { await $watcher->desk->handle($request) };
     $result ? $send->(result => $result) : $send->(error => [error_kind($@), error_text($@)]);
     $log->remove_listener($listener);
     return $stream->write_handle && $stream->close_when_empty;
@@ -83,12 +83,13 @@ sub ask ($self, $request, $on_log = undef) {
             my $message = from_json($1);
             if    ($message->{log})    { $on_log->($message->{log}->@*) }
             elsif ($message->{result}) { $answer->done($message->{result}) }
-            else                       { $answer->fail(Regent::Error->new($message->{error}->@*)) }
+            else                       { $answer->fail(Regent::Util::Error->new($message->{error}->@*)) }
         }
         return 0;
     };
     my $ended = sub (@) {
-        $answer->fail(Regent::Error->new(failed => q{the monitor ended before it answered; look at 'regent status'}))
+        $answer->fail(
+            Regent::Util::Error->new(failed => q{the monitor ended before it answered; look at 'regent status'}))
             if !$answer->is_ready;
     };
     loop->add($self->{stream} =

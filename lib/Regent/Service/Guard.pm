@@ -8,11 +8,11 @@ use Future::AsyncAwait;
 # The manager's side of the guard (Regent::Node::Guard): arms it, renews its lease, disarms it.
 
 use List::Util 'max';
-use Regent::Async            qw(background failure_of value_within);
 use Regent::Decide::Topology qw(known source_of voters);
-use Regent::Error 'error_text';
+use Regent::Observe::Snapshot 'FEED_USER';
 use Regent::Route::Vip;
-use Regent::Snapshot 'FEED_USER';
+use Regent::Util::Async qw(background failure_of value_within);
+use Regent::Util::Error 'error_text';
 
 use Class::Tiny 'cluster';
 

@@ -8,15 +8,15 @@ use Future::AsyncAwait;
 # The process that serves one cluster: its directory, its control socket, its signals, and a watcher that a
 # reload replaces.
 
-use Time::HiRes   ();
-use Regent::Async qw(background loop);
+use Time::HiRes ();
 use Regent::Cluster;
-use Regent::Error qw(error_text fail);
-use Regent::Log;
 use Regent::Service::Control;
 use Regent::Service::Watcher;
+use Regent::Util::Async qw(background loop);
+use Regent::Util::Error qw(error_text fail);
+use Regent::Util::Log;
 
-# `logging` holds further arguments for Regent::Log; `etcd` the URLs of the etcd that managers share, if any.
+# `logging` holds further arguments for Regent::Util::Log; `etcd` the URLs of the etcd that managers share, if any.
 use Class::Tiny qw(config watcher etcd), { policy => sub { {} }, logging => sub { {} } };
 
 sub obey_signals ($self) {
@@ -78,14 +78,17 @@ async sub reload ($self) {
 }
 
 sub _cluster ($self, $config) {
-    my $log =
-        Regent::Log->new(file => $config->get('manager_log'), level => $config->get('log_level'), $self->logging->%*);
+    my $log = Regent::Util::Log->new(
+        file  => $config->get('manager_log'),
+        level => $config->get('log_level'),
+        $self->logging->%*
+    );
     return Regent::Cluster->new(config => $config, log => $log, policy => $self->policy);
 }
 
 sub _join_election ($self, $cluster) {
-    require Regent::Etcd::Election;
-    my $election = Regent::Etcd::Election->new(
+    require Regent::Service::Election;
+    my $election = Regent::Service::Election->new(
         urls   => $self->etcd,
         config => $self->config,
         log    => $cluster->log,

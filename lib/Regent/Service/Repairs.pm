@@ -7,14 +7,14 @@ use Future::AsyncAwait;
 
 # What a monitor does by itself beside a healthy primary: rejoins, owed settings, and the scheduled switch.
 
-use Regent::Account 'replication_password';
-use Regent::Async            qw(background failure_of now wall_time);
-use Regent::Decide::Topology qw(followers is_up known row_of source_of);
 use Regent::Decide::Return   qw(may_add_acker why_not_adopt);
-use Regent::Error 'error_text';
-use Regent::Log;
+use Regent::Decide::Topology qw(followers is_up known row_of source_of);
+use Regent::Observe::Account 'replication_password';
+use Regent::Operation::Part::Replica;
 use Regent::Position::File 'compare_positions';
-use Regent::Replica;
+use Regent::Util::Async qw(background failure_of now wall_time);
+use Regent::Util::Error 'error_text';
+use Regent::Util::Log;
 
 use Class::Tiny qw(cluster manager sentinel);
 
@@ -91,7 +91,8 @@ async sub _put_back_strays ($self, $snapshot, $primary) {
     for my $row (grep { $_->{locked} && $_->{channel}{on_feed} } followers($snapshot, $primary->{id})) {
         my $saved = ($row->{remembered} // {})->{channel};
         next if !$saved || $saved->{source} ne $primary->{id} || $self->manager->operation;
-        my $replica = Regent::Replica->new(cluster => $self->cluster, id => $row->{id}, saved => $saved);
+        my $replica =
+            Regent::Operation::Part::Replica->new(cluster => $self->cluster, id => $row->{id}, saved => $saved);
         await $replica->put_back(source_alive => 1);
         $self->cluster->log->info("$row->{id} follows $primary->{id} again");
     }
@@ -134,7 +135,7 @@ async sub _scheduled_switch ($self, $primary) {
     await $cluster->memory->save;
     return $self->manager->create(switch => scheduled => 1, $schedule->%{qw(primary to kill_blockers wait)}) if !$why;
     $cluster->alert(
-        schedule => 'the switch scheduled for ' . Regent::Log::timestamp($schedule->{at}) . " is dropped: $why");
+        schedule => 'the switch scheduled for ' . Regent::Util::Log::timestamp($schedule->{at}) . " is dropped: $why");
     return;
 }
 

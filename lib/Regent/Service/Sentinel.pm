@@ -9,10 +9,10 @@ use Future::AsyncAwait;
 # supervisor usually restarts a crashed server within seconds, and writable.
 
 use List::Util 'min';
-use Regent::Async            qw(background delay failure_of now);
+use Regent::Act::Fence;
 use Regent::Decide::Topology qw(is_deposed is_up);
-use Regent::Error 'error_text';
-use Regent::Fence;
+use Regent::Util::Async      qw(background delay failure_of now);
+use Regent::Util::Error 'error_text';
 
 use Class::Tiny 'cluster';
 
@@ -79,12 +79,12 @@ async sub _watch ($self, $id, $watch) {
 
 async sub _demote ($self, $id) {
     my $cluster  = $self->cluster;
-    my $was_open = await Regent::Fence::demote($cluster, $id);
+    my $was_open = await Regent::Act::Fence::demote($cluster, $id);
     my $mark     = $cluster->memory->data->{deposed}{$id};
     $cluster->memory->mark(deposed => $id, { %$mark, found_writable => 1 }) if $was_open && $mark;
     $cluster->log->warning(
         "the deposed primary $id is back" . ($was_open ? ', writable, and was demoted' : ', read-only'));
-    await Regent::Fence::clear_host($cluster, $id);
+    await Regent::Act::Fence::clear_host($cluster, $id);
     return $self->{cleared}{$id} = 1;
 }
 

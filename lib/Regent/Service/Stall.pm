@@ -7,11 +7,11 @@ use Future::AsyncAwait;
 
 # Gathers the evidence for a primary that answers but cannot commit, and makes ping_type's extra trials.
 
-use Regent::Async qw(background now value_within);
 use Regent::Decide::Diagnosis 'diagnose_stall';
 use Regent::Decide::Topology 'is_up';
-use Regent::Error qw(error_code error_text);
 use Regent::Position::File 'position_text';
+use Regent::Util::Async qw(background now value_within);
+use Regent::Util::Error qw(error_code error_text);
 
 use Class::Tiny 'cluster';
 

@@ -13,12 +13,12 @@ use experimental 'signatures';
 use IO::Select;
 use IO::Socket::UNIX;
 use List::Util 'min';
-use POSIX         qw(WNOHANG _exit);
-use Socket        qw(AF_UNIX PF_UNSPEC SOCK_DGRAM SOCK_STREAM);
-use Regent::Async qw(loop now);
+use POSIX  qw(WNOHANG _exit);
+use Socket qw(AF_UNIX PF_UNSPEC SOCK_DGRAM SOCK_STREAM);
 use Regent::Config;
-use Regent::Error qw(error_kind error_text fail);
-use Regent::Json  qw(from_json to_json);
+use Regent::Util::Async qw(loop now);
+use Regent::Util::Error qw(error_kind error_text fail);
+use Regent::Util::Json  qw(from_json to_json);
 
 # `files` lists the config files; `watch` takes one and the socket, and `web`, if set, the socket; each returns an exit code.
 use Class::Tiny qw(files watch web log), { children => sub { {} } };

@@ -9,17 +9,17 @@ use Future::AsyncAwait;
 
 use List::Util 'first';
 
-use Regent::Async qw(background delay failure_of now value_within);
 use Regent::Decide::Diagnosis 'diagnose_restart';
 use Regent::Decide::Status 'rehearse';
 use Regent::Decide::Topology qw(find_primary has_restarted is_up);
-use Regent::Error 'error_text';
-use Regent::Examination;
+use Regent::Observe::Examination;
+use Regent::Observe::Survey 'identify_process';
 use Regent::Service::Guard;
 use Regent::Service::Repairs;
 use Regent::Service::Sentinel;
 use Regent::Service::Stall;
-use Regent::Survey 'identify_process';
+use Regent::Util::Async qw(background delay failure_of now value_within);
+use Regent::Util::Error 'error_text';
 
 use Class::Tiny qw(watcher), {
     guard    => sub ($self) { Regent::Service::Guard->new(cluster => $self->cluster) },
@@ -231,7 +231,7 @@ async sub _list_events ($self, $primary) {
 }
 
 sub _replace_live_primary ($self, $snapshot, $primary, $diagnosis) {
-    my $examination = Regent::Examination->new(cluster => $self->cluster, id => $primary->{id});
+    my $examination = Regent::Observe::Examination->new(cluster => $self->cluster, id => $primary->{id});
     return $self->watcher->fail_over($examination, { %$diagnosis, snapshot => $snapshot, answers => 1 });
 }
 

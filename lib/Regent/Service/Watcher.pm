@@ -8,20 +8,21 @@ use Future::AsyncAwait;
 # Watches one cluster's primary, and fails over when it is dead. The slower round of reading every server and
 # mending things is Regent::Service::Upkeep, which runs beside it and never delays it.
 
-use List::Util             qw(max min);
-use Regent::Async          qw(background delay failure_of now settle_all value_within);
-use Regent::Decide::Status qw(roles_during roles_in status_of);
-use Regent::Error          qw(error_kind error_text fail);
-use Regent::Examination;
-use Regent::Json 'boolean';
-use Regent::Manager;
+use List::Util qw(max min);
+use Regent::Observe::Examination;
+use Regent::Operation::Failover;
+use Regent::Operation::Manager;
+use Regent::Service::Desk;
 use Regent::Service::Upkeep;
+use Regent::Util::Async qw(background delay failure_of now settle_all value_within);
+use Regent::Util::Error qw(error_kind error_text);
 
 # `primary` is the id that is being watched; `doubt` is its diagnosis, while it is not plainly well.
 use Class::Tiny qw(cluster election primary doubt stopping),
     {
     state   => 'starting',
-    manager => sub ($self) { Regent::Manager->new(cluster => $self->cluster) },
+    manager => sub ($self) { Regent::Operation::Manager->new(cluster => $self->cluster) },
+    desk    => sub ($self) { Regent::Service::Desk->new(watcher => $self) },
     upkeep  => sub ($self) { Regent::Service::Upkeep->new(watcher => $self) },
     };
 
@@ -60,57 +61,6 @@ sub wake ($self) {
     return;
 }
 
-async sub handle ($self, $request) {
-    return await $self->status(%$request)                                      if $request->{action} eq 'status';
-    return await $self->roles                                                  if $request->{action} eq 'roles';
-    return { operations => [await $self->cluster->history($request->{most})] } if $request->{action} eq 'history';
-    fail(refused => 'this monitor is standing by; ask the one in charge'
-            . ($self->election ? ', ' . ($self->election->leader // 'once there is one') : ''))
-        if $self->state eq 'standby' && !$request->{dry_run};
-    fail(refused => 'the monitor is stopping') if $self->stopping;
-    my $result = await $self->manager->handle($request);
-    return $result                     if $request->{dry_run};
-    await $self->upkeep->guard->disarm if $request->{action} eq 'pause';
-    $self->note_outcome($result);
-    return $result;
-}
-
-# With `recent`, the last round's snapshot serves, so that dashboards put no load on the servers.
-async sub status ($self, %request) {
-    my $snapshot =
-          $request{recent}
-        ? $self->upkeep->recent_snapshot // await $self->upkeep->fresh_snapshot
-        : await $self->cluster->snapshot;
-    my $status    = status_of($snapshot);
-    my $operation = $self->manager->operation;
-    my $state     = $self->manager->is_moving_primary ? $operation->kind : $self->state;
-    my $is_well =
-           $state eq 'watching'
-        && !$self->doubt
-        && $status->{primary_healthy}
-        && $status->{primary} eq ($self->primary // '');
-    return {
-        %$status,
-        cluster => $self->cluster->name,
-        ok      => boolean($is_well && !$status->{blockers}->@*),
-        monitor => {
-            state     => $state,
-            pid       => $$,
-            diagnosis => $self->doubt,
-            guard     => boolean($snapshot->{memory}{guard}),
-            step      => $operation      && $operation->record->{step},
-            leader    => $self->election && $self->election->leader
-        },
-    };
-}
-
-async sub roles ($self) {
-    my $operation = $self->manager->is_moving_primary && $self->manager->operation->record;
-    my $config    = $self->cluster->config;
-    return { servers => [roles_during($operation, $config->servers->@*)] } if $operation;
-    return { servers => [roles_in($self->upkeep->recent_snapshot // await $self->upkeep->fresh_snapshot)] };
-}
-
 sub note_outcome ($self, $record) {
     if ($record->{opened}) {
         $self->primary($record->{winner});
@@ -126,7 +76,8 @@ async sub fail_over ($self, $examination, $diagnosis) {
     return 0 if now < ($self->{retry_at} // 0) || $self->manager->has_journal && !$cluster->policy->{observe};
     my $generation = $self->manager->generation;
     my $operation =
-        await $self->manager->failover_for($examination, $diagnosis, ($cluster->policy->{request} // {})->%*);
+        await Regent::Operation::Failover->for_diagnosis($examination, $diagnosis,
+        ($cluster->policy->{request} // {})->%*);
     return $self->_say_what_would_happen($operation, $diagnosis) if $cluster->policy->{observe};
 
     if (!$diagnosis->{answers} && $cluster->server($id)->config->{secondary_check_script}) {
@@ -216,11 +167,11 @@ async sub _take_pulse ($self, $server) {
     my $pulse = background($server->pulse($seconds, $go_on));
     await Future->wait_any(failure_of($pulse->without_cancel), $late->without_cancel);
     $timer->cancel;
-    return ($pulse, $pulse->is_ready ? scalar $pulse->failure : Regent::Error->new(timeout => 'no answer'));
+    return ($pulse, $pulse->is_ready ? scalar $pulse->failure : Regent::Util::Error->new(timeout => 'no answer'));
 }
 
 async sub _investigate ($self, $id, $pulse) {
-    my $examination = Regent::Examination->new(
+    my $examination = Regent::Observe::Examination->new(
         cluster     => $self->cluster,
         id          => $id,
         quiet_since => now - ($pulse->is_ready ? 0 : LATE_SECONDS)

@@ -9,8 +9,8 @@ use experimental 'signatures';
 use Mojo::IOLoop;
 use Mojo::Promise;
 use Regent::Decide::Status qw(trouble_first trouble_of unknown_status);
-use Regent::Json           qw(from_json to_json);
 use Regent::Service::Control;
+use Regent::Util::Json qw(from_json to_json);
 
 use Class::Tiny { clusters => sub { {} } };
 

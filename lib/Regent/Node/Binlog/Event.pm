@@ -9,8 +9,8 @@ use experimental 'signatures';
 
 use Compress::Raw::Zlib ();
 use Exporter 'import';
-use Regent::Error 'fail';
 use Regent::Position::File 'position';
+use Regent::Util::Error 'fail';
 
 use constant {
     MAGIC      => "\xfebin",

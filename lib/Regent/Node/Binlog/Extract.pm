@@ -11,10 +11,10 @@ use experimental 'signatures';
 # extract starts. The feed follows these links and refuses any other jump.
 
 use List::Util 'min';
-use Regent::Error               qw(error_kind error_text);
 use Regent::Node::Binlog::Event qw(MAGIC has_checksums neutral_format rotate_event);
 use Regent::Node::Binlog::File;
 use Regent::Position::File qw(compare_positions reaches);
+use Regent::Util::Error    qw(error_kind error_text);
 
 use constant PIECE => 512 * 1024;
 

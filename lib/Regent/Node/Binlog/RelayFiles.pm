@@ -8,10 +8,10 @@ use experimental 'signatures';
 # the search for a position of the source's binlog in them.
 
 use List::Util 'first';
-use Regent::Error 'fail';
 use Regent::Node::Binlog::Event qw(HEADER ROTATE FORMAT is_bookkeeping rotate_target);
 use Regent::Node::Binlog::File;
 use Regent::Position::File qw(file_number next_file position_text);
+use Regent::Util::Error 'fail';
 
 # How many files that the applier has finished are kept for replicas that are further behind.
 use constant LOOK_BACK => 200;

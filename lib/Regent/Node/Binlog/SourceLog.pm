@@ -8,10 +8,10 @@ use experimental 'signatures';
 # file offset, so finding it is one seek.
 
 use File::Basename 'basename';
-use Regent::Error 'fail';
 use Regent::Node::Binlog::Event qw(HEADER STOP ROTATE has_checksums);
 use Regent::Node::Binlog::File;
 use Regent::Position::File qw(file_number next_file position_text);
+use Regent::Util::Error 'fail';
 
 # Several servers may share a host and a file name, so the server id in the file picks among the directories.
 sub new ($class, %args) {

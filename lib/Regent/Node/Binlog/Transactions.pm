@@ -11,10 +11,10 @@ use experimental 'signatures';
 # returned as extents (file, offset, length), never as bytes: its size costs no memory.
 
 use List::Util 'min';
-use Regent::Error 'fail';
 use Regent::Node::Binlog::Event qw(HEADER QUERY FORMAT TABLE_MAP INCIDENT MARIA_GTID);
 use Regent::Node::Binlog::Event qw(has_checksums is_bookkeeping starts_transaction);
 use Regent::Position::File      qw(compare_positions next_file position position_text reaches);
+use Regent::Util::Error 'fail';
 
 use constant COMPRESSED_QUERY => 165;
 

@@ -11,8 +11,8 @@ use experimental 'signatures';
 
 use IO::Select;
 use List::Util 'first';
-use Regent::Error 'fail';
 use Regent::Position::File 'position';
+use Regent::Util::Error 'fail';
 
 use constant {
     COM_QUERY            => 0x03,

@@ -11,10 +11,10 @@ use experimental 'signatures';
 # where it is checked that the events start exactly at the replica's position and leave nothing out.
 
 use List::Util 'min';
-use Regent::Error 'fail';
 use Regent::Node::Binlog::Event qw(HEADER ROTATE FORMAT MARIA_GTID);
 use Regent::Node::Binlog::Event qw(has_checksums neutral_format rotate_event rotate_target starts_transaction);
 use Regent::Position::File      qw(compare_positions position position_text reaches);
+use Regent::Util::Error 'fail';
 
 use constant LONGEST_PACKET => 0xffffff;
 

@@ -8,11 +8,11 @@ use experimental 'signatures';
 # failure of the primary or a switch, and a second fault before a random one of the manager's actions.
 
 use List::Util qw(all any first);
-use Regent::Async;
+use Regent::Util::Async;
 use Regent::Cluster;
 use Regent::Config;
 use Regent::Config::Parameters 'defaults';
-use Regent::Json 'from_json';
+use Regent::Util::Json 'from_json';
 use Regent::Service::Watcher;
 use Regent::Test::Model::Node;
 use Regent::Test::Model::Server;
@@ -34,7 +34,7 @@ sub run ($self) {
         )
     );
     my $world = $self->world($self->_new_world);
-    local $Regent::Async::CLOCK = $world;
+    local $Regent::Util::Async::CLOCK = $world;
     local $SIG{__WARN__} = sub ($warning) {
         $world->violate("Perl warns: $warning") if $warning !~ /lost (?:its returning|a sequence) future/i;
     };
@@ -142,7 +142,7 @@ sub _start_manager ($self, $home) {
             actor     => $actor,
             documents => $self->homes->{$home} //= {}
         ),
-        log => $self->{log} = Regent::Log->new(silent => !$self->verbose, name => $home),
+        log => $self->{log} = Regent::Util::Log->new(silent => !$self->verbose, name => $home),
     );
     $cluster->log->add_listener(
         sub ($level, $text) { $world->violate($text) if $text =~ /\Aunexpected| at \S+ line \d/ });
@@ -168,7 +168,7 @@ sub _strike ($self, $actor) {
     $world->cuts->{ $primary->{id} } = 1        if $fault =~ /power_cut|partition/;
     $primary->{state}                = 'frozen' if $fault eq 'freeze';
     local $world->{actor} = $actor;
-    $actor->{watcher}->handle({ action => 'switch' })->else_done->retain if $fault eq 'switch';
+    $actor->{watcher}->desk->handle({ action => 'switch' })->else_done->retain if $fault eq 'switch';
     return;
 }
 
@@ -228,7 +228,7 @@ sub _is_settled ($self) {
 }
 
 sub _check_ending ($self) {
-    my $world = $self->world;
+    my $world   = $self->world;
     my $primary = $self->_primary;
     if (!$primary) {
         my $waits_for_operator = any { $_->{mismatch} } $self->records;

@@ -7,7 +7,7 @@ use experimental 'signatures';
 # Stands in for Regent::Node, on a host of Regent::Test::Model::World.
 
 use List::Util 'min';
-use Regent::Error 'fail';
+use Regent::Util::Error 'fail';
 use Regent::Test::Model::World;
 
 use Class::Tiny qw(world actor host config servers), { answered_at => 0 };

@@ -6,7 +6,7 @@ use experimental 'signatures';
 
 # Stands in for Regent::Server, on a host of Regent::Test::Model::World.
 
-use Regent::Error 'fail';
+use Regent::Util::Error 'fail';
 use Regent::Position 'gtids';
 use Regent::Test::Model::World;
 
@@ -37,7 +37,7 @@ sub _is_heard ($self) {
     return $self->{host}{state} ne 'frozen' && $self->{world}->is_linked($self->{actor}{id}, $self->id);
 }
 
-sub _lost ($self) { return Future->fail(Regent::Error->new(unreachable => $self->id . ' is not connected')) }
+sub _lost ($self) { return Future->fail(Regent::Util::Error->new(unreachable => $self->id . ' is not connected')) }
 
 sub _read ($self, $action) {
     return $self->{world}->act(
@@ -64,7 +64,7 @@ sub log_in ($self, %) {
     return $self->{world}->act(
         $self->{actor},
         sub {
-            $self->failure(Regent::Error->new(unreachable => 'no connection'));
+            $self->failure(Regent::Util::Error->new(unreachable => 'no connection'));
             return $self->{world}->delay(2)->then(sub { $self->{silent} = 1; $self->_lost }) if !$self->_is_heard;
             $self->{silent} = 0;
             return $self->_lost if $self->{host}{state} ne 'up';
@@ -288,7 +288,7 @@ sub allow_writes ($self) {
 # Waits for the commits in flight.
 sub forbid_writes ($self, %) {
     my $drained = sub {
-        Regent::Async::poll(
+        Regent::Util::Async::poll(
             10,
             sub {
                 $self->_read(sub { !$self->{host}{waiting}->@* });

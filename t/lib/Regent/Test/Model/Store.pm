@@ -4,9 +4,9 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 
-# Stands in for Regent::Store. Documents outlive the manager, as JSON.
+# Stands in for Regent::State::Store. Documents outlive the manager, as JSON.
 
-use Regent::Json qw(from_json to_json);
+use Regent::Util::Json qw(from_json to_json);
 
 use Class::Tiny qw(world actor documents);
 

@@ -1,0 +1,108 @@
+package Regent::Act::Fence;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# Stops a failed primary from taking writes, by whatever means are at hand, and records each fence that holds.
+
+use Regent::Route::Vip;
+use Regent::Util::Async qw(delay now within);
+use Regent::Util::Error qw(error_kind error_text);
+
+use Class::Tiny qw(cluster record);
+
+# `proved` fences satisfy require_fence. Behind one that `stops_binlog`, the end of the binlog is final.
+my %FENCE = (
+    process_gone  => { proved => 1, stops_binlog => 1 },
+    demoted       => { proved => 1, stops_binlog => 1 },
+    powered_off   => { proved => 1, stops_binlog => 0 },
+    ackers_frozen => { proved => 1, stops_binlog => 0 },
+    lease_expired => { proved => 0, stops_binlog => 0 },
+);
+
+sub add ($self, $name, $text) {
+    my $record = $self->record;
+    $record->{fences} =
+        [(grep { $_->{name} ne $name } $record->{fences}->@*), { $FENCE{$name}->%*, name => $name, text => $text }];
+    return;
+}
+
+sub holds ($self, $name) {
+    return grep { $_->{name} eq $name } $self->record->{fences}->@*;
+}
+
+sub is_proved ($self) {
+    return grep { $_->{proved} } $self->record->{fences}->@*;
+}
+
+sub rests_on ($self, $name) {
+    return $self->holds($name) && !grep { $_->{name} ne $name } $self->is_proved;
+}
+
+sub text ($self) {
+    return join('; ', map { $_->{text} } $self->record->{fences}->@*) || 'unfenced';
+}
+
+# Demotes a primary that answers, and kills one that does not, or cannot be demoted.
+async sub close_primary ($self) {
+    my ($cluster, $record) = ($self->cluster, $self->record);
+    my ($id,      $host)   = @$record{qw(primary host)};
+    $record->{fences} = [];
+
+    # A primary that was dead and answers has restarted, perhaps without semi-sync.
+    $record->{semisync}{fences} = 0 if $host->{answers};
+    $self->add(ackers_frozen => 'too few semi-sync ackers are left for it to complete a commit')
+        if $record->{semisync}{fences};
+
+    if ($host->{answers} && $record->{diagnosis}{name} ne 'stalled') {
+        my $was_open = eval { await within(5, demote($cluster, $id), "$id was not demoted") };
+        my $error    = $@;
+        $record->{semisync}{proves_nothing_lost} = 0 if $was_open || $error;
+        return $self->add(demoted => 'it was made read-only and its clients were ended') if !$error;
+        $cluster->log->warning(error_text($error));
+    }
+    return $self->add(process_gone => 'its process is gone') if $host->{process} eq 'gone' && !$host->{answers};
+    return                                                   if !$host->{can_kill};
+
+    $record->{irreversible} = 1;
+    my $killed = eval {
+        await $cluster->node($id)
+            ->call(terminate => $cluster->memory->process_of($id), number => $record->{number}, seconds => 5);
+    };
+    die $@ if error_kind($@) eq 'lock';
+    return $cluster->log->warning("$id could not be killed: " . ($killed ? 'it does not end' : error_text($@)))
+        if !$killed || $killed->{state} ne 'gone';
+    @$host{qw(process answers)} = ('gone', 0);
+    return $self->add(process_gone => 'its process was killed');
+}
+
+# The guard can be a quarter of a lease into a question when the lease ends, and then needs time to demote.
+async sub wait_out_lease ($self, $frozen_at) {
+    my $lease = $self->record->{lease} // return;
+    my $until = $frozen_at + 1.3 * $lease + 0.7;
+    await delay($until - now) while now < $until;
+    return $self->add(lease_expired => q{its guard's lease ran out (presumed, not proved)});
+}
+
+# For a former primary that has just been seen to answer. Resolves to whether it was writable.
+async sub demote ($cluster, $id) {
+    my $server = $cluster->server($id);
+    await $cluster->lock->log_in($server, answering => 1);
+    my $was_open = await $server->is_writable;
+    await $server->demote(lenient => $cluster->policy->{lenient});
+    return $was_open;
+}
+
+async sub clear_host ($cluster, $id) {
+    my ($node, $config) = ($cluster->node($id), $cluster->server($id)->config);
+    return if !$config->{vip} && !$config->{self_fence};
+    await $node->start;
+    await $node->call('guard_stop');
+    await $node->call(vip_remove => Regent::Route::Vip::address_of($config), number => $cluster->number)
+        if $config->{vip};
+    return;
+}
+
+1;

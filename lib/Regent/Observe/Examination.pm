@@ -1,0 +1,205 @@
+package Regent::Observe::Examination;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# Gathers the evidence about a primary that is in doubt: from the manager, from the helper on its host, and
+# from the replicas and their hosts.
+
+use List::Util qw(first max min uniq);
+use Regent::Config;
+use Regent::Decide::Diagnosis qw(diagnose diagnose_restart);
+use Regent::Decide::Election 'progress_of';
+use Regent::Decide::Topology qw(followers is_up row_of);
+use Regent::Position::File   qw(furthest position_text);
+use Regent::Util::Async      qw(background delay now poll value_within);
+use Regent::Util::Error 'fail';
+
+use Class::Tiny qw(cluster id quiet_since);
+
+use constant { LAST_LOOK_SECONDS => 0.1, EXIT_SECONDS => 0.25 };
+
+sub BUILD ($self, $) { return $self->{quiet_since} //= now }
+
+sub server ($self) { return $self->cluster->server($self->id) }
+sub node   ($self) { return $self->cluster->node($self->id) }
+
+async sub answers ($self, $seconds = LAST_LOOK_SECONDS) {
+    return (await $self->server->probe($seconds))->{answer} eq 'alive';
+}
+
+# One look, of at most $seconds. Resolves to the diagnosis, with the snapshot that it rests on.
+async sub look ($self, $seconds) {
+    my $cluster  = $self->cluster;
+    my $deadline = now + $seconds;
+    my $probe    = background($self->server->probe($seconds));
+    my $process  = background($self->_process($probe, $seconds));
+    my $snapshot =
+        await $cluster->snapshot(quick => 1, heartbeats => !$probe->is_ready, skip => $self->id, patience => 1);
+
+    my %evidence = (witnesses => [], receiving => [$self->_receiving($snapshot)], local => $self->server->is_local);
+    my $is_clear = $probe->is_ready
+        && ($probe->result->{answer} eq 'alive'
+        || $probe->result->{answer} eq 'refused' && (await $process) ne 'unknown');
+    if (!$is_clear) {
+        my $left = max $deadline - now, LAST_LOOK_SECONDS;
+        $evidence{witnesses} = [
+            await Future->needs_all(
+                map { $self->_witness($_, $left) } grep { $_->{locked} } followers($snapshot, $self->id)
+            )
+        ];
+    }
+    $evidence{probe}     = await $probe;
+    $evidence{process}   = $evidence{probe}{answer} eq 'refused' ? await $process : 'unknown';
+    $evidence{quiet_for} = now - $self->quiet_since;
+    $self->{refused}     = $evidence{probe}{answer} eq 'refused';
+
+    my $diagnosis = diagnose($snapshot, row_of($snapshot, $self->id), \%evidence);
+    $self->quiet_since(now) if $diagnosis->{name} eq 'alive';
+    return { %$diagnosis, snapshot => $snapshot, answers => $evidence{probe}{answer} eq 'alive' };
+}
+
+# The operator's word stands in for a second observer, and for failover_grace, but not against a primary that answers.
+async sub confirm_death ($self, $primary) {
+    my $timeout = $self->cluster->config->get('failure_timeout');
+    my $started = now;
+    while (1) {
+        my $diagnosis = await $self->look(max 0.2, min 1, $started + $timeout - now);
+        if ($diagnosis->{answers} && is_up($primary)) {
+            my $restart = diagnose_restart($diagnosis->{snapshot}, $primary, await $self->server->binlog_sizes);
+            return { %$diagnosis, %$restart } if $restart->{fail_over};
+        }
+        my ($name, $is_late) = ($diagnosis->{name}, now - $started >= $timeout);
+        return $diagnosis if $name eq 'crashed' || $name eq 'silent' || $name eq 'unknown' && $is_late;
+        fail(refused => "$primary->{id} is not dead: $diagnosis->{reason}. To move a live primary, use 'regent switch'")
+            if $name eq 'alive' || $name eq 'stopping' && $is_late;
+        await delay(0.05);
+    }
+}
+
+# What can be done on the primary's host; see Regent::Decide::Failover. A host that has been silent is not waited for.
+async sub host_facts ($self, $snapshot, %known) {
+    my $node = $self->node;
+    my %host = (process => 'unknown', answers => 0, directories => [$self->_directories($snapshot)], %known);
+    my $wait = $self->{refused} || $host{answers} || !$self->{asked} ? $node->config->{ssh_connection_timeout} : 0;
+    return \%host if !$wait && $node->answered_at < $self->{asked};
+
+    return \%host if !await value_within($wait || 1, $node->start->then_done(1));
+
+    my $remembered = $self->cluster->memory->server($self->id) // {};
+    my $process    = $self->cluster->memory->data->{processes}{ $self->id };
+    my @replicas   = followers($snapshot, $self->id);
+    my $newest     = furthest(map { progress_of($_) } @replicas) // $remembered->{binlog};
+    my $server_id  = $remembered->{server_id} // first { $_ } map { $_->{channel}{source_id} } @replicas;
+    my $binlog     = $newest && await value_within(
+        2,
+        $node->call(
+            try_binlog => directories => $host{directories},
+            from       => { %$newest, pos => 4 },
+            server_id  => $server_id
+        )
+    );
+    my $inspection = (await value_within(2, $self->_inspect(0, $binlog && $binlog->{directory}))) // return \%host;
+    return {
+        %host,
+        reachable    => 1,
+        process      => $inspection->{state},
+        can_kill     => $process && $process->{can_kill}                 ? 1 : 0,
+        binlog       => $binlog  && !$self->cluster->policy->{skip_tail} ? 1 : 0,
+        binlog_whole => ($remembered->{sync_binlog} // 0) == 1
+            || $process && $process->{boot_id} eq $inspection->{boot_id} ? 1 : 0,
+    };
+}
+
+# The helper is asked in every look, so that its silence is known by the time that it matters.
+async sub _process ($self, $probe, $seconds) {
+    my $node = $self->node;
+    $self->{asked} //= now;
+    background($node->start->else_done);
+    return 'unknown' if !$node->is_ready || $node->is_working && $self->{inspecting};
+
+    my $is_refused = ((await value_within(0.02, $probe)) // { answer => '' })->{answer} eq 'refused';
+    $self->{inspecting} = 1;
+    my $inspection =
+        background($self->_inspect($is_refused ? EXIT_SECONDS : 0)->on_ready(sub (@) { $self->{inspecting} = 0 }));
+    my $result = await value_within($seconds + EXIT_SECONDS, $inspection->without_cancel);
+    return $result ? $result->{state} : 'unknown';
+}
+
+sub _inspect ($self, $seconds, $binlog_directory = undef) {
+    return $self->node->call(
+        inspect          => $self->cluster->memory->process_of($self->id),
+        seconds          => $seconds,
+        binlog_directory => $binlog_directory
+    );
+}
+
+# For a primary that was never seen alive, the replicas' own layout is the best guess. The helper checks the server id.
+sub _directories ($self, $snapshot) {
+    my $config     = $self->server->config;
+    my $remembered = $self->cluster->memory->server($self->id);
+    my @configured = Regent::Config::binlog_directories($config);
+    return uniq $config->{master_binlog_dir} ? @configured : (), $remembered->{binlog_dir} if $remembered;
+    return uniq @configured, map { $_->{binlog_dir} // () } $snapshot->{servers}->@*;
+}
+
+sub _receiving ($self, $snapshot) {
+    my @receiving;
+    for my $row (followers($snapshot, $self->id)) {
+        my $channel = $row->{channel};
+        my $mark    = $channel->{receiver} eq 'running' && join ' ', position_text($channel->{received}),
+            $channel->{heartbeats} // 0;
+        my $before = $self->{marks}{ $row->{id} };
+        $self->{marks}{ $row->{id} } = $mark;
+        push @receiving, $row->{id} if $mark && $before && $mark ne $before;
+    }
+    return @receiving;
+}
+
+# A witness tries the address that its replica uses.
+async sub _witness ($self, $row, $seconds) {
+    my ($node, $channel) = ($self->cluster->node($row->{id}), $row->{channel});
+    my %address =
+        $channel->{on_feed}
+        ? (host => $self->server->config->{ip}, port => $self->server->config->{port})
+        : $channel->%{qw(host port)};
+    my $result =
+        $node->is_ready
+        ? await value_within($seconds + 1, $node->call(probe => %address, seconds => $seconds))
+        : await value_within($seconds + 3, $self->_reconnect($row, $seconds));
+    return {
+        id             => $row->{id},
+        answer         => $result ? $result->{answer} : 'untested',
+        beside_manager => $self->cluster->server($row->{id})->is_local
+    };
+}
+
+# Without SSH, the replica's own attempt to reconnect is the test. Its applier must run, or MariaDB would
+# discard the relay log. A receiver that was seen to reconnect is left alone for a while.
+async sub _reconnect ($self, $row, $seconds) {
+    my ($server, $channel) = ($self->cluster->server($row->{id}), $row->{channel});
+    return { answer => 'untested' }
+        if $channel->{receiver} eq 'stopped' || $channel->{applier} eq 'stopped' || !$server->is_locked;
+    return { answer => 'alive' }
+        if $channel->{receiver} eq 'running' && now < ($self->{reconnected}{ $row->{id} } // 0) + 5;
+
+    my $memory = $self->cluster->memory;
+    $memory->mark(witnessing => $row->{id}, 1);
+    await $memory->save;
+    await $server->stop_receiver($channel, source_hangs => 1);
+    await $server->start_thread($channel, 'IO_THREAD');
+    $memory->mark(witnessing => $row->{id}, undef);
+    my $outcome = async sub {
+        my $now = await $server->channel($channel->{name});
+        return 'alive' if $now->{receiver} eq 'running';
+        my $code = ($now->{receiver_error} // return)->{code};
+        return $code == 2005 ? 'untested' : $code >= 2000 && $code < 3000 ? 'silent' : 'alive';
+    };
+    my $answer = (await poll($seconds, $outcome)) // 'silent';
+    $self->{reconnected}{ $row->{id} } = now if $answer eq 'alive';
+    return { answer => $answer };
+}
+
+1;

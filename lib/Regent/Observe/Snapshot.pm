@@ -1,0 +1,130 @@
+package Regent::Observe::Snapshot;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+use Exporter 'import';
+use List::Util qw(any first);
+use Regent::Config;
+use Regent::Util::Async qw(background settle_all wall_time within);
+use Regent::Util::Error qw(error_kind error_text);
+
+our @EXPORT_OK = qw(FEED_USER);
+
+# A replica that is on the feed, or parked, has a user name that starts like this.
+use constant FEED_USER => 'regent_feed_';
+
+my @PREFERENCES = qw(id section candidate_master no_master ignore_fail site multi_tier_slave);
+my @SETTINGS    = qw(
+    ping_interval ping_type failure_timeout failover_grace failover_cooldown shutdown_timeout max_loss require_fence
+    self_fence boot_read_only auto_rejoin cross_site check_repl_delay check_repl_filter latest_priority vip
+);
+
+# %options: patience (seconds), skip (a server's id), and those of Regent::Server::observe.
+async sub take ($class, $cluster, %options) {
+    my @servers = $cluster->servers;
+    my @reads   = map { _read($cluster, $_, %options) } @servers;
+    await settle_all(@reads);
+    my @rows = map { _row($cluster, $servers[$_], $reads[$_]) } 0 .. $#servers;
+    _choose_channel($_, \@rows, \@servers) for grep { $_->{state} eq 'up' } @rows;
+
+    my $config = $cluster->config;
+    return {
+        time     => wall_time,
+        servers  => \@rows,
+        memory   => $cluster->memory->data,
+        settings => { (map { $_ => $config->get($_) } @SETTINGS), power_off => !!$config->get('shutdown_script') },
+    };
+}
+
+sub _read ($cluster, $server, %options) {
+    my $patience = $options{patience} // 1;
+    return Future->fail(Regent::Util::Error->new(unreachable => 'it was not asked'))
+        if $server->id eq ($options{skip} // '');
+    return Future->fail(Regent::Util::Error->new(timeout => 'it does not answer')) if $server->busy_for > $patience;
+    my $read = _observe($cluster, $server, %options);
+    return within($patience, $read, 'no answer') if $server->is_connected || !$server->is_silent;
+    background($read);
+    return Future->fail($server->failure);
+}
+
+# That a server has restarted, or has ended an idle connection, shows only when the connection is used.
+sub _observe ($cluster, $server, %options) {
+    my $read = sub () {
+        $cluster->lock->log_in($server)->then(sub (@) { $server->observe(%options) });
+    };
+    return $read->() if !$server->is_connected;
+    return $read->()->else(sub ($error, @) { error_kind($error) eq 'unreachable' ? $read->() : Future->fail($error) });
+}
+
+sub _row ($cluster, $server, $read) {
+    my $error = $read->failure;
+    my $node  = $cluster->node($server->id);
+    return {
+        $error ? () : $read->result->%*,
+        $server->config->%{@PREFERENCES},
+        state      => !$error ? 'up' : error_kind($error) eq 'sql' ? 'error' : 'down',
+        error      => $error  && error_text($error),
+        locked     => !$error && (!$cluster->lock->is_wanted || $server->is_locked) ? 1 : 0,
+        helper     => $node->is_ready ? 1 : 0,
+        remembered => $cluster->memory->server($server->id),
+    };
+}
+
+# The cluster's channel is the one whose source is a configured server. Replicas may know that server by an
+# address that the config does not mention, so its UUID or id serves too; ids repeat between clusters, though.
+sub _choose_channel ($row, $rows, $servers) {
+    my @channels = delete($row->{channels})->@*;
+    my @others   = grep { $_ != $row } @$rows;
+    for my $channel (@channels) {
+        $channel->{on_feed} = index($channel->{user}, FEED_USER) == 0 ? 1 : 0;
+        my $source = first { _has_address($_->config, $channel) } @$servers;
+        my $known =
+            first { _is_identified($_->{server_id} ? $_ : $_->{remembered}, $channel, scalar @channels) } @others;
+        $channel->{source} = $source ? $source->id : $known && $known->{id};
+    }
+    $row->{channel}        = first { $_->{source} } @channels;
+    $row->{other_channels} = [grep { $_ != ($row->{channel} // 0) } @channels];
+    return;
+}
+
+sub _has_address ($config, $channel) {
+    return 0 if $channel->{port} != $config->{port} && $channel->{port} != ($config->{repl_port} // 0);
+    state %resolved;
+    my @names =
+        ($channel->{host}, ($resolved{ $channel->{host} } //= [Regent::Config::addresses_of($channel->{host})])->@*);
+    my %is_own = map { lc() => 1 } grep { defined } @$config{qw(hostname ip repl_host)};
+    return any { $is_own{ lc() } } @names;
+}
+
+sub _is_identified ($server, $channel, $channel_count) {
+    return 0                                                  if !$server;
+    return $channel->{source_uuid} eq ($server->{uuid} // '') if $channel->{source_uuid};
+    return ($channel_count == 1 || $channel->{on_feed}) && $channel->{source_id} == $server->{server_id};
+}
+
+1;
+
+__END__
+
+=head1 NAME
+
+Regent::Observe::Snapshot - the cluster as plain data, read from all servers at once
+
+=head1 DESCRIPTION
+
+A snapshot has C<time>, C<settings>, C<memory> (see L<Regent::State::Memory>) and C<servers>, a row for each:
+
+    id, section, candidate_master, ...   from the config
+    state        up, error (it answered with an error) or down
+    locked       this manager holds its lock
+    helper       the helper on its host is running
+    remembered   its row as last seen while the primary was alive
+    channel      its replication from a member of the cluster, whose id is channel->{source}
+
+A row that is C<up> also has everything that L<Regent::Server::Reading> observes. The functions under
+C<Regent::Decide> take a snapshot and touch nothing else.
+
+=cut

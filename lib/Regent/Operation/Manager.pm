@@ -1,0 +1,161 @@
+package Regent::Operation::Manager;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# Carries out requests on one cluster, one operation at a time. A command uses it directly when no monitor
+# is running; a monitor's watcher uses it for its own decisions and for the requests that are handed to it.
+
+use Regent::Operation::Failover;
+use Regent::Operation::Rejoin;
+use Regent::Operation::Reopen;
+use Regent::Operation::Repair;
+use Regent::Operation::Report qw(report_lines report_subject);
+use Regent::Operation::Reseed;
+use Regent::Operation::Switch;
+use Regent::Util::Async qw(background wall_time);
+use Regent::Util::Error 'fail';
+
+# `generation` rises whenever an operation that moves the primary starts or ends: what was read before is stale.
+use Class::Tiny qw(cluster operation before_switch), { generation => 0, has_journal => 1 };
+
+my %CLASS = map { lc() => "Regent::Operation::$_" } qw(Failover Switch Rejoin Reopen Reseed Repair);
+
+sub is_moving_primary ($self) { return $self->operation && $self->operation->moves_primary }
+
+sub when_idle ($self) { return $self->{running} ? $self->{running}->without_cancel : Future->done }
+
+sub handle ($self, $request) {
+    my $action = $self->can("request_$request->{action}")
+        // return Future->fail(Regent::Util::Error->new(usage => "unknown request $request->{action}"));
+    return Future->call(sub { $self->$action(%$request) });
+}
+
+# A repair gives way to any other operation; a failover or switch to none.
+async sub perform ($self, $operation) {
+    while (my $current = $self->operation) {
+        fail(refused => 'a ' . $current->kind . ' is in progress')
+            if $current->kind =~ /failover|switch/
+            || !$operation->moves_primary && ($current->record->{manual} || !$operation->record->{manual});
+        $current->cancel('a ' . $operation->kind . ' comes first');
+        await $self->when_idle;
+    }
+    $self->operation($operation);
+    $self->{generation}++ if $self->is_moving_primary;
+    $self->{running} = background($self->_run($operation));
+    return await $self->when_idle;
+}
+
+# Resolves to the record of the operation that a dead manager left, once that is finished or undone.
+async sub finish_journal ($self) {
+    return if !$self->has_journal || $self->operation;
+    my $record = await $self->cluster->store->get('journal');
+    $self->has_journal(!!$record);
+    return if !$record;
+    return await $self->perform($CLASS{ $record->{kind} }->new(cluster => $self->cluster, record => $record));
+}
+
+sub cancel ($self, $why) { return $self->operation && $self->operation->cancel($why) }
+
+sub create ($self, $kind, %record) { return $CLASS{$kind}->create($self->cluster, %record) }
+
+async sub request_failover ($self, %request) {
+    my $cluster = $self->cluster;
+    await Future->needs_all($cluster->start_nodes, $self->_settle_first(%request));
+    my $operation = await Regent::Operation::Failover->for_operator($cluster, %request);
+    return $request{dry_run} ? { plan => $operation->first_plan } : await $self->perform($operation);
+}
+
+async sub request_switch ($self, %request) {
+    await $self->_settle_first(%request);
+    $request{to} &&= $self->cluster->config->find_server($request{to})->{id};
+    my $operation = $self->create(
+        switch => manual => 1,
+        %request{qw(primary to kill_blockers wait detach_old skip_lock blocker_age)}
+    );
+    return { plan => await $operation->plan } if $request{dry_run};
+    return await $self->perform($operation);
+}
+
+async sub request_rejoin ($self, %request) {
+    await $self->_settle_first(%request);
+    my $operation = $self->create(rejoin => manual => 1, server => $request{server});
+    return await $self->perform($operation) if !$request{dry_run};
+    my $role    = await $operation->plan;
+    my $refusal = $role ne 'replica' && (await $operation->judge)->{refusal};
+    return {
+        plan => {
+            $operation->record->%{qw(server primary role)},
+            refusals => [$refusal ? { code => 'diverged', text => $refusal } : ()]
+        }
+    };
+}
+
+sub request_reseed ($self, %request) { return $self->_plan_or_perform(reseed => %request{qw(server dry_run)}) }
+sub request_repair ($self, %request) { return $self->_plan_or_perform(repair => %request{qw(errant dry_run)}) }
+
+async sub _plan_or_perform ($self, $kind, %request) {
+    await $self->_settle_first(%request);
+    my $operation = $self->create($kind => manual => 1, %request);
+    return $request{dry_run} ? { plan => await $operation->plan } : await $self->perform($operation);
+}
+
+async sub request_pause ($self, %request) {
+    my $paused = { until => $request{seconds} && wall_time + $request{seconds} };
+    await $self->_store(paused => $paused) if !$request{dry_run};
+    return { paused => $paused };
+}
+
+async sub request_resume ($self, %request) {
+    await $self->_store(paused => undef, last_failover => undef) if !$request{dry_run};
+    return { paused => undef };
+}
+
+async sub request_schedule ($self, %request) {
+    my $previous = $self->cluster->memory->data->{schedule};
+    await $self->_store(schedule => $request{schedule}) if !$request{dry_run};
+    return { schedule => $request{schedule}, previous => $previous };
+}
+
+sub _store ($self, %values) {
+    $self->cluster->memory->set(%values);
+    return $self->cluster->memory->save;
+}
+
+async sub _settle_first ($self, %request) {
+    return                                                          if $request{dry_run};
+    fail(refused => 'another manager is in charge of this cluster') if !$self->cluster->lock->is_wanted;
+    my $record = (await $self->finish_journal) // return;
+    fail(failed => "the unfinished $record->{kind} $record->{id} needs an operator: $record->{error}")
+        if $record->{exit} == 20;
+    fail(refused => "the unfinished $record->{kind} $record->{id} has now been finished; look at 'regent status' first")
+        if $record->{opened};
+    return;
+}
+
+async sub _run ($self, $operation) {
+    await $self->before_switch->() if $self->before_switch && $operation->kind eq 'switch';
+    my $record = await($operation->record->{step} ? $operation->resume : $operation->run);
+    $self->has_journal($record->{outcome} eq 'interrupted');
+    $self->{generation}++ if $self->is_moving_primary;
+    $self->operation(undef);
+    $self->{reporting} = background($self->_report($record))
+        if $record->{kind} =~ /failover|switch/ && $record->{replicas};
+    return $record;
+}
+
+# A command waits for this before it exits.
+sub when_reported ($self) { return $self->{reporting} // Future->done }
+
+sub _report ($self, $record) {
+    my $cluster = $self->cluster;
+    my $report  = $cluster->policy->{report}
+        // sub ($, $) { (report_subject($cluster->name, $record), join "\n", report_lines($record), '') };
+    my ($subject, $body) = $report->($cluster, $record);
+    $cluster->log->report("$subject\n$body" =~ s/\n\z//r);
+    return $record->{kind} eq 'failover' ? $cluster->routes->report($record, $subject, $body) : Future->done;
+}
+
+1;

@@ -1,0 +1,117 @@
+package Regent::Operation::Part::Feed;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# The manager's side of the feed: refills a drained replica's relay log from extracts.
+
+use Exporter 'import';
+use Regent::Cluster;
+use Regent::Observe::Snapshot 'FEED_USER';
+use Regent::Position::File qw(position_text reaches);
+use Regent::Util::Async    qw(background failure_of poll);
+use Regent::Util::Error 'fail';
+
+our @EXPORT_OK = qw(feed roll_back_fragment);
+
+# Resolves to the end of the last transaction that the replica has now received, or undef if it needed none.
+async sub feed ($replica, $channel, $extracts) {
+    my @extracts = @$extracts;
+    shift @extracts
+        while @extracts
+        && !$extracts[0]{growing}
+        && (!$extracts[0]{last} || reaches($channel->{executed}, $extracts[0]{last}));
+    return undef if !@extracts;    ## no critic (ProhibitExplicitReturnUndef)
+
+    my $node = $replica->node;
+    await $node->start;
+    my $sent_to = eval { await _send($replica, $channel, \@extracts) };
+    my $error   = $@;
+    $error ||= await failure_of(_await_receipt($replica, $sent_to));
+    my $now = await $replica->channel;
+    await $replica->server->stop_receiver($now);
+    background($node->call('feed_close')->else_done);
+    die $error if $error;
+    return $sent_to;
+}
+
+# The workers of MySQL 5.7 wait a minute for the rest of a half-received transaction, and cannot be killed. They do
+# roll it back if their source restarts, so the feed pretends that.
+async sub roll_back_fragment ($replica, $channel, $goal) {
+    my ($server, $node) = ($replica->server, $replica->node);
+    my ($port,   $user) = await _listen($replica, restart_at => $goal->{whole});
+    await $server->point_receiver_at(
+        $channel,
+        HOST                   => '127.0.0.1',
+        PORT                   => $port,
+        USER                   => $user,
+        SSL                    => 0,
+        SSL_VERIFY_SERVER_CERT => 0
+    );
+    my $accepted = background($node->call('feed_accept'));
+    await $server->start_thread($channel, 'IO_THREAD');
+    await $accepted;
+    await $node->call(feed_restart => format => $goal->{format});
+    my $has_seen_it = async sub {
+        my $now = await $replica->channel;
+        return $now->{relay}{file} ne $channel->{relay}{file} && await $server->applier_is_idle($now);
+    };
+    await poll(5, $has_seen_it);
+    await $server->stop_receiver($channel);
+    return await $node->call('feed_close');
+}
+
+async sub _listen ($replica, %more) {
+    my ($saved, $token) = ($replica->saved, FEED_USER . Regent::Cluster::random_token());
+    my $listener = await $replica->node->call(
+        feed_listen => $replica->row->%{qw(flavor version gtid_mode)},
+        token       => $token,
+        server_id   => $saved->{source_id},
+        uuid        => $saved->{source_uuid},
+        %more
+    );
+    return ($listener->{port}, $token);
+}
+
+async sub _send ($replica, $channel, $extracts) {
+    my ($server, $node, $saved) = ($replica->server, $replica->node, $replica->saved);
+
+    # If the feed starts after the replica's position, an extract without transactions has vouched for the stretch between.
+    my $from     = reaches($channel->{executed}, $extracts->[0]{from}) ? $channel->{executed} : $extracts->[0]{from};
+    my $progress = await $server->progress;
+    my ($port, $token) = await _listen($replica, applied => $saved->{by_gtid} ? $progress->{gtid_applied} : undef);
+    my %options =
+        (SSL => 0, SSL_VERIFY_SERVER_CERT => 0, CONNECT_RETRY => 1, $saved->{options}{BIND} ? (BIND => '') : ());
+    await $server->point_at(
+        $channel,
+        host     => '127.0.0.1',
+        port     => $port,
+        user     => $token,
+        position => $from,
+        options  => \%options
+    );
+
+    my $accepted = background($node->call('feed_accept'));
+    await $server->start_replication($channel);
+    await $accepted;
+    for my $extract (@$extracts) {
+        await $node->send_extract(@$extract{qw(path growing)});
+    }
+    my $final = $extracts->[-1]{growing} ? await $extracts->[-1]{growing} : $extracts->[-1];
+    return (await $node->call(feed_finish => to => $final->{to}))->{sent_to};
+}
+
+async sub _await_receipt ($replica, $sent_to) {
+    my $has_all = async sub {
+        my $channel = await $replica->channel;
+        return 1 if reaches($channel->{received}, $sent_to);
+        my $error = $channel->{receiver_error} or return 0;
+        fail(feed => "its receiver rejected the feed with error $error->{code}: $error->{text}");
+    };
+    await poll(60, $has_all) or fail(timeout => 'it did not take in the feed up to ' . position_text($sent_to));
+    return;
+}
+
+1;

@@ -1,0 +1,229 @@
+package Regent::Operation::Part::Replica;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# One replica in the course of an operation: freezing it, letting it apply what it has, feeding it what it
+# lacks, attaching it, and putting it back. Every method can be repeated.
+
+use Regent::Observe::Snapshot 'FEED_USER';
+use Regent::Operation::Part::Feed 'roll_back_fragment';
+use Regent::Position 'gtids';
+use Regent::Position::File qw(compare_positions position_text reaches);
+use Regent::Util::Async    qw(background delay now poll);
+use Regent::Util::Error 'fail';
+
+# `saved` is the channel as it was before the operation; `row` is from a snapshot.
+# `abandoned` ends its waits, when the operation is being undone.
+use Class::Tiny qw(cluster id saved row held abandoned);
+
+use constant { CONNECT_SECONDS => 10, PROGRESS_SECONDS => 2, EARLY_STOPS => 3 };
+
+# The channel for a server that has none: like a replica's, without what is that replica's own.
+sub modelled_on ($channel) {
+    my %options = $channel->{options}->%*;
+    delete @options{qw(BIND DELAY)};
+    return { %$channel, options => \%options };
+}
+
+sub is_stuck_on_fragments ($row) { return $row->{flavor} eq 'mysql' && $row->{release} < 80_000 && $row->{workers} }
+
+sub server  ($self) { return $self->cluster->server($self->id) }
+sub node    ($self) { return $self->cluster->node($self->id) }
+sub channel ($self) { return $self->server->channel($self->saved->{name}) }
+
+# The applier is started first: with both threads stopped, MariaDB would discard the relay log.
+async sub freeze ($self, $channel, %options) {
+    return if $channel->{receiver} eq 'stopped';
+    await $self->server->start_thread($channel, 'SQL_THREAD')
+        if $channel->{applier} eq 'stopped' && !$channel->{applier_error};
+    return await $self->server->stop_receiver($channel, %options);
+}
+
+# Notes where the frozen replica stands, and has its helper hold the relay logs open before they are purged.
+sub hold ($self, $row) {
+    my $channel = $self->{frozen} = $row->{channel};
+    $self->{row} = $row;
+    delete $self->{goal};
+    $self->{held} =
+           $self->node->is_ready
+        && $channel->{received}
+        && $channel->{executed}
+        && background($self->node->call(
+        hold_relay_logs => directory => $row->{relay_dir},
+        applier         => $channel->{relay},
+        $channel->%{qw(executed received source_id)}
+        ));
+    return;
+}
+
+# For a replica that is known to have received whole transactions up to exactly this position.
+sub expect ($self, $position) { return $self->{goal} = Future->done({ whole => $position }) }
+
+sub has_goal ($self) { return $self->{goal} || $self->{frozen} }
+
+# Resolves to { whole, fragment }: where its last whole transaction ends. Undef if only applying can tell.
+sub goal ($self) {
+    my $channel = $self->{frozen};
+    $self->{goal} //= background(
+          reaches($channel->{executed}, $channel->{received}) ? Future->done({ whole => $channel->{executed} })
+        : $self->held ? $self->held->then(sub (@) { $self->node->call('relay_end') })->else_done(undef)
+        :               Future->done(undef)
+    );
+    return $self->{goal}->without_cancel;
+}
+
+# Applies every whole transaction in the relay log, stops replication, and resolves to the channel.
+# %limit: check (dies to give up), patience (seconds without progress).
+async sub drain ($self, $goal, %limit) {
+    my ($channel, $tries);
+    until ($channel && (!$goal || reaches($channel->{executed}, $goal->{whole}))) {
+        $channel = await $self->_await_applier($goal, ++$tries > EARLY_STOPS, %limit);
+        last if $channel->{applier} eq 'stopped' && $channel->{receiver} eq 'stopped';
+        await roll_back_fragment($self, $channel, $goal)
+            if $goal && $goal->{format} && $goal->{fragment} && is_stuck_on_fragments($self->row);
+        await $self->server->stop_replication($channel);
+        $channel = await $self->channel;
+    }
+    return $channel;
+}
+
+async sub _await_applier ($self, $goal, $is_exact, %limit) {
+    my ($started, $channel, $was_started, $must_see_idle) = (now);
+    my ($moved,   $told,    $idle_since,  $position)      = ($started, $started);
+    while (1) {
+        $channel = await $self->channel;
+        $must_see_idle ||= $self->_may_overstate($channel);
+        last
+            if reaches($channel->{executed}, $goal ? $goal->{whole} : $channel->{received})
+            && (!$must_see_idle || $channel->{applier} eq 'running' && await $self->server->applier_is_idle($channel));
+        if ($channel->{applier} eq 'stopped') {
+            my $error = $channel->{applier_error};
+            fail(applier => 'its applier stopped' . ($error ? " with error $error->{code}: $error->{text}" : ''))
+                if $was_started++;
+            await $self->server->start_thread($channel, 'SQL_THREAD');
+            next;
+        }
+        ($moved, $idle_since, $position) = (now, undef, $channel->{executed})
+            if compare_positions($position, $channel->{executed});
+
+        my $quiet = $self->_quiet_time_needed($goal, $is_exact);
+        $idle_since = defined $quiet && (await $self->server->applier_is_idle($channel)) ? $idle_since // now : undef;
+        last if defined $idle_since && (now - $idle_since >= $quiet || await $self->_has_applied_gtids($channel));
+
+        $limit{check}->();
+        fail(timeout => "its applier made no progress for $limit{patience} s") if now - $moved > $limit{patience};
+        if (now - $told > PROGRESS_SECONDS) {
+            $told = now;
+            $self->cluster->log->info(sprintf '%s has applied up to %s of %s',
+                $self->id, map { position_text($_) } $channel->@{qw(executed received)});
+        }
+        await delay((now - $started) / 20 < 0.1 ? 0.0005 + (now - $started) / 20 : 0.1);
+    }
+    return $channel;
+}
+
+# When MariaDB is told to keep its relay log, it shows all of it as executed until the applier next commits.
+sub _may_overstate ($self, $channel) {
+    return
+           $self->row->{flavor} eq 'mariadb'
+        && !$channel->{by_gtid}
+        && $channel->{user} eq $self->saved->{user}
+        && ($channel->{applier} eq 'stopped' || $self->saved->{by_gtid});
+}
+
+# With MySQL's workers the executed position is up to 300 ms late. If the goal is known and no fragment follows,
+# an idle applier is stopped at once, which updates the position, and drain() checks it: it may only not have woken
+# yet. If the goal is not known, only an applier that stays idle past that delay has nothing but a fragment left.
+sub _quiet_time_needed ($self, $goal, $is_exact) {
+    my $is_late = $self->row->{flavor} eq 'mysql' && $self->row->{workers};
+    return $is_late                                     ? 0.7 : 0.2 if !$goal;
+    return $is_late && !$goal->{fragment} && !$is_exact ? 0   : undef;
+}
+
+async sub _has_applied_gtids ($self, $channel) {
+    return 0 if !$channel->{by_gtid} || !$channel->{gtid_received};
+    my $progress = await $self->server->progress;
+    return gtids($self->row, $progress->{gtids})->contains(gtids($self->row, $channel->{gtid_received}));
+}
+
+# Makes a freeze outlast a restart: with the name of a feed's user, the replica cannot log in to its source. That
+# discards the relay log, so it fails with `deferred` if applying the log takes more than $seconds.
+async sub park ($self, $seconds) {
+    my ($saved, $deadline) = ($self->saved, now + $seconds);
+    my $channel = await $self->channel;
+    fail(mismatch => 'its receiver has started again') if $channel->{receiver} ne 'stopped';
+    return                                             if $channel->{user} ne $saved->{user};
+
+    my $check = sub { fail(deferred => 'it is still applying its relay log') if $saved->{delay} || now > $deadline };
+    $channel = await $self->drain(await($self->goal), check => $check, patience => 60);
+    fail(deferred => 'its position is not known') if !$channel->{executed};
+    await $self->server->point_at(
+        $saved, $saved->%{qw(host port options)},
+        user     => FEED_USER . 'parked',
+        position => $channel->{executed}
+    );
+    $self->expect($channel->{executed});
+    return;
+}
+
+# Points the stopped replica at $source, a server's config, and waits until its receiver is connected.
+# %place: position, by_gtid, password (if the stored one will not do).
+async sub attach ($self, $source, %place) {
+    my $saved = $self->saved;
+    await $self->server->point_at(
+        $saved,
+        host     => $source->{repl_host} // ($saved->{host} =~ /\A[\d.]+\z|:/ ? $source->{ip} : $source->{hostname}),
+        port     => $source->{repl_port} // $source->{port},
+        user     => $source->{repl_user} // $saved->{user},
+        password => $source->{repl_password},
+        options  => $saved->{options},
+        %place,
+    );
+    return await $self->start;
+}
+
+async sub start ($self) {
+    await $self->server->start_replication($self->saved);
+    my $connected = async sub {
+        fail(cancelled => 'the operation is being undone') if $self->abandoned;
+        my $channel = await $self->channel;
+        my $error   = $channel->{receiver_error} // $channel->{applier_error};
+        fail(replication => "its replication failed with error $error->{code}: $error->{text}") if $error;
+        return $channel->{receiver} eq 'running' && $channel->{received} && $channel->{source_id};
+    };
+    await poll(CONNECT_SECONDS, $connected) or fail(timeout => 'its receiver did not connect');
+    return;
+}
+
+# Makes the stopped replica follow its former source again, from $position in that source's binlog.
+sub point_back ($self, $position) {
+    my $saved = $self->saved;
+    return $self->server->point_at($saved, $saved->%{qw(host port user options by_gtid)}, position => $position);
+}
+
+# Undoes whatever the operation did to this replica. %undo: source_alive, position (if it was attached elsewhere).
+async sub put_back ($self, %undo) {
+    my ($saved, $server) = ($self->saved, $self->server);
+    my $channel = await $self->channel;
+    my $moved   = "@$channel{qw(host port user)}" ne "@$saved{qw(host port user)}";
+    my $is_safe = $undo{source_alive}
+        || reaches($channel->{executed}, $channel->{received})
+        && ($channel->{read_all} || $channel->{applier} eq 'stopped');
+    if ($moved || $is_safe && $channel->{by_gtid} ne $saved->{by_gtid}) {
+        await $server->stop_replication($channel);
+        $channel = await $self->channel;
+        await $self->point_back($moved && index($channel->{user}, FEED_USER) != 0 && $undo{position}
+                || $channel->{executed});
+        $channel = await $self->channel;
+    }
+    await $server->start_thread($channel, 'SQL_THREAD', may_discard => $is_safe)
+        if $saved->{applier} ne 'stopped' && $channel->{applier} eq 'stopped';
+    await $server->start_thread(await($self->channel), 'IO_THREAD', may_discard => $is_safe)
+        if $saved->{receiver} ne 'stopped' && $channel->{receiver} eq 'stopped';
+    return;
+}
+
+1;

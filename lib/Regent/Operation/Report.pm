@@ -1,0 +1,94 @@
+package Regent::Operation::Report;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# An operation's record, and a plan, as text.
+
+use Exporter 'import';
+use List::Util 'max';
+use Regent::Decide::Switch 'blocker_text';
+use Regent::Util::Log;
+
+our @EXPORT_OK = qw(report_subject report_lines summary_lines plan_lines table);
+
+my %OUTCOME = (
+    done        => 'done',
+    attention   => 'done, but needs attention',
+    refused     => 'refused',
+    undone      => 'undone',
+    failed      => 'FAILED',
+    interrupted => 'INTERRUPTED',
+);
+
+sub report_subject ($name, $record) {
+    my $what =
+          $record->{server} ? "of $record->{server}"
+        : $record->{opened} ? "from $record->{primary} to $record->{winner}"
+        :                     'of ' . ($record->{primary} // 'the primary');
+    return "$name: $record->{kind} $what: $OUTCOME{$record->{outcome}}";
+}
+
+sub report_lines ($record) {
+    my $diagnosis = $record->{diagnosis};
+    return (
+        _field(Operation => "$record->{id}, started " . Regent::Util::Log::timestamp($record->{started})),
+        $diagnosis        ? _field(Diagnosis => "$diagnosis->{name}: $diagnosis->{reason}") : (),
+        $record->{winner} ? _election($record)                                              : (),
+        'Timeline:',
+        map({ sprintf '  %8.3f s  %-9s %7.1f ms  %s', @$_{qw(at step)}, 1000 * $_->{seconds}, $_->{text} }
+            $record->{timeline}->@*),
+        summary_lines($record),
+    );
+}
+
+sub summary_lines ($record) {
+    my @rescued = grep { $_->{transactions} } ($record->{extracts} // [])->@*;
+    return (
+        $record->{fences}
+            && $record->{winner} ? _field(Fence => join('; ', map { $_->{text} } $record->{fences}->@*) || 'unfenced')
+        : (),
+        map({ _field(Rescued => "$_->{transactions} transactions from $_->{source}, kept in $_->{path}") } @rescued),
+        $record->{verdict} ? _field(Verdict => "$record->{verdict}{name}: $record->{verdict}{reason}") : (),
+        defined $record->{blocked_for}
+        ? _field(Outage => sprintf 'writes were blocked for %.3f s', $record->{blocked_for})
+        : (),
+        map({ _field(Attention => $_) } $record->{notes}->@*),
+        $record->{error} ? _field(Cause => $record->{error}) : (),
+    );
+}
+
+sub plan_lines ($plan) {
+    my $diagnosis = $plan->{diagnosis};
+    return (
+        _field(Primary => $plan->{primary} . ($diagnosis ? ", $diagnosis->{name}: $diagnosis->{reason}" : '')),
+        $plan->{role} ? _field(Rejoin => "$plan->{server}, a $plan->{role}") : (),
+        map({ _field(Plan => $_) } ($plan->{actions} // [])->@*),
+        $plan->{winner} ? _election($plan)                                                             : (),
+        $plan->{fences} ? _field(Fences => join(', ', map { tr/_/ /r } $plan->{fences}->@*) || 'none') : (),
+        map({ _field(Blocker => blocker_text($_)) } ($plan->{blockers} // [])->@*),
+        map({ _field(Refused => $_->{text}) } $plan->{refusals}->@*),
+    );
+}
+
+sub table (@rows) {
+    my @widths = map {
+        my $column = $_;
+        max map { length $_->[$column] } @rows
+    } 0 .. $rows[0]->$#*;
+    return map {
+        my $row = $_;
+        join('  ', map { sprintf '%-*s', $widths[$_], $row->[$_] } 0 .. $#widths) =~ s/\s+\z//r
+    } @rows;
+}
+
+sub _election ($plan) {
+    my $why = $plan->{passed_over};
+    return _field(Promote => "$plan->{winner}: $plan->{reason}"),
+        map { _field('Not' => "$_: $why->{$_}") } sort keys %$why;
+}
+
+sub _field ($label, $text) { return sprintf '%-10s %s', "$label:", $text }
+
+1;

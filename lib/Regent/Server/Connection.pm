@@ -1,0 +1,169 @@
+package Regent::Server::Connection;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# One connection to a database server. Statements are sent one after another and never block the process.
+# It never reconnects: a named lock lives exactly as long as the connection that took it.
+
+use DBI;
+use DBD::mysql;
+use Fcntl               qw(F_SETFD FD_CLOEXEC);
+use Socket              qw(IPPROTO_TCP SOL_SOCKET SO_KEEPALIVE TCP_KEEPIDLE TCP_KEEPINTVL TCP_USER_TIMEOUT);
+use Regent::Util::Async qw(background loop now readable);
+use Regent::Util::Error qw(error_code error_kind error_text fail);
+use Regent::Util::Json  qw(from_json to_json);
+
+use constant { LOGIN_SECONDS => 2, DEAD_PEER_SECONDS => 10, CONNECTION_KILLED => 1927, SHUTTING_DOWN => 1053 };
+
+# The driver's login blocks, so a child process tries it first, unless the server has just been seen to answer.
+async sub establish ($class, $account, %options) {
+    await _try_in_child($account) if !$options{answering};
+    my $dbh = _log_in($account);
+    open my $socket, '+<&=', $dbh->mysql_fd    ## no critic (BriefOpen)
+        or fail(unreachable => "cannot watch the connection: $!");
+    _prepare_socket($socket);
+    return bless { dbh => $dbh, socket => $socket, id => $dbh->{mysql_thread_id}, used_at => now }, $class;
+}
+
+sub id         ($self) { return $self->{id} }
+sub is_open    ($self) { return !$self->{closed} }
+sub is_waiting ($self) { return $self->{waiting} }
+sub idle_for   ($self) { return $self->{waiting} ? 0                      : now - $self->{used_at} }
+sub busy_for   ($self) { return $self->{waiting} ? now - $self->{used_at} : 0 }
+
+# Resolves to the rows, as hashes. Values are quoted by the driver.
+sub query ($self, $sql, @values) {
+    my $previous = $self->{last};
+    my $send     = sub (@) { $self->_send($sql, @values) };
+    my $result   = $previous && !$previous->is_ready ? $previous->followed_by($send) : $send->();
+    return ($self->{last} = background($result))->without_cancel;
+}
+
+# Runs a statement without rows again and again, for as long as $go_on says so after each answer. The connection
+# must have no other use. An idle monitor does this five times a second, so a turn makes no future and no handle.
+async sub repeat ($self, $sql, $go_on) {
+    my $dbh  = $self->{dbh} // fail(unreachable => 'the connection is closed');
+    my $send = sub () { $self->{waiting} = !$self->{closed} && $dbh->do($sql, { async => 1 }) };
+    my $turn = sub () {
+        $self->{waiting} = 0;
+        return defined $dbh->mysql_async_result && $go_on->() && $send->();
+    };
+    await readable($self->{socket}, $turn) if $send->();
+    return $dbh->err || $self->{closed} ? $self->_fail($dbh->err, $dbh->errstr) : ();
+}
+
+# The driver would wait for a pending result; shutting the socket down makes that result an error. The driver
+# and $self->{socket} share one descriptor, so they let go of it together.
+sub hang_up ($self) {
+    $self->{closed} = 1;
+    return shutdown $self->{socket}, 2 if $self->{waiting};
+    (delete $self->{dbh} // return)->disconnect;
+    return close delete $self->{socket};
+}
+
+sub DESTROY ($self) { return ${^GLOBAL_PHASE} eq 'DESTRUCT' || $self->hang_up }
+
+async sub _send ($self, $sql, @values) {
+    my $dbh       = $self->{dbh} // fail(unreachable => 'the connection is closed');
+    my $statement = $dbh->prepare($sql, { async => 1 });
+    $self->{used_at} = now;
+    my $sent = $statement && $statement->execute(@values);
+    if ($sent) {
+        $self->{waiting} = 1;
+        await readable($self->{socket});
+        @$self{qw(waiting used_at)} = (0, now);
+    }
+    my $rows =
+           $sent
+        && defined $statement->mysql_async_result
+        && ($statement->{NUM_OF_FIELDS} ? $statement->fetchall_arrayref({}) : []);
+    return $rows if $rows && !$statement->err && !$self->{closed};
+
+    my @error = ($dbh->err, $dbh->errstr);
+    undef $statement;
+    return $self->_fail(@error);
+}
+
+sub _fail ($self, $code, $text) {
+    ($code, $text) = (2013, 'Lost connection') if !$code;
+    my $is_lost = _is_client_error($code) || $code == CONNECTION_KILLED || $code == SHUTTING_DOWN;
+    $self->hang_up if $is_lost || $self->{closed};
+    return fail($is_lost ? 'unreachable' : 'sql', "$text ($code)", code => $code);
+}
+
+sub _is_client_error ($code) { return $code >= 2000 && $code < 3000 || $code == 4031 }
+
+async sub _try_in_child ($account) {
+    my $attempt = sub () {
+        my $outcome =
+            eval { _log_in($account)->disconnect; [] } // [error_kind($@), error_text($@), code => error_code($@)];
+        syswrite STDOUT, to_json($outcome);
+        return 0;
+    };
+    my $output = await loop->run_process(code => $attempt, capture => ['stdout']);
+    my @error  = from_json($output || '["unreachable","the login was interrupted"]')->@*;
+    fail(@error) if @error;
+    return;
+}
+
+sub _log_in ($account) {
+    my $tls = $account->{ssl} // !!($account->{ssl_ca} || $account->{ssl_cert});
+    my $host =
+        $tls && $account->{ssl_ca} && $account->{hostname} ne 'localhost' ? $account->{hostname} : $account->{ip};
+    my $dbh = DBI->connect(
+        'dbi:mysql:host=' . ($host =~ /:/ ? "[$host]" : $host) . ";port=$account->{port}",
+        $account->{user},
+        $account->{password} // '',
+        {
+            PrintError            => 0,
+            AutoInactiveDestroy   => 1,
+            mysql_connect_timeout => LOGIN_SECONDS,
+            mysql_read_timeout    => LOGIN_SECONDS,
+            mysql_write_timeout   => LOGIN_SECONDS,
+            mysql_init_command    => q{SET NAMES utf8mb4, SESSION sql_mode = '', SESSION autocommit = 1},
+            $tls ? _tls_attributes($account) : (),
+        }
+    ) or _login_failed($account, DBI->err, DBI->errstr);
+    $dbh->{mysql_auto_reconnect} = 0;
+
+    # With this client library the driver can only ask for optional TLS, so the result is checked.
+    fail(sql => 'the server offers no TLS, and the config asks for it', code => 2026)
+        if $tls && !($dbh->selectrow_array(q{SHOW SESSION STATUS LIKE 'Ssl_cipher'}))[1];
+    return $dbh;
+}
+
+sub _tls_attributes ($account) {
+    my %files = (mysql_ssl_ca_file => 'ssl_ca', mysql_ssl_client_cert => 'ssl_cert', mysql_ssl_client_key => 'ssl_key');
+    return (
+        mysql_ssl          => 1,
+        mysql_ssl_optional => 1,
+        $account->{ssl_ca} && $account->{ssl_verify_server_cert} ? (mysql_ssl_verify_server_cert => 1) : (),
+        map { $account->{ $files{$_} } ? ($_ => $account->{ $files{$_} }) : () } keys %files
+    );
+}
+
+sub _login_failed ($account, $code, $text) {
+    my $place = $account->{places}{password};
+    $text .= ". The password at $place includes what looks like a comment; move that to a line of its own"
+        if $code == 1045 && $place && ($account->{password} // '') =~ m{\s(?:#|//)};
+
+    # Failures of TLS or of an authentication plugin come from a server that answered.
+    my $answered = !_is_client_error($code) || grep { $code == $_ } 2026, 2059, 2061;
+    return fail($answered ? 'sql' : 'unreachable', "$text ($code)", code => $code);
+}
+
+# A hook or an ssh that inherited the socket would keep the locks of a dead manager. And a host that vanished
+# would leave a statement pending for ever, since statements have no time limit of their own.
+sub _prepare_socket ($socket) {
+    fcntl $socket, F_SETFD, FD_CLOEXEC;
+    setsockopt $socket, SOL_SOCKET,  SO_KEEPALIVE,     1;
+    setsockopt $socket, IPPROTO_TCP, TCP_KEEPIDLE,     3;
+    setsockopt $socket, IPPROTO_TCP, TCP_KEEPINTVL,    1;
+    setsockopt $socket, IPPROTO_TCP, TCP_USER_TIMEOUT, 1000 * DEAD_PEER_SECONDS;
+    return;
+}
+
+1;
