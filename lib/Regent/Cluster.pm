@@ -8,8 +8,8 @@ use Future::AsyncAwait;
 # Everything that belongs to one cluster: its config, servers, helpers, lock, routes, log and stored state.
 
 use List::Util qw(first max);
-use Path::Tiny 'path';
 use Regent::Act::Lock;
+use Regent::Config::Policy;
 use Regent::Node;
 use Regent::Observe::Snapshot;
 use Regent::Route;
@@ -18,6 +18,7 @@ use Regent::State::Memory;
 use Regent::State::Store;
 use Regent::Util::Async qw(background settle_all);
 use Regent::Util::Log;
+use Path::Tiny 'path';
 
 use Class::Tiny qw(config learned_password), {
     policy      => sub { {} },
@@ -35,6 +36,8 @@ use Class::Tiny qw(config learned_password), {
     },
     binlog_nodes => sub ($self) { [map { Regent::Node->new(config => $_) } $self->config->binlog_servers->@*] },
 };
+
+sub BUILD ($self, $) { return Regent::Config::Policy::complete($self->policy) }
 
 sub random_token () {
     read path('/dev/urandom')->openr_raw, my $bytes, 10 or die "cannot read /dev/urandom: $!\n";

@@ -6,11 +6,14 @@ use experimental 'signatures';
 use Future::AsyncAwait;
 
 use List::Util qw(first max);
-use POSIX 'strftime';
+use Regent::Act::Gate;
+use Regent::State::Journal;
 use Regent::Util::Async qw(background failure_of now wall_time within);
 use Regent::Util::Error qw(error_kind error_text fail);
+use POSIX 'strftime';
 
-use Class::Tiny qw(cluster record);
+use Class::Tiny qw(cluster record),
+    { gate => sub ($self) { Regent::Act::Gate->new(cluster => $self->cluster, record => $self->record) } };
 
 my %EXIT = (done => 0, refused => 1, undone => 1, attention => 10, failed => 20, interrupted => 20);
 
@@ -18,12 +21,21 @@ sub create ($class, $cluster, %record) {
     my $started = wall_time;
     my $id      = strftime('%Y%m%d-%H%M%S', gmtime $started) . sprintf '.%03d', 1000 * ($started - int $started);
     my $record  = { %record, kind => $class->kind, id => $id, started => $started, timeline => [], notes => [] };
+    Regent::State::Journal::enter(Regent::State::Journal::declared($record), 'preparing');
     return $class->new(cluster => $cluster, record => $record);
 }
+
+sub BUILD ($self, $) { return $self->record->{step} && Regent::State::Journal::reopened($self->record) }
 
 sub log    ($self)      { return $self->cluster->log }
 sub memory ($self)      { return $self->cluster->memory }
 sub server ($self, $id) { return $self->cluster->server($id) }
+sub policy ($self)      { return $self->cluster->policy }
+
+sub enter       ($self, $phase) { return Regent::State::Journal::enter($self->record, $phase) }
+sub has_reached ($self, $phase) { return Regent::State::Journal::has_reached($self->record, $phase) }
+
+sub can_be_undone ($self) { return !$self->has_reached('promoting') }
 
 # While such an operation runs, the primary is not watched.
 sub moves_primary ($self) { return 1 }

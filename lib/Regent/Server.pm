@@ -11,10 +11,13 @@ use Future::AsyncAwait;
 use parent 'Regent::Server::Copying';
 
 use Regent::Server::Connection;
+use Regent::Server::Dangerous;
 use Regent::Util::Async qw(background delay failure_of poll settle_all value_within);
 use Regent::Util::Error 'fail';
 
 use constant FAREWELL_SECONDS => 0.04;
+
+sub dangerous ($self) { return Regent::Server::Dangerous->new(server => $self) }
 
 # Keeps a statement pending on the server, so that a crash ends it at once. It is answered every $seconds, and
 # then $go_on is asked. It ends any earlier pulse, also one that is still logging in.
@@ -40,16 +43,18 @@ async sub trial_write ($self) {
     return await $connection->query($write);
 }
 
-# Starts the applier (SQL_THREAD) or the receiver (IO_THREAD) without losing the relay log.
-async sub start_thread ($self, $channel, $thread, %options) {
-    my @keep = $options{may_discard} ? () : $self->dialect->keep_relay_log_sql($channel);
-    await $self->_change_source(@keep) if @keep;
-    return await $self->change($self->dialect->threads_sql(START => $channel, $thread));
+async sub start_applier ($self, $channel) {
+    await $self->keep_relay_log($channel);
+    return await $self->change($self->dialect->start_applier_sql($channel));
 }
 
-sub stop_applier ($self, $channel) { return $self->change($self->dialect->threads_sql(STOP => $channel, 'SQL_THREAD')) }
+# To be called before a thread starts: see Regent::Server::Dialect::MariaDB.
+async sub keep_relay_log ($self, $channel) {
+    my @statement = $self->dialect->keep_relay_log_sql($channel);
+    return @statement && await $self->change_source(@statement);
+}
 
-sub start_replication ($self, $channel) { return $self->change($self->dialect->threads_sql(START => $channel)) }
+sub stop_applier ($self, $channel) { return $self->change($self->dialect->stop_sql($channel, 'SQL_THREAD')) }
 
 # Against a frozen source the statement takes two seconds, unless the thread is killed. MariaDB does not say
 # which channel a thread serves, so there only a server's sole receiver is killed.
@@ -65,13 +70,13 @@ async sub stop_receiver ($self, $channel, %options) {
         return !$is_mysql && $self->{settings}{semisync}{acknowledges} && await delay(FAREWELL_SECONDS);
     };
     await $kill->() if $options{source_hangs} && $channel->{receiver} ne 'stopped';
-    return await $self->change($self->dialect->threads_sql(STOP => $channel, 'IO_THREAD'));
+    return await $self->change($self->dialect->stop_sql($channel, 'IO_THREAD'));
 }
 
 # MySQL's workers wait a minute for the rest of a half-received transaction. Killing them rolls it back, and
 # is done only while none of them is executing anything.
 async sub stop_replication ($self, $channel) {
-    my $stop = background($self->change($self->dialect->threads_sql(STOP => $channel)));
+    my $stop = background($self->change($self->dialect->stop_sql($channel)));
     my $idle = 0;
     while ($self->dialect->flavor eq 'mysql' && !await value_within(0.05, $stop->then_done(1))) {
         last if $stop->is_ready;
@@ -82,31 +87,6 @@ async sub stop_replication ($self, $channel) {
     }
     return await $stop;
 }
-
-# Discards the relay log. %source: host, port, user, options, position or by_gtid; password only to replace the stored one.
-async sub point_at ($self, $channel, %source) {
-    my @settings = (
-        HOST => $source{host},
-        PORT => $source{port},
-        USER => $source{user},
-        defined $source{password} ? (PASSWORD => $source{password}) : (),
-        $source{by_gtid}          ? () : (LOG_FILE => $source{position}{file}, LOG_POS => $source{position}{pos}),
-        map { $_ => $source{options}{$_} } sort keys $source{options}->%*,
-    );
-    my $error =
-        await failure_of(
-        $self->_change_source($self->dialect->change_sql($channel, $source{by_gtid} // '', @settings)));
-    $error->{message} =~ s/\Q$source{password}\E/xxx/g if ref $error && length $source{password};
-    die $error                                         if $error;
-    return;
-}
-
-# MySQL only: with the applier running, this keeps the relay log.
-sub point_receiver_at ($self, $channel, @settings) {
-    return $self->change($self->dialect->change_sql($channel, undef, @settings));
-}
-
-sub forget_source ($self, $channel) { return $self->change($self->dialect->forget_sql($channel)) }
 
 sub set_scheduler ($self, $is_on) { return $self->change('SET GLOBAL event_scheduler = ' . ($is_on ? 'ON' : 'OFF')) }
 
@@ -140,8 +120,6 @@ async sub cover_gtids ($self, $errant, $own) {
     return;
 }
 
-sub reset_binlog ($self) { return $self->change($self->dialect->reset_binlog_sql) }
-
 async sub flush_logs ($self) {
     await $self->change('FLUSH LOCAL ENGINE LOGS');
     return await $self->change('FLUSH LOCAL BINARY LOGS');
@@ -159,17 +137,10 @@ async sub let_applier_write ($self) {
     return $self->dialect->seal_stops_applier && (await $self->progress)->{sealed} && await $self->unseal;
 }
 
-async sub adopt_own_gtids ($self) {
-    my @statement = $self->dialect->adopt_gtids_sql((await $self->progress)->{gtids});
-    return @statement && await $self->change(@statement);
-}
-
-sub allow_writes ($self) { return $self->change($self->dialect->open_sql) }
-
-# Waits for running writes and commits, and holds up new ones meanwhile. Unless `lenient`, it stops privileged
+# Waits for running writes and commits, and holds up new ones meanwhile. With `seal`, it stops privileged
 # accounts too.
 async sub forbid_writes ($self, %options) {
-    return await $self->change('SET GLOBAL read_only = 1') if $options{lenient};
+    return await $self->change('SET GLOBAL read_only = 1') if !$options{seal};
     my @seal = $self->dialect->seal_sql;
     await $self->change(@seal) if @seal;
     return await $self->change($self->dialect->read_only_sql);
@@ -177,14 +148,14 @@ async sub forbid_writes ($self, %options) {
 
 # For sessions that were open before forbid_writes and that MariaDB lets through.
 async sub hold_write_lock ($self, %options) {
-    return if !$self->dialect->needs_lock_to_block && !$options{lenient};
+    return if !$self->dialect->needs_lock_to_block && $options{seal};
     await $self->confirm_lock;
     my $blocker = await $self->extra_connection('blocker');
     return await $blocker->query('FLUSH TABLES WITH READ LOCK');
 }
 
 async sub prepare_write_lock ($self, %options) {
-    return if !$self->dialect->needs_lock_to_block && !$options{lenient};
+    return if !$self->dialect->needs_lock_to_block && $options{seal};
     my $blocker = await $self->extra_connection('blocker');
     return await $blocker->query(
         'SET SESSION wait_timeout = ' . int 1 + $self->config->{lock_timeout} + 2 * $self->config->{hook_timeout});
@@ -230,7 +201,7 @@ async sub demote ($self, %options) {
         await $self->side_rows("SET GLOBAL $on->[0]{Variable_name} = 0") if @$on && !$closing->is_ready;
     }
     await $closing;
-    await failure_of($self->set_scheduler(0)) if !$options{lenient};    # fails where the scheduler is disabled for good
+    await failure_of($self->set_scheduler(0)) if $options{seal};    # fails where the scheduler is disabled for good
     return await $self->end_clients;
 }
 
@@ -278,7 +249,7 @@ sub guard_statements ($self) {
 }
 
 # A change of source sets relay_log_purge as a side effect.
-async sub _change_source ($self, @statement) {
+async sub change_source ($self, @statement) {
     await $self->change(@statement);
     return await $self->set_number(relay_log_purge => $self->{settings}{relay_log_purge});
 }

@@ -11,7 +11,7 @@ use Regent::Route::Vip;
 use Regent::Util::Async qw(delay now within);
 use Regent::Util::Error qw(error_kind error_text);
 
-use Class::Tiny qw(cluster record);
+use Class::Tiny 'gate';
 
 # `proved` fences satisfy require_fence. Behind one that `stops_binlog`, the end of the binlog is final.
 my %FENCE = (
@@ -21,6 +21,9 @@ my %FENCE = (
     ackers_frozen => { proved => 1, stops_binlog => 0 },
     lease_expired => { proved => 0, stops_binlog => 0 },
 );
+
+sub cluster ($self) { return $self->gate->cluster }
+sub record  ($self) { return $self->gate->record }
 
 sub add ($self, $name, $text) {
     my $record = $self->record;
@@ -49,6 +52,7 @@ sub text ($self) {
 async sub close_primary ($self) {
     my ($cluster, $record) = ($self->cluster, $self->record);
     my ($id,      $host)   = @$record{qw(primary host)};
+    await $self->gate->confirm if $host->{process} ne 'gone';
     $record->{fences} = [];
 
     # A primary that was dead and answers has restarted, perhaps without semi-sync.
@@ -67,15 +71,29 @@ async sub close_primary ($self) {
     return                                                   if !$host->{can_kill};
 
     $record->{irreversible} = 1;
-    my $killed = eval {
-        await $cluster->node($id)
-            ->call(terminate => $cluster->memory->process_of($id), number => $record->{number}, seconds => 5);
-    };
+    my $killed = eval { await $self->gate->kill_server($id) };
     die $@ if error_kind($@) eq 'lock';
     return $cluster->log->warning("$id could not be killed: " . ($killed ? 'it does not end' : error_text($@)))
         if !$killed || $killed->{state} ne 'gone';
     @$host{qw(process answers)} = ('gone', 0);
     return $self->add(process_gone => 'its process was killed');
+}
+
+async sub power_off ($self, $change) {
+    my $record = $self->record;
+    $record->{irreversible} = 1;
+    my $host_is_up = await $self->gate->power_off($change);
+    $record->{host}->@{qw(binlog reachable answers)} = (0, 0, 0) if !$host_is_up;
+    return $self->add(
+        powered_off => $host_is_up ? 'shutdown_script ended its process' : 'shutdown_script powered its host off');
+}
+
+# A host that is off, or was silent a moment ago behind its frozen ackers, would only make a probe wait.
+sub needs_no_probe ($self, $seconds_since_probe) {
+    my ($host, $diagnosis) = $self->record->@{qw(host diagnosis)};
+    return 0 if $host->{reachable} || $host->{answers};
+    return 1 if $self->holds('powered_off');
+    return $self->holds('ackers_frozen') && $diagnosis->{name} eq 'silent' && $seconds_since_probe < 0.25;
 }
 
 # The guard can be a quarter of a lease into a question when the lease ends, and then needs time to demote.
@@ -91,7 +109,7 @@ async sub demote ($cluster, $id) {
     my $server = $cluster->server($id);
     await $cluster->lock->log_in($server, answering => 1);
     my $was_open = await $server->is_writable;
-    await $server->demote(lenient => $cluster->policy->{lenient});
+    await $server->demote(seal => $cluster->policy->{seals});
     return $was_open;
 }
 

@@ -9,6 +9,8 @@ use experimental 'signatures';
 use parent 'Regent::Compat::Run';
 
 use IO::Async::Timer::Periodic;
+use Regent::Act::Gate;
+use Regent::Compat::Command;
 use Regent::Compat::Rules    qw(against_failover against_filters against_health against_start);
 use Regent::Decide::Topology qw(is_up row_of);
 use Regent::Service::Monitor;
@@ -67,8 +69,8 @@ sub check ($self) {
     $self->log->warning("a failover would be refused: $_")
         for $self->against_error_flag, $self->against_recent_failover;
 
-    return $cluster->routes->announce({ to => $cluster->server($primary->{id})->config, number => $cluster->number })
-        ->get
+    return Regent::Act::Gate->new(cluster => $cluster)
+        ->announce({ to => $cluster->server($primary->{id})->config, number => $cluster->number })->get
         if is_up($primary);
     fail(declined => 'the primary is not alive')
         if $self->is_interactive && !$self->agrees('Master is not currently alive. Proceed?');

@@ -30,13 +30,21 @@ use Class::Tiny {
     },
     policy => sub ($self) {
         +{
-            lenient        => 1,
-            publish_first  => 1,
-            announced      => 1,
-            exit_if_locked => 1,
-            keep_read_only => $self->option('skip_disable_read_only'),
-            skip_tail      => $self->option('skip_save_master_binlog'),
-            report         => sub ($, $record) { $self->report($record) },
+            seals              => 0,
+            ends_idle_clients  => 0,
+            waits_for_blockers => 0,
+            refuses_errant     => 0,
+            moves_semisync     => 0,
+            moves_events       => 0,
+            demotes_deposed    => 0,
+            reopens            => 0,
+            attaches_laggards  => 0,
+            announces          => 0,
+            stands_by          => 0,
+            publishes_first    => 1,
+            opens_winner       => !$self->option('skip_disable_read_only'),
+            reads_tail         => !$self->option('skip_save_master_binlog'),
+            report             => sub ($, $record) { $self->report($record) },
         };
     },
 };

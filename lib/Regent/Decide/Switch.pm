@@ -22,7 +22,7 @@ sub plan_switch ($snapshot, $primary, %request) {
         replicas => [map { $_->{id} } grep { $_->{locked} } followers($snapshot, $primary->{id})],
     };
     $plan->{refusals} =
-        [map { { code => $_->[0], text => $_->[1] } } _refusals($snapshot, $primary, $plan, $request{to})];
+        [map { { code => $_->[0], text => $_->[1] } } _refusals($snapshot, $primary, $plan, \%request)];
     return $plan;
 }
 
@@ -32,7 +32,8 @@ sub _not_replicating ($snapshot, $primary) {
     return { map { $_->{id} => 'its replication is not running' } @stopped };
 }
 
-sub _refusals ($snapshot, $primary, $plan, $to) {
+sub _refusals ($snapshot, $primary, $plan, $request) {
+    my $to = $request->{to};
     return [
         primary_down => "$primary->{id} cannot be reached: $primary->{error}. For a dead primary, use 'regent failover'"
         ]
@@ -59,7 +60,7 @@ sub _refusals ($snapshot, $primary, $plan, $to) {
         $member ? [clustered => "$member->{id} belongs to $member->{clustered}. Regent manages plain replication only"]
         : (),
         $writer ? [other_writer => "$writer->{id} is writable and no replica. Make it read-only, or attach it"] : (),
-        $errant->is_empty || $snapshot->{settings}{tolerant} ? ()
+        $errant->is_empty || !$request->{refuses_errant} ? ()
         : [errant => "$winner->{id} has errant transactions (${\ $errant->text}). See 'regent check'"],
         $primary->{semisync}{enabled} && !$winner->{semisync}{available}
         ? [no_semisync => "$winner->{id} lacks the semi-sync source plugin. Install it"]

@@ -14,10 +14,11 @@ use Regent::Decide::Diagnosis qw(diagnose diagnose_restart);
 use Regent::Decide::Election 'progress_of';
 use Regent::Decide::Topology qw(followers is_up row_of);
 use Regent::Position::File   qw(furthest position_text);
-use Regent::Util::Async      qw(background delay now poll value_within);
+use Regent::Util::Async      qw(background delay now value_within);
 use Regent::Util::Error 'fail';
 
-use Class::Tiny qw(cluster id quiet_since);
+# `witness` tests the primary from a replica that has no helper.
+use Class::Tiny qw(cluster id quiet_since witness);
 
 use constant { LAST_LOOK_SECONDS => 0.1, EXIT_SECONDS => 0.25 };
 
@@ -107,7 +108,7 @@ async sub host_facts ($self, $snapshot, %known) {
         reachable    => 1,
         process      => $inspection->{state},
         can_kill     => $process && $process->{can_kill}                 ? 1 : 0,
-        binlog       => $binlog  && !$self->cluster->policy->{skip_tail} ? 1 : 0,
+        binlog       => $binlog  && $self->cluster->policy->{reads_tail} ? 1 : 0,
         binlog_whole => ($remembered->{sync_binlog} // 0) == 1
             || $process && $process->{boot_id} eq $inspection->{boot_id} ? 1 : 0,
     };
@@ -168,38 +169,12 @@ async sub _witness ($self, $row, $seconds) {
     my $result =
         $node->is_ready
         ? await value_within($seconds + 1, $node->call(probe => %address, seconds => $seconds))
-        : await value_within($seconds + 3, $self->_reconnect($row, $seconds));
+        : await value_within($seconds + 3, $self->witness->test($row, $seconds));
     return {
         id             => $row->{id},
         answer         => $result ? $result->{answer} : 'untested',
         beside_manager => $self->cluster->server($row->{id})->is_local
     };
-}
-
-# Without SSH, the replica's own attempt to reconnect is the test. Its applier must run, or MariaDB would
-# discard the relay log. A receiver that was seen to reconnect is left alone for a while.
-async sub _reconnect ($self, $row, $seconds) {
-    my ($server, $channel) = ($self->cluster->server($row->{id}), $row->{channel});
-    return { answer => 'untested' }
-        if $channel->{receiver} eq 'stopped' || $channel->{applier} eq 'stopped' || !$server->is_locked;
-    return { answer => 'alive' }
-        if $channel->{receiver} eq 'running' && now < ($self->{reconnected}{ $row->{id} } // 0) + 5;
-
-    my $memory = $self->cluster->memory;
-    $memory->mark(witnessing => $row->{id}, 1);
-    await $memory->save;
-    await $server->stop_receiver($channel, source_hangs => 1);
-    await $server->start_thread($channel, 'IO_THREAD');
-    $memory->mark(witnessing => $row->{id}, undef);
-    my $outcome = async sub {
-        my $now = await $server->channel($channel->{name});
-        return 'alive' if $now->{receiver} eq 'running';
-        my $code = ($now->{receiver_error} // return)->{code};
-        return $code == 2005 ? 'untested' : $code >= 2000 && $code < 3000 ? 'silent' : 'alive';
-    };
-    my $answer = (await poll($seconds, $outcome)) // 'silent';
-    $self->{reconnected}{ $row->{id} } = now if $answer eq 'alive';
-    return { answer => $answer };
 }
 
 1;

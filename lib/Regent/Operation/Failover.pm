@@ -5,28 +5,41 @@ use warnings;
 use experimental 'signatures';
 use Future::AsyncAwait;
 
-# Replaces a failed primary. The record starts with: primary, diagnosis, host (see Regent::Observe::Examination), and
-# the request (manual, to, accept_loss).
+# Replaces a failed primary.
 
-use parent 'Regent::Operation::Part::CatchUp';
+use parent 'Regent::Operation';
 
+# `snapshot` starts as the one on which the diagnosis was made.
 use Regent::Act::Fence;
+use Regent::Act::Witness;
 use Regent::Decide::Election 'progress_of';
 use Regent::Decide::Failover 'plan_failover';
 use Regent::Decide::Topology qw(find_primary row_of);
 use Regent::Decide::Verdict 'verdict';
 use Regent::Observe::Examination;
+use Regent::Operation::Part::Ackers;
+use Regent::Operation::Part::CatchUp;
+use Regent::Operation::Part::Freeze;
+use Regent::Operation::Part::Promotion;
+use Regent::Operation::Part::Replicas;
+use Regent::Operation::Part::Rescue;
 use Regent::Position::File 'position_text';
-use Regent::Util::Async qw(background failure_of now settle_all within);
+use Regent::Util::Async qw(background failure_of now);
 use Regent::Util::Error qw(error_kind error_text fail);
 
-# `snapshot` starts as the one on which the diagnosis was made.
-use Class::Tiny 'snapshot', {
-    examination =>
-        sub ($self) { Regent::Observe::Examination->new(cluster => $self->cluster, id => $self->record->{primary}) }
-};
+use Class::Tiny 'snapshot',
+    {
+    examination => sub ($self) { _examination($self->cluster, $self->record->{primary}) },
+    fence       => sub ($self) { Regent::Act::Fence->new(gate => $self->gate) },
+    freeze      => sub ($self) { Regent::Operation::Part::Freeze->new(operation => $self) },
+    rescue => sub ($self) { Regent::Operation::Part::Rescue->new(cluster => $self->cluster, record => $self->record) },
+    catch_up  => sub ($self) { Regent::Operation::Part::CatchUp->new(operation => $self) },
+    promotion => sub ($self) { Regent::Operation::Part::Promotion->new(operation => $self) },
+    ackers    => sub ($self) { Regent::Operation::Part::Ackers->new(operation => $self) },
+    replicas  => sub ($self) { Regent::Operation::Part::Replicas->new(operation => $self) },
+    };
 
-use constant { FREEZE_SECONDS => 3, PARK_SECONDS => 0.25, MOST_RETURNS => 5 };
+use constant MOST_RETURNS => 5;
 
 sub kind ($self) { return 'failover' }
 
@@ -54,7 +67,7 @@ async sub for_operator ($class, $cluster, %request) {
     fail(refused => "the primary is $primary->{id}, not $request{primary}")
         if ($request{primary} // $primary->{id}) ne $primary->{id};
 
-    my $examination = Regent::Observe::Examination->new(cluster => $cluster, id => $primary->{id});
+    my $examination = _examination($cluster, $primary->{id});
     my $diagnosis   = await $examination->confirm_death($primary);
     return await $class->for_diagnosis(
         $examination, $diagnosis,
@@ -66,10 +79,18 @@ async sub for_operator ($class, $cluster, %request) {
 # For --dry-run.
 sub first_plan ($self) { return { $self->plan($self->snapshot)->%*, diagnosis => $self->record->{diagnosis} } }
 
-sub can_be_undone ($self) { return !$self->record->{position} }
+sub _examination ($cluster, $id) {
+    my $witness = Regent::Act::Witness->new(cluster => $cluster, manual => 1);
+    return Regent::Observe::Examination->new(cluster => $cluster, id => $id, witness => $witness);
+}
 
-sub fence ($self) {
-    return $self->{fence} //= Regent::Act::Fence->new(cluster => $self->cluster, record => $self->record);
+sub plan ($self, $snapshot) {
+    my $record = $self->record;
+    return plan_failover(
+        $snapshot,
+        row_of($snapshot, $record->{primary}),
+        $record->%{qw(manual to accept_loss excluded lossy host)}
+    );
 }
 
 # A refusal that can be seen now is made now, before anything has been touched.
@@ -79,42 +100,29 @@ async sub step_lock ($self) {
     $self->refuse_if($plan->{refusals});
     await $self->take_locks($plan->{replicas}->@*);
 
-    my $memory = $self->memory->data;
-    @$record{qw(replicas voters votes fences excluded)} = (@$plan{qw(replicas voters votes)}, [], {});
-    @$record{qw(lease guard_voters assured_from)}       = @$memory{qw(guard guard_voters assured_from)};
-    $self->record_settings($snapshot, row_of($snapshot, $record->{primary}));
+    @$record{qw(replicas voters votes)}           = @$plan{qw(replicas voters votes)};
+    @$record{qw(fences excluded)}                 = ([], {});
+    @$record{qw(lease guard_voters assured_from)} = $self->memory->data->@{qw(guard guard_voters assured_from)};
+    $self->promotion->record_settings($snapshot, row_of($snapshot, $record->{primary})->{remembered} // {});
     await $self->save;
     return "promotion $record->{number}, " . @{ $plan->{replicas} } . ' replicas locked';
 }
 
 async sub step_freeze ($self) {
     my $record = $self->record;
-    my @rows   = grep { $_->{channel} } map { row_of($self->snapshot, $_) } $record->{replicas}->@*;
-    my $hangs  = $record->{diagnosis}{name} ne 'crashed';
     $self->{last_probe} = background($self->examination->answers) if !$record->{winner} && !$record->{host}{answers};
-    my @errors = await settle_all(
-        map {
-            within(
-                FREEZE_SECONDS,
-                $self->replica($_->{id})->freeze($_->{channel}, source_hangs => $hangs),
-                'it was not frozen'
-            )
-        } @rows
-    );
-    $self->{unfrozen}  = { map { $errors[$_] ? ($rows[$_]{id} => error_text($errors[$_])) : () } 0 .. $#rows };
-    $self->{frozen_at} = now;
+    await $self->freeze->freeze($self->snapshot);
     await $self->_look;
     return join ', ', map { $_->id . ' at ' . position_text(progress_of($_->row)) } $self->rescue->replicas->@*;
 }
 
 async sub step_decide ($self) {
     my $record = $self->record;
-    fail(refused => "$record->{primary} answers again")
-        if !$record->{winner}
-        && !$record->{host}{answers}
-        && ($record->{host}{answers} = await $self->{last_probe});
-
-    $self->{probed_at} = now if !$record->{winner};
+    if (my $probe = delete $self->{last_probe}) {
+        $record->{host}{answers} = await $probe;
+        fail(refused => "$record->{primary} answers again") if $record->{host}{answers};
+        $self->{probed_at} = now;
+    }
 
     my $plan = $self->plan($self->snapshot);
     if (!$plan->{winner} && $record->{accept_loss} && !$record->{lossy}++) {
@@ -124,78 +132,56 @@ async sub step_decide ($self) {
     $self->refuse_if($plan->{refusals});
     delete $record->{peer};
     @$record{qw(winner reason passed_over semisync)} = @$plan{qw(winner reason passed_over semisync)};
-    $self->record_absent($self->snapshot);
-    $record->{absent}{$_} = $self->{unfrozen}{$_} for keys $self->{unfrozen}->%*;
+    $self->promotion->record_absent($self->snapshot);
+    $record->{absent} = { $record->{absent}->%*, $self->freeze->failures->%* };
     $self->log->info("$_ is passed over: $plan->{passed_over}{$_}") for sort keys $plan->{passed_over}->%*;
     return "$plan->{winner} is elected: $plan->{reason}";
 }
 
 async sub step_fence ($self) {
     my $record = $self->record;
-    $record->{withdrawing} = 1;
+    $self->enter('closing');
     await $self->save;
-    if (!$record->{withdrawn}) {
-        await $self->_confirm_lock;
-        await $self->cluster->routes->withdraw($self->change);
-        $record->{withdrawn} = 1;
-    }
-    await $self->_confirm_lock if $record->{host}{process} ne 'gone';
+    await $self->gate->withdraw($self->promotion->change) if !$record->{withdrawn};
+    $record->{withdrawn} = 1;
     await $self->fence->close_primary;
     return $self->fence->text;
 }
+
+sub step_collect ($self) { return $self->catch_up->collect }
 
 # After the rescue, since a host that is powered off has no binlog to read.
 async sub step_power_off ($self) {
     my ($record, $fence) = ($self->record, $self->fence);
     if ($self->server($record->{primary})->config->{shutdown_script} && !$fence->holds('powered_off')) {
-        await $self->_confirm_lock;
-        $record->{irreversible} = 1;
-        my $code = await $self->cluster->routes->power_off($self->change);
-        $fence->add(
-            powered_off => $code ? 'shutdown_script ended its process' : 'shutdown_script powered its host off');
-        @{ $record->{host} }{qw(binlog reachable answers)} = (0, 0, 0) if !$code;
+        await $fence->power_off($self->promotion->change);
         return $fence->text;
     }
     return if $fence->is_proved;
     fail(refused => "$record->{primary} could not be fenced")
         if $record->{host}{answers} || $self->cluster->config->get('require_fence');
-    await $fence->wait_out_lease($self->{frozen_at}) if $self->_majority_is_frozen;
+    await $fence->wait_out_lease($self->freeze->since)
+        if $self->freeze->holds_majority_of(($record->{guard_voters} // [])->@*);
     return $fence->text;
 }
 
-# A stopped receiver starts again when its server does. Where nothing else fences the old primary, its ackers are
-# therefore parked while the failover can still be refused. One that is lost by now counts as never frozen.
-async sub step_park ($self) {
-    my $record = $self->record;
-    return if !$self->fence->rests_on('ackers_frozen') || $record->{skip_repoint};
-    my @ids = grep { $_ ne $record->{winner} && !$self->{unfrozen}{$_} && $record->{channels}{$_} }
-        grep { row_of($self->snapshot, $_)->{locked} } $record->{semisync}{ackers}->@*;
-    my @errors =
-        await settle_all(map { within(FREEZE_SECONDS, $self->replica($_)->park(PARK_SECONDS), 'no answer') } @ids);
-    my %error = map { $errors[$_] ? ($ids[$_] => $errors[$_]) : () } 0 .. $#ids;
+sub step_catch_up ($self) { return $self->catch_up->apply }
 
-    if (my @lost = grep { error_kind($error{$_}) !~ /\A(?:deferred|applier|sql)\z/ } sort keys %error) {
-        $self->{unfrozen}{$_} = error_text($error{$_}) for @lost;
-        await $self->_look;
-        return (join(', ', @lost) . ' could not be parked', 'decide');
-    }
-    return join(', ', map { $error{$_} ? "$_ is only frozen: " . error_text($error{$_}) : "$_ is parked" } @ids)
-        || undef;
+# Where nothing else fences the old primary, its ackers are parked while the failover can still be refused.
+async sub step_park ($self) {
+    return if !$self->fence->rests_on('ackers_frozen') || $self->record->{skip_repoint};
+    my ($text, @lost) = await $self->freeze->park_ackers($self->snapshot);
+    return $text if !@lost;
+    await $self->_look;
+    return ($text, 'decide');
 }
 
 # A supervisor may have restarted the old primary meanwhile, and clients may have written to it.
 async sub step_confirm ($self) {
     my ($record, $fence) = ($self->record, $self->fence);
-    my $was_just_silent =
-           $fence->holds('ackers_frozen')
-        && $record->{diagnosis}{name} eq 'silent'
-        && now < ($self->{probed_at} // 0) + 0.25;
-    return
-           if !$record->{host}{reachable}
-        && !$record->{host}{answers}
-        && ($fence->holds('powered_off') || $was_just_silent);
+    return if $fence->needs_no_probe(now - ($self->{probed_at} // 0));
     my $answers = $fence->holds('demoted') ? Future->done(0) : $self->examination->answers;
-    my $gained  = $record->{collected} && !$record->{peer} && !$record->{starved} ? await $self->rescue->extend : 0;
+    my $gained  = await $self->catch_up->collect_more;
     my $is_back = await $answers;
     await $self->_compare_with_demoted                   if $fence->holds('demoted') && !$gained;
     return "$record->{primary} has written nothing more" if !$is_back                && !$gained;
@@ -205,53 +191,47 @@ async sub step_confirm ($self) {
     return ("$record->{primary} " . ($is_back ? 'is back' : 'has written more'), 'fence');
 }
 
-# A primary that answers, and has transactions that could not be collected, is better reopened than replaced.
-async sub _compare_with_demoted ($self) {
-    my $record = $self->record;
-    my $later =
-        $record->{end}
-        ? await $self->server($record->{primary})->transactions_after($record->{end})
-        : ['an unknown place'];
-    return if !@$later;
-    my $text = "$record->{primary} is back, with transactions from $later->[0] on that could not be collected";
-    fail(refused => $text)
-        if !$record->{position} && !$record->{accept_loss} && $record->{diagnosis}{name} ne 'rewound';
-    return push $record->{missing}->@*, $text;
-}
-
 async sub step_promote ($self) {
-    my ($record, $winner) = ($self->record, $self->winner);
-    if (!$record->{position}) {
-        await $self->_confirm_lock;
-        await $self->record_position;
+    my ($record, $promotion, $ackers) = ($self->record, $self->promotion, $self->ackers);
+    if ($self->can_be_undone) {
+        await $self->gate->confirm;
+        await $promotion->record_position;
+        $self->enter('promoting');
         await $self->save;
         $self->{is_unopened} = 1;
     }
-    my $channel = $record->{channels}{ $record->{winner} };
-    await $winner->forget_source($channel)
-        if !$winner->config->{skip_reset_slave} && !$record->{skip_repoint} && grep { $_->{name} eq $channel->{name} }
-        (await $winner->channels)->@*;
+    await $promotion->drop_old_channel;
 
     my $text = 'replicas attach at ' . position_text($record->{position});
-    return $text if !$self->wants_ackers;
-    await $winner->set_semisync($record->{wanted_semisync});
+    return $text if !$ackers->are_wanted;
+    await $promotion->winner->set_semisync($record->{wanted_semisync});
     $self->{is_unopened} = 0;
-    $self->adopt_winner;
-    my $ackers = await $self->attach_ackers($self->ACKER_SECONDS,
-        map { $self->move($_) } grep { !$self->{unfrozen}{$_} } $self->acker_ids);
-    return "$text; $ackers semi-sync ackers attached";
+    $promotion->adopt_winner;
+    my $attached = await $ackers->attach($ackers->PATIENCE, $ackers->start_moves);
+    return "$text; $attached semi-sync ackers attached";
 }
 
-sub other_replicas ($self) {
-    return grep { !$self->record->{absent}{$_} } $self->SUPER::other_replicas;
+sub step_open ($self) { return $self->promotion->open_winner }
+
+async sub step_repoint ($self) {
+    my $record = $self->record;
+    await $self->catch_up->end_haste;
+    $self->note("$record->{primary} is not fenced: if it is alive, clients that reach it can still write there")
+        if !$record->{fences}->@*;
+    $record->{verdict} = verdict($record);
+    $self->note("transactions were lost: $record->{verdict}{reason}") if $record->{verdict}{name} eq 'lost';
+    $self->memory->set(last_failover => $record->{started} + $record->{opened_after}) if !$record->{manual};
+    return await $self->replicas->repoint;
 }
+
+sub step_events ($self) { return $self->promotion->move_events }
 
 # Before a winner was chosen, the failover is undone and decided afresh; after that, it goes on.
 async sub step_take_over ($self) {
     my ($record, $cluster) = ($self->record, $self->cluster);
     $self->snapshot(await $cluster->snapshot);
-    $self->check_journal_against($self->snapshot, !!$record->{position});
-    await $self->_confirm_lock if !$record->{position};
+    $self->promotion->check_journal_against($self->snapshot, !!$record->{position});
+    await $self->gate->confirm if !$record->{position};
     await $self->take_locks(grep { $self->server($_)->is_locked } $record->{replicas}->@*);
     fail(cancelled => 'the manager stopped before a winner was chosen') if !$record->{winner};
 
@@ -268,10 +248,8 @@ async sub step_take_over ($self) {
         }
         return ('the winner may already take writes', $record->{opened} ? 'repoint' : 'promote');
     }
-    await $self->leave_peer;
-    await $self->step_freeze;
-
-    return ('the winner had not been opened', 'decide');
+    await $self->catch_up->leave_peer;
+    return ('the winner had not been opened', 'freeze');
 }
 
 # If the trouble is the winner's, another replica may do.
@@ -280,43 +258,30 @@ async sub recover ($self, $error) {
     my $is_winners =
         $self->{current} =~ /\A(?:collect|catch_up)\z/ || $self->{current} eq 'promote' && $self->{is_unopened};
     die $error if !$is_winners || $kind =~ /\A(?:bug|cancelled|mismatch|store)\z/ || $record->{refusals};
-    await $self->_confirm_lock;
+    await $self->gate->confirm;
     delete @$record{qw(position gtids)};
+    $self->enter('closing');
     my $reason = $record->{excluded}{ $record->{winner} } = 'it could not catch up: ' . error_text($error);
     push $record->{short}->@*, $record->{winner} if $kind ne 'applier';
     $self->log->warning("$record->{winner}: $reason");
-    await failure_of($self->leave_peer);
-    await $self->end_haste;
+    await failure_of($self->catch_up->leave_peer);
+    await $self->catch_up->end_haste;
     await $self->_look;
     return 'decide';
 }
 
 async sub undo ($self, $error) {
     my $record = $self->record;
-    if ($record->{position}) {
-        $self->adopt_winner;
+    if (!$self->can_be_undone) {
+        $self->promotion->adopt_winner;
         return 'failed';
     }
-    await $self->_confirm_lock;
-    await $self->end_haste;
-    await $self->put_replicas_back(source_alive => $record->{host}{answers});
-    $self->memory->set(closed => { operation => $record->{id}, semisync => $record->{wanted_semisync} })
-        if $record->{withdrawing};
-    return
-           $record->{irreversible}
-        || $record->{withdrawn}
-        || $record->{notes}->@* ? 'failed' : $record->{winner} ? 'undone' : 'refused';
-}
-
-async sub step_repoint ($self) {
-    my $record = $self->record;
-    await $self->end_haste;
-    $self->note("$record->{primary} is not fenced: if it is alive, clients that reach it can still write there")
-        if !$record->{fences}->@*;
-    $record->{verdict} = verdict($record);
-    $self->note("transactions were lost: $record->{verdict}{reason}") if $record->{verdict}{name} eq 'lost';
-    $self->memory->set(last_failover => $record->{started} + $record->{opened_after}) if !$record->{manual};
-    return await $self->SUPER::step_repoint;
+    await $self->gate->confirm;
+    await $self->catch_up->end_haste;
+    await $self->replicas->put_back(source_alive => $record->{host}{answers});
+    $self->memory->set(closed => $self->promotion->closure) if $self->has_reached('closing');
+    return 'failed' if $record->{irreversible} || $record->{withdrawn} || $record->{notes}->@*;
+    return $record->{winner} ? 'undone' : 'refused';
 }
 
 sub conclude ($self) {
@@ -328,44 +293,26 @@ sub conclude ($self) {
     return Future->done;
 }
 
-sub plan ($self, $snapshot) {
+# The rules against losing data may have been waived on the strength of a binlog that then could not be read.
+sub refuse_loss ($self) {
+    my $refusals = $self->plan($self->snapshot)->{refusals};
+    return $self->refuse_if([grep { $_->{code} eq 'lone_acker' || $_->{code} eq 'max_loss' } @$refusals]);
+}
+
+# A primary that answers, and has transactions that could not be collected, is better reopened than replaced.
+async sub _compare_with_demoted ($self) {
     my $record = $self->record;
-    return plan_failover(
-        $snapshot,
-        row_of($snapshot, $record->{primary}),
-        $record->%{qw(manual to accept_loss excluded lossy host)}
-    );
+    my $later =
+        $record->{end}
+        ? await $self->server($record->{primary})->transactions_after($record->{end})
+        : ['an unknown place'];
+    return if !@$later;
+    my $text = "$record->{primary} is back, with transactions from $later->[0] on that could not be collected";
+    fail(refused => $text)
+        if $self->can_be_undone && !$record->{accept_loss} && $record->{diagnosis}{name} ne 'rewound';
+    return push $record->{missing}->@*, $text;
 }
 
-# Reads the frozen replicas. One whose receiver still runs is not frozen, and counts as unreachable.
-async sub _look ($self) {
-    my $record   = $self->record;
-    my $snapshot = $self->snapshot(await $self->cluster->snapshot(quick => 1, skip => $record->{primary}));
-    my %is_part  = map { $_ => 1 } $record->{replicas}->@*;
-    my @frozen;
-    for my $row (grep { ($_->{channel} // {})->{source} && $_->{channel}{source} eq $record->{primary} }
-        $snapshot->{servers}->@*)
-    {
-        my $trouble = $self->{unfrozen}{ $row->{id} }
-            // (!$is_part{ $row->{id} } || $row->{channel}{receiver} ne 'stopped') && 'it was not frozen';
-        if ($trouble) { @$row{qw(state error locked channel)} = ('down', $trouble, 0, undef); next }
-        push @frozen, $self->replica($row->{id});
-        $frozen[-1]->hold($row);
-    }
-    $self->rescue->replicas(\@frozen);
-    return;
-}
-
-sub _confirm_lock ($self) {
-    my $record = $self->record;
-    my @ids    = $record->{votes} ? $record->{voters}->@* : $record->{replicas}->@*;
-    return $self->cluster->lock->confirm($record->{votes} || 1, map { $self->server($_) } @ids);
-}
-
-sub _majority_is_frozen ($self) {
-    my %is_frozen = map { $_->id => 1 } $self->rescue->replicas->@*;
-    my @voters    = ($self->record->{guard_voters} // [])->@*;
-    return 2 * (grep { $is_frozen{$_} } @voters) > @voters;
-}
+async sub _look ($self) { return $self->snapshot(await $self->freeze->look) }
 
 1;

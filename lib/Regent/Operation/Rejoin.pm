@@ -24,7 +24,6 @@ use Regent::Util::Error qw(error_kind error_text fail);
 
 sub kind          ($self) { return 'rejoin' }
 sub steps         ($self) { return qw(lock demote compare attach) }
-sub can_be_undone ($self) { return 1 }
 sub moves_primary ($self) { return 0 }
 sub returned      ($self) { return $self->server($self->record->{server}) }
 
@@ -109,10 +108,8 @@ async sub undo ($self, $error) {
     await $self->_restart_held_still;
     my $borrowed = $record->{borrowed} // return 'undone';
     await $self->cluster->lock->log_in($server);
-    if (grep { $_->{name} eq $borrowed->{channel} } (await $server->channels)->@*) {
-        await $server->stop_replication({ name => $borrowed->{channel} });
-        await $server->forget_source({ name => $borrowed->{channel} });
-    }
+    my $channel = first { $_->{name} eq $borrowed->{channel} } (await $server->channels)->@*;
+    await $self->gate->forget_source($server->id, $channel, { source_has_all => 1 }) if $channel;
     await $server->set_number(server_id => $borrowed->{server_id});
     return 'undone';
 }
@@ -121,10 +118,10 @@ async sub _attach_replica ($self) {
     my ($record, $row, $promotion) = ($self->record, @$self{qw(row promotion)});
     my $own     = $row->{channel}{on_feed} && ($row->{remembered} // {})->{channel} || $row->{channel};
     my $saved   = $promotion               && $promotion->{channels}{ $row->{id} } // $own;
-    my $replica = Regent::Operation::Part::Replica->new(cluster => $self->cluster, id => $row->{id}, saved => $saved);
+    my $replica = Regent::Operation::Part::Replica->new(gate => $self->gate, id => $row->{id}, saved => $saved);
     if (source_of($row) eq $record->{primary}) {
-        await $self->returned->start_thread($row->{channel}, 'SQL_THREAD') if $row->{channel}{applier} eq 'stopped';
-        return await $replica->start;
+        await $self->returned->start_applier($row->{channel}) if $row->{channel}{applier} eq 'stopped';
+        return await $replica->start($self->record->{primary});
     }
     my $source = row_of($self->{snapshot}, source_of($row));
     return
@@ -158,9 +155,9 @@ async sub _attach_replica ($self) {
 
 async sub _move_up ($self, $replica, $source) {
     my $middle = Regent::Operation::Part::Replica->new(
-        cluster => $self->cluster,
-        id      => $source->{id},
-        saved   => $source->{channel}
+        gate  => $self->gate,
+        id    => $source->{id},
+        saved => $source->{channel}
     );
     $replica->row($self->{row});
     my $journal = sub {
@@ -181,7 +178,11 @@ async sub _restart_held_still ($self) {
     my $restart  = async sub {
         my ($server) = @_;
         await $self->cluster->lock->log_in($server);
-        return await $server->start_replication({ name => $channels->{ $server->id } });
+        return await $self->gate->start_replication(
+            $server->id,
+            { name => $channels->{ $server->id } },
+            $self->record->{primary}
+        );
     };
     die $_ for grep { defined } await settle_all(map { $restart->($self->server($_)) } keys %$channels);
     return;
@@ -196,9 +197,9 @@ async sub _attach_former_primary ($self) {
     fail(refused => 'no replica shows how this cluster replicates; attach the server by hand') if !$model;
 
     my $replica = Regent::Operation::Part::Replica->new(
-        cluster => $self->cluster,
-        id      => $row->{id},
-        saved   => Regent::Operation::Part::Replica::modelled_on($model)
+        gate  => $self->gate,
+        id    => $row->{id},
+        saved => Regent::Operation::Part::Replica::modelled_on($model)
     );
     my $password = await replication_password($self->cluster, $self->{snapshot}, $record->{primary});
 
@@ -208,19 +209,19 @@ async sub _attach_former_primary ($self) {
         && !$fetch_own
         && $promotion
         && $promotion->{winner} eq $record->{primary};
-    await $server->demote if $row->{semisync}{enabled};
+    await $server->demote(seal => 1) if $row->{semisync}{enabled};
     await $server->let_applier_write;
-    return await $replica->start if source_of($row) eq $record->{primary} && !$fetch_own;
+    return await $replica->start($record->{primary}) if source_of($row) eq $record->{primary} && !$fetch_own;
 
     $record->{borrowed} = { server_id => $row->{server_id}, channel => $model->{name} } if $fetch_own;
     await $self->save;
     await $server->stop_replication($row->{channel}) if $row->{channel};
     await $server->set_semisync({ enabled => 0 });
     await $server->become_acker if $self->{primary}{semisync}{enabled} || $self->memory->data->{owed};
-    await $server->adopt_own_gtids;
+    await $self->gate->adopt_own_gtids($server->id);
     await $server->set_number(server_id => 2**32 - 1 - $row->{server_id}) if $fetch_own;
     await $replica->attach(
-        $self->server($record->{primary})->config,
+        $record->{primary}, { source_has_all => 1 },
         password => $password,
         by_gtid  => $by_position ? '' : $model->{by_gtid} || 'auto',
         position => $promotion && $promotion->{position}
@@ -244,7 +245,7 @@ async sub _fetch_own ($self, $replica, $wanted) {
     await $server->stop_replication($replica->saved);
     await $server->set_number(server_id => $row->{server_id});
     delete $self->record->{borrowed};
-    return await $replica->start;
+    return await $replica->start($self->record->{primary});
 }
 
 async sub _may_have_rebooted ($self) {

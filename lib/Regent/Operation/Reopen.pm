@@ -16,9 +16,8 @@ use Regent::Decide::Topology qw(find_primary followers is_up row_of);
 use Regent::Util::Async 'settle_all';
 use Regent::Util::Error 'fail';
 
-sub kind          ($self) { return 'reopen' }
-sub steps         ($self) { return qw(lock open) }
-sub can_be_undone ($self) { return 1 }
+sub kind  ($self) { return 'reopen' }
+sub steps ($self) { return qw(lock open) }
 
 async sub step_lock ($self) {
     my $id        = $self->record->{primary};
@@ -47,11 +46,11 @@ async sub step_open ($self) {
     # A replica waits a minute, by default, before it tries again.
     my @waiting = grep { $_->{channel}{receiver} eq 'connecting' && $_->{channel}{applier} eq 'running' }
         followers($self->{snapshot}, $id);
-    await settle_all(map { _reconnect($self->server($_->{id}), $_->{channel}) } @waiting);
+    await settle_all(map { $self->_reconnect($_) } @waiting);
 
-    await $server->allow_writes;
+    await $self->gate->open_server($id);
     await $server->set_scheduler(1) if $memory->server($id)->{event_scheduler};
-    await $cluster->routes->publish({
+    await $self->gate->publish({
         kind         => 'failover',
         from         => $server->config,
         to           => $server->config,
@@ -70,14 +69,12 @@ sub undo ($self, $error) { return Future->done('failed') }
 # A switch takes the winner's channel away only after opening it. If it crashed in between, it is back in a ring.
 async sub _drop_leftover_channel ($self, $row) {
     return if !$row->{channel} || $row->{remembered}{channel};
-    my $server = $self->server($row->{id});
-    await $server->stop_replication($row->{channel});
-    return await $server->forget_source($row->{channel});
+    return await $self->gate->forget_source($row->{id}, $row->{channel}, { source_has_all => 1 });
 }
 
-async sub _reconnect ($server, $channel) {
-    await $server->stop_receiver($channel);
-    return await $server->start_thread($channel, 'IO_THREAD');
+async sub _reconnect ($self, $row) {
+    await $self->server($row->{id})->stop_receiver($row->{channel});
+    return await $self->gate->start_receiver($row->{id}, $row->{channel}, $row->{channel}{source});
 }
 
 1;

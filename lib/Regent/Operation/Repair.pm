@@ -21,7 +21,6 @@ use constant MOST_TRANSACTIONS => 100_000;
 
 sub kind          ($self) { return 'repair' }
 sub steps         ($self) { return qw(lock cover unstick) }
-sub can_be_undone ($self) { return 1 }
 sub moves_primary ($self) { return 0 }
 
 async sub plan ($self) {
@@ -86,7 +85,8 @@ async sub step_unstick ($self) {
     for my $id ($record->{stuck}->@*) {
         my ($server, $row) = ($self->server($id), row_of($self->{snapshot}, $id));
         my $channel = await $server->channel($row->{channel}{name});
-        await $server->start_thread($channel, 'SQL_THREAD', may_discard => 1) if $channel->{applier} eq 'stopped';
+        await $self->gate->start_applier_afresh($id, $channel, { source_has_all => 1 })
+            if $channel->{applier} eq 'stopped';
         my $is_past = async sub {
             $self->check_cancelled;
             gtids($row, $goal)->latest->beyond(gtids($row, (await $server->progress)->{gtid_applied}))->is_empty;

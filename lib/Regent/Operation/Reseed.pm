@@ -11,7 +11,6 @@ use Future::AsyncAwait;
 use parent 'Regent::Operation';
 
 use List::Util 'first';
-use Regent::Act::Fence;
 use Regent::Decide::Topology qw(errant_transactions find_primary followers is_up row_of);
 use Regent::Observe::Account 'replication_password';
 use Regent::Operation::Part::Copy::Backup;
@@ -23,7 +22,6 @@ use Regent::Util::Error 'fail';
 
 sub kind          ($self) { return 'reseed' }
 sub steps         ($self) { return qw(lock keep copy attach) }
-sub can_be_undone ($self) { return 1 }
 sub moves_primary ($self) { return 0 }
 sub target        ($self) { return $self->server($self->record->{server}) }
 
@@ -175,18 +173,18 @@ async sub step_attach ($self) {
 
     # It has inherited the donor's channel, without the relay logs.
     for my $channel ($row->{channels}->@*) {
-        await $target->stop_replication($channel);
-        await $target->forget_source($channel);
+        await $self->gate->forget_source($target->id, $channel, { written_off => 1 });
     }
-    await $target->reset_binlog if $row->{flavor} eq 'mariadb' && $row->{log_bin};
+    await $self->gate->reset_binlog($target->id, { written_off => 1 })
+        if $row->{flavor} eq 'mariadb' && $row->{log_bin};
     await $target->set_semisync({ enabled => 0 });
     my $replica = Regent::Operation::Part::Replica->new(
-        cluster => $cluster,
-        id      => $record->{server},
-        saved   => Regent::Operation::Part::Replica::modelled_on($record->{channel})
+        gate  => $self->gate,
+        id    => $record->{server},
+        saved => Regent::Operation::Part::Replica::modelled_on($record->{channel})
     );
     await $replica->attach(
-        $self->server($record->{primary})->config,
+        $record->{primary}, { written_off => 1 },
         password => $self->{password},
         by_gtid  => $record->{channel}{by_gtid},
         position => $record->{position}
@@ -210,7 +208,7 @@ async sub _release_donor ($self) {
     my ($record, $donor) = ($self->record, $self->server($self->record->{donor}));
     await $self->cluster->lock->log_in($donor);
     my $channel = await $donor->channel($record->{channel}{name});
-    return $channel->{applier} eq 'stopped' && await $donor->start_thread($channel, 'SQL_THREAD');
+    return $channel->{applier} eq 'stopped' && await $donor->start_applier($channel);
 }
 
 1;

@@ -116,6 +116,11 @@ sub assignments ($self, @settings) {
     return (join(', ', @clauses), @values);
 }
 
+sub stop_sql              ($self, $channel, $thread = '') { return $self->threads_sql(STOP  => $channel, $thread) }
+sub start_applier_sql     ($self, $channel)               { return $self->threads_sql(START => $channel, 'SQL_THREAD') }
+sub start_receiver_sql    ($self, $channel)               { return $self->threads_sql(START => $channel, 'IO_THREAD') }
+sub start_replication_sql ($self, $channel)               { return $self->threads_sql(START => $channel) }
+
 sub sessions_sql ($self) {
     return 'SELECT id, user, host, command, time, state, LEFT(info, 500) AS info FROM information_schema.processlist';
 }

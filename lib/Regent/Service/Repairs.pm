@@ -7,6 +7,7 @@ use Future::AsyncAwait;
 
 # What a monitor does by itself beside a healthy primary: rejoins, owed settings, and the scheduled switch.
 
+use Regent::Act::Gate;
 use Regent::Decide::Return   qw(may_add_acker why_not_adopt);
 use Regent::Decide::Topology qw(followers is_up known row_of source_of);
 use Regent::Observe::Account 'replication_password';
@@ -16,7 +17,8 @@ use Regent::Util::Async qw(background failure_of now wall_time);
 use Regent::Util::Error 'error_text';
 use Regent::Util::Log;
 
-use Class::Tiny qw(cluster manager sentinel);
+use Class::Tiny qw(cluster manager sentinel),
+    { gate => sub ($self) { Regent::Act::Gate->new(cluster => $self->cluster) } };
 
 use constant { RETRY_SECONDS => 5, NOTE_SECONDS => 10, OVERDUE_SECONDS => 600 };
 
@@ -79,7 +81,7 @@ async sub _restart_witnesses ($self, $snapshot) {
     my $memory = $self->cluster->memory;
     for my $row (grep { $_->{locked} && $memory->data->{witnessing}{ $_->{id} } } $snapshot->{servers}->@*) {
         my $channel = $row->{channel};
-        await $self->cluster->server($row->{id})->start_thread($channel, 'IO_THREAD')
+        await $self->gate->start_receiver($row->{id}, $channel, $channel->{source})
             if $channel && $channel->{receiver} eq 'stopped';
         $memory->mark(witnessing => $row->{id}, undef);
     }
@@ -91,8 +93,7 @@ async sub _put_back_strays ($self, $snapshot, $primary) {
     for my $row (grep { $_->{locked} && $_->{channel}{on_feed} } followers($snapshot, $primary->{id})) {
         my $saved = ($row->{remembered} // {})->{channel};
         next if !$saved || $saved->{source} ne $primary->{id} || $self->manager->operation;
-        my $replica =
-            Regent::Operation::Part::Replica->new(cluster => $self->cluster, id => $row->{id}, saved => $saved);
+        my $replica = Regent::Operation::Part::Replica->new(gate => $self->gate, id => $row->{id}, saved => $saved);
         await $replica->put_back(source_alive => 1);
         $self->cluster->log->info("$row->{id} follows $primary->{id} again");
     }
@@ -142,7 +143,7 @@ async sub _scheduled_switch ($self, $primary) {
 # A refusal that more time cannot change holds until the server restarts.
 sub _next_rejoin ($self, $snapshot, $primary) {
     my $memory = $snapshot->{memory};
-    return if $self->cluster->policy->{lenient} && !$snapshot->{settings}{auto_rejoin};
+    return if !$self->cluster->policy->{attaches_laggards} && !$snapshot->{settings}{auto_rejoin};
 
     my %is_orphan = map { $_ => 1 } $self->_orphans($snapshot, $primary);
     for my $id (

@@ -18,7 +18,7 @@ use Class::Tiny 'cluster';
 
 # A server that is being rejoined is that operation's business.
 sub review ($self, $snapshot, $primary, $rejoining) {
-    return if $self->cluster->policy->{lenient};
+    return if !$self->cluster->policy->{demotes_deposed};
     for my $row (grep { $_ != $primary } $snapshot->{servers}->@*) {
         my $is_replica = $row->{channel} && $row->{channel}{receiver} eq 'running';
         my $is_open =
@@ -32,7 +32,7 @@ sub review ($self, $snapshot, $primary, $rejoining) {
 
 # The old primary may come back while the other replicas are still being moved.
 sub watch_during ($self, $operation) {
-    return if $self->cluster->policy->{lenient};
+    return if !$self->cluster->policy->{demotes_deposed};
     my $record = $operation->record;
     my $wait   = async sub {
         await delay(0.05) until $self->cluster->memory->data->{deposed}{ $record->{primary} } || $record->{outcome};

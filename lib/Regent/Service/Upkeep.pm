@@ -8,7 +8,7 @@ use Future::AsyncAwait;
 # A watcher's round, every ping_interval: read all servers, remember them, and start whatever repair is due.
 
 use List::Util 'first';
-
+use Regent::Act::Gate;
 use Regent::Decide::Diagnosis 'diagnose_restart';
 use Regent::Decide::Status 'rehearse';
 use Regent::Decide::Topology qw(find_primary has_restarted is_up);
@@ -151,7 +151,7 @@ sub _stand_by ($self, $why) {
     $cluster->lock->release;
     $watcher->state('standby');
     $cluster->alert(standby => $why =~ s/ on .*//r . '; standing by');
-    $watcher->stop(1) if $cluster->policy->{exit_if_locked};
+    $watcher->stop(1) if !$cluster->policy->{stands_by};
     return 0;
 }
 
@@ -208,7 +208,7 @@ async sub _is_closed ($self, $snapshot, $primary) {
         return 1;
     }
     my $lost_semisync = $primary->{remembered}{semisync}{enabled} && !$primary->{semisync}{enabled};
-    if (   $cluster->policy->{lenient}
+    if (  !$cluster->policy->{reopens}
         || $cluster->policy->{observe}
         || !$memory->{closed} && !($memory->{was_open} && ($primary->{read_only} || $lost_semisync)))
     {
@@ -237,11 +237,11 @@ sub _replace_live_primary ($self, $snapshot, $primary, $diagnosis) {
 
 async sub _mend ($self, $snapshot, $primary) {
     my $cluster = $self->cluster;
-    if (!$self->{announced}++ && !$primary->{read_only} && !$cluster->policy->{announced}) {
+    if (!$self->{announced}++ && !$primary->{read_only} && $cluster->policy->{announces}) {
         my $is_certain = !grep { !is_up($_) || $_ != $primary && !$_->{channel} } $snapshot->{servers}->@*;
         my $change =
             { to => $cluster->server($primary->{id})->config, number => $cluster->number, is_certain => $is_certain };
-        background($cluster->routes->announce($change)
+        background(Regent::Act::Gate->new(cluster => $cluster)->announce($change)
                 ->else(sub { $cluster->alert(announce => error_text($_[0]), 'error'); Future->done }));
     }
     $self->guard->keep($snapshot, $primary);

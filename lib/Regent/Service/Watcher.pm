@@ -9,6 +9,7 @@ use Future::AsyncAwait;
 # mending things is Regent::Service::Upkeep, which runs beside it and never delays it.
 
 use List::Util qw(max min);
+use Regent::Act::Witness;
 use Regent::Observe::Examination;
 use Regent::Operation::Failover;
 use Regent::Operation::Manager;
@@ -174,6 +175,7 @@ async sub _investigate ($self, $id, $pulse) {
     my $examination = Regent::Observe::Examination->new(
         cluster     => $self->cluster,
         id          => $id,
+        witness     => Regent::Act::Witness->new(cluster => $self->cluster),
         quiet_since => now - ($pulse->is_ready ? 0 : LATE_SECONDS)
     );
     my ($started, $timeout, $interval) = (now, $self->setting('failure_timeout'), $self->setting('ping_interval'));

@@ -5,9 +5,11 @@ use warnings;
 use experimental 'signatures';
 use Future::AsyncAwait;
 
-# The steps of a failover that bring the winner level with everything that survives.
+# Brings the winner of a failover level with everything that survives.
 
-use parent 'Regent::Operation::Part::Promotion';
+use parent 'Regent::Operation::Part';
+
+use Class::Tiny { haste => sub ($self) { Regent::Operation::Part::Haste->new(operation => $self->operation) } };
 
 use List::Util qw(first sum0);
 use Regent::Decide::Election 'progress_of';
@@ -18,10 +20,10 @@ use Regent::Position::File qw(position_text reaches);
 use Regent::Util::Async    qw(background failure_of);
 use Regent::Util::Error    qw(error_kind error_text fail);
 
-async sub step_collect ($self) {
-    my ($record, $rescue) = ($self->record, $self->rescue);
+async sub collect ($self) {
+    my ($record, $rescue) = ($self->record, $self->_rescue);
     return if $record->{peer};
-    my $winner = $self->replica($record->{winner});
+    my $winner = $self->_replica($record->{winner});
     my $goal   = await $winner->goal;
     my $from   = $goal ? $goal->{whole} : (await $winner->drain(undef, $self->_patience))->{executed};
     if (!$from) {
@@ -37,7 +39,7 @@ async sub step_collect ($self) {
     # With a large difference, the applier starts on it while the rest is still being read.
     $rescue->on_growing(!$record->{extracts}->@*
             && reaches($from, $record->{base})
-            && sub { $self->{early_feed} = background($self->_apply($winner, [@_])) } || undef);
+            && sub { $self->{early_feed} = background($self->_feed_early($winner, [@_])) } || undef);
     await $rescue->extend;
     $rescue->on_growing(undef);
     $self->log->warning($_) for $rescue->problems;
@@ -45,24 +47,30 @@ async sub step_collect ($self) {
     # The rules against losing data were waived on the strength of this binlog.
     if ($record->{host}{binlog} && !$record->{tail}{complete}) {
         $record->{host}{binlog_whole} = 0;
-        $self->refuse_if([grep { $_->{code} =~ /lone_acker|max_loss/ } $self->plan($self->snapshot)->{refusals}->@*]);
+        $self->operation->refuse_loss;
     }
     my @extracts = grep { $_->{transactions} } $record->{extracts}->@*;
-    await $self->save if @extracts;
+    await $self->operation->save if @extracts;
     return join(', ', map { "$_->{transactions} transactions from $_->{source}" } @extracts)
         || 'no log has more than the winner';
 }
 
-async sub step_catch_up ($self) {
+# Resolves to the number of transactions that have turned up since.
+sub collect_more ($self) {
     my $record = $self->record;
-    my $winner = $self->replica($record->{winner});
+    return $record->{collected} && !$record->{peer} && !$record->{starved} ? $self->_rescue->extend : Future->done(0);
+}
+
+async sub apply ($self) {
+    my $record = $self->record;
+    my $winner = $self->_replica($record->{winner});
     $record->{missing} = [];
     await $self->_settle_early_feed;
     await $self->_apply_logs($winner) if !$record->{peer};
 
     my @ahead = await $self->_holders_of_more;
     if (my $peer = first { $self->_can_serve($_) } @ahead) {
-        await $self->_replicate_from($self->replica($peer->{id}));
+        await $self->_replicate_from($self->_replica($peer->{id}));
         @ahead = await $self->_holders_of_more;
     }
     for my $row (@ahead) {
@@ -75,12 +83,13 @@ async sub step_catch_up ($self) {
     return "$record->{winner} has applied everything up to " . position_text($record->{end});
 }
 
-sub haste ($self) { return Regent::Operation::Part::Haste->new(operation => $self) }
+sub _replica ($self, $id) { return $self->operation->replicas->get($id) }
+sub _rescue  ($self)      { return $self->operation->rescue }
 
 sub _patience ($self) {
     return (
         check => sub {
-            $self->check_cancelled;
+            $self->operation->check_cancelled;
             fail(cancelled => 'the failover has moved on') if $self->{is_giving_up} || $self->record->{outcome};
         },
         patience => $self->winner->config->{catch_up_timeout}
@@ -94,7 +103,7 @@ async sub _drain ($self, $winner) {
     return await $winner->drain(await($winner->goal), $self->_patience);
 }
 
-async sub _apply ($self, $winner, $extracts) {
+async sub _feed_early ($self, $winner, $extracts) {
     $self->{was_fed_early} = 1;
     my $channel = await $self->_drain($winner);
     await $self->haste->relax_durability($winner->row);
@@ -129,13 +138,13 @@ async sub _apply_logs ($self, $winner) {
     $record->{end} = $channel->{executed} if reaches($channel->{executed}, $record->{end});
 
     # If the source of an early feed broke off, the winner has more than the kept extracts, which then lead nowhere.
-    $self->rescue->restart_at($channel->{executed})
+    $self->_rescue->restart_at($channel->{executed})
         if $self->{was_fed_early} && !reaches($record->{collected}, $channel->{executed});
 
     await $self->haste->relax_durability($winner->row)
         if sum0(map { $_->{transactions} } $record->{extracts}->@*) >=
         Regent::Operation::Part::Haste::MANY_TRANSACTIONS;
-    my $fed = eval { await feed($winner, $channel, await $self->rescue->extracts_from($channel->{executed})) };
+    my $fed = eval { await feed($winner, $channel, await $self->_rescue->extracts_from($channel->{executed})) };
     if (my $error = $@) {
         die $error if !$record->{lossy} || error_kind($error) eq 'lock';
         push $record->{missing}->@*,
@@ -143,22 +152,22 @@ async sub _apply_logs ($self, $winner) {
         $channel           = await $winner->drain(undef, $self->_patience);
         $record->{end}     = $channel->{executed};
         $record->{starved} = 1;
-        $self->rescue->restart_at($channel->{executed});
+        $self->_rescue->restart_at($channel->{executed});
     }
     return $fed && await $winner->drain({ whole => $fed }, $self->_patience);
 }
 
 async sub _holders_of_more ($self) {
     my $record = $self->record;
-    my @others = grep { $_->id ne $record->{winner} } $self->rescue->replicas->@*;
-    my $winner = { $self->replica($record->{winner})->row->%*, (await $self->winner->progress)->%* };
+    my @others = grep { $_->id ne $record->{winner} } $self->_rescue->replicas->@*;
+    my $winner = { $self->_replica($record->{winner})->row->%*, (await $self->winner->progress)->%* };
     my %whole;
     for my $replica (grep { !reaches($record->{end}, progress_of($_->row)) } @others) {
         $whole{ $replica->id } = ((await $replica->goal) // {})->{whole};
     }
     my @holders = holders_of_more([map { $_->row } @others], $winner, $record->{end}, \%whole);
     fail(applier => 'it has not applied every transaction that it had received')
-        if holders_of_more([$self->replica($record->{winner})->row],
+        if holders_of_more([$self->_replica($record->{winner})->row],
         $winner, $record->{end}, { $record->{winner} => $record->{end} });
     return @holders;
 }
@@ -185,25 +194,25 @@ sub _is_expendable ($self, $row) {
 
 async sub leave_peer ($self) {
     delete $self->record->{peer} // return;
-    my $winner = $self->replica($self->record->{winner});
+    my $winner = $self->_replica($self->record->{winner});
     await $winner->server->stop_replication($winner->saved);
-    return await $winner->point_back(undef);
+    return await $winner->point_back(undef, { source_has_all => 1 });
 }
 
 # With GTIDs, the winner can fetch the rest from a replica that has it, with no SSH.
 async sub _replicate_from ($self, $peer) {
     my $record = $self->record;
-    my $winner = $self->replica($record->{winner});
+    my $winner = $self->_replica($record->{winner});
     $record->{peer} = $peer->id;
-    await $self->save;
+    await $self->operation->save;
     my $end    = (await $peer->drain(await($peer->goal), $self->_patience))->{executed};
     my $binlog = (await $peer->server->progress)->{binlog};
 
     await $winner->server->stop_replication($winner->saved);
-    await $winner->attach($peer->server->config, by_gtid => $winner->saved->{by_gtid});
+    await $winner->attach($peer->id, { drained => 1 }, by_gtid => $winner->saved->{by_gtid});
     await $winner->drain({ whole => $binlog, fragment => 1 }, $self->_patience);
-    await $winner->point_back($end);
-    $self->rescue->restart_at($end);
+    await $winner->point_back($end, { drained => 1 });
+    $self->_rescue->restart_at($end);
     return;
 }
 

@@ -42,8 +42,8 @@ async sub feed ($replica, $channel, $extracts) {
 async sub roll_back_fragment ($replica, $channel, $goal) {
     my ($server, $node) = ($replica->server, $replica->node);
     my ($port,   $user) = await _listen($replica, restart_at => $goal->{whole});
-    await $server->point_receiver_at(
-        $channel,
+    await $replica->gate->point_receiver_at(
+        $replica->id, $channel,
         HOST                   => '127.0.0.1',
         PORT                   => $port,
         USER                   => $user,
@@ -51,7 +51,7 @@ async sub roll_back_fragment ($replica, $channel, $goal) {
         SSL_VERIFY_SERVER_CERT => 0
     );
     my $accepted = background($node->call('feed_accept'));
-    await $server->start_thread($channel, 'IO_THREAD');
+    await $replica->gate->start_receiver($replica->id, $channel, 'feed');
     await $accepted;
     await $node->call(feed_restart => format => $goal->{format});
     my $has_seen_it = async sub {
@@ -84,8 +84,8 @@ async sub _send ($replica, $channel, $extracts) {
     my ($port, $token) = await _listen($replica, applied => $saved->{by_gtid} ? $progress->{gtid_applied} : undef);
     my %options =
         (SSL => 0, SSL_VERIFY_SERVER_CERT => 0, CONNECT_RETRY => 1, $saved->{options}{BIND} ? (BIND => '') : ());
-    await $server->point_at(
-        $channel,
+    await $replica->gate->point_at(
+        $replica->id, $channel, { drained => 1 },
         host     => '127.0.0.1',
         port     => $port,
         user     => $token,
@@ -94,7 +94,7 @@ async sub _send ($replica, $channel, $extracts) {
     );
 
     my $accepted = background($node->call('feed_accept'));
-    await $server->start_replication($channel);
+    await $replica->gate->start_replication($replica->id, $channel, 'feed');
     await $accepted;
     for my $extract (@$extracts) {
         await $node->send_extract(@$extract{qw(path growing)});

@@ -26,7 +26,7 @@ async sub follow ($replica, $rescue, %limit) {
     my $by_gtid = $replica->saved->{by_gtid};
     my $row     = await _look($replica);
     my $channel = $row->{channel};
-    return await $replica->start if points_at($channel, $winner);
+    return await $replica->start($record->{winner}) if points_at($channel, $winner);
 
     my $error = $channel->{applier} eq 'stopped' && $channel->{applier_error};
     fail(applier => "its applier stopped with error $error->{code}: $error->{text}")
@@ -42,14 +42,18 @@ async sub follow ($replica, $rescue, %limit) {
         _refuse_if_ahead(await(_look($replica)), $replica->saved, $record);
     }
     else { await _bring_level($replica, $rescue, $channel, %limit) }
-    return await $replica->attach($winner, by_gtid => $by_gtid, position => $record->{position});
+    return await $replica->attach(
+        $record->{winner}, { drained => 1 },
+        by_gtid  => $by_gtid,
+        position => $record->{position}
+    );
 }
 
 # For a replica without GTIDs whose source, $middle, now replicates from the primary itself. While the applier of
 # $middle stands still, the end of its binlog and its place in the primary's are the same point in history.
 # $on_hold is awaited before any thread is stopped.
 async sub move_up ($replica, $middle, $primary, $on_hold, %limit) {
-    await $replica->start;
+    await $replica->start($middle->id);
     await _reach($middle,  executed => (await $primary->progress)->{binlog},        %limit);
     await _reach($replica, executed => (await $middle->server->progress)->{binlog}, %limit);
 
@@ -69,9 +73,9 @@ async sub move_up ($replica, $middle, $primary, $on_hold, %limit) {
         || compare_positions($before->{executed},                   $after->{executed})
         || compare_positions((await $replica->channel)->{received}, $end);
 
-    await $middle->server->start_thread($after, 'SQL_THREAD');
+    await $middle->server->start_applier($after);
     await $replica->drain({ whole => $end }, %limit);
-    return await $replica->attach($primary->config, position => $before->{executed});
+    return await $replica->attach($primary->id, { drained => 1 }, position => $before->{executed});
 }
 
 async sub _reach ($replica, $what, $goal, %limit) {

@@ -10,7 +10,7 @@ use Future::AsyncAwait;
 
 use Regent::Util::Error 'fail';
 
-use Class::Tiny qw(operation);
+use parent 'Regent::Operation::Part';
 
 use constant { LARGE_BACKLOG => 500_000, MANY_TRANSACTIONS => 50, WORKERS => 4 };
 
@@ -33,7 +33,7 @@ async sub add_workers ($self, $row) {
 
 # A server that cannot be reached stays in the record.
 async sub put_back ($self, $id) {
-    my ($record, $server) = ($self->operation->record, $self->operation->server($id));
+    my ($record, $server) = ($self->record, $self->server($id));
     my $old = ($record->{hastened} // {})->{$id} // return;
 
     # MariaDB changes its workers only while replication is stopped.

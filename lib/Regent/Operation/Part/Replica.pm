@@ -17,7 +17,7 @@ use Regent::Util::Error 'fail';
 
 # `saved` is the channel as it was before the operation; `row` is from a snapshot.
 # `abandoned` ends its waits, when the operation is being undone.
-use Class::Tiny qw(cluster id saved row held abandoned);
+use Class::Tiny qw(gate id saved row held abandoned);
 
 use constant { CONNECT_SECONDS => 10, PROGRESS_SECONDS => 2, EARLY_STOPS => 3 };
 
@@ -30,6 +30,7 @@ sub modelled_on ($channel) {
 
 sub is_stuck_on_fragments ($row) { return $row->{flavor} eq 'mysql' && $row->{release} < 80_000 && $row->{workers} }
 
+sub cluster ($self) { return $self->gate->cluster }
 sub server  ($self) { return $self->cluster->server($self->id) }
 sub node    ($self) { return $self->cluster->node($self->id) }
 sub channel ($self) { return $self->server->channel($self->saved->{name}) }
@@ -37,7 +38,7 @@ sub channel ($self) { return $self->server->channel($self->saved->{name}) }
 # The applier is started first: with both threads stopped, MariaDB would discard the relay log.
 async sub freeze ($self, $channel, %options) {
     return if $channel->{receiver} eq 'stopped';
-    await $self->server->start_thread($channel, 'SQL_THREAD')
+    await $self->server->start_applier($channel)
         if $channel->{applier} eq 'stopped' && !$channel->{applier_error};
     return await $self->server->stop_receiver($channel, %options);
 }
@@ -103,7 +104,7 @@ async sub _await_applier ($self, $goal, $is_exact, %limit) {
             my $error = $channel->{applier_error};
             fail(applier => 'its applier stopped' . ($error ? " with error $error->{code}: $error->{text}" : ''))
                 if $was_started++;
-            await $self->server->start_thread($channel, 'SQL_THREAD');
+            await $self->server->start_applier($channel);
             next;
         }
         ($moved, $idle_since, $position) = (now, undef, $channel->{executed})
@@ -160,8 +161,8 @@ async sub park ($self, $seconds) {
     my $check = sub { fail(deferred => 'it is still applying its relay log') if $saved->{delay} || now > $deadline };
     $channel = await $self->drain(await($self->goal), check => $check, patience => 60);
     fail(deferred => 'its position is not known') if !$channel->{executed};
-    await $self->server->point_at(
-        $saved, $saved->%{qw(host port options)},
+    await $self->gate->point_at(
+        $self->id, $saved, { drained => 1 }, $saved->%{qw(host port options)},
         user     => FEED_USER . 'parked',
         position => $channel->{executed}
     );
@@ -169,12 +170,12 @@ async sub park ($self, $seconds) {
     return;
 }
 
-# Points the stopped replica at $source, a server's config, and waits until its receiver is connected.
-# %place: position, by_gtid, password (if the stored one will not do).
-async sub attach ($self, $source, %place) {
-    my $saved = $self->saved;
-    await $self->server->point_at(
-        $saved,
+# Points the stopped replica at the server $source_id, and waits until its receiver is connected.
+# $grounds are the gate's, for discarding its relay log. %place: position, by_gtid, password (if the stored one will not do).
+async sub attach ($self, $source_id, $grounds, %place) {
+    my ($saved, $source) = ($self->saved, $self->cluster->server($source_id)->config);
+    await $self->gate->point_at(
+        $self->id, $saved, $grounds,
         host     => $source->{repl_host} // ($saved->{host} =~ /\A[\d.]+\z|:/ ? $source->{ip} : $source->{hostname}),
         port     => $source->{repl_port} // $source->{port},
         user     => $source->{repl_user} // $saved->{user},
@@ -182,11 +183,11 @@ async sub attach ($self, $source, %place) {
         options  => $saved->{options},
         %place,
     );
-    return await $self->start;
+    return await $self->start($source_id);
 }
 
-async sub start ($self) {
-    await $self->server->start_replication($self->saved);
+async sub start ($self, $source_id) {
+    await $self->gate->start_replication($self->id, $self->saved, $source_id);
     my $connected = async sub {
         fail(cancelled => 'the operation is being undone') if $self->abandoned;
         my $channel = await $self->channel;
@@ -199,31 +200,43 @@ async sub start ($self) {
 }
 
 # Makes the stopped replica follow its former source again, from $position in that source's binlog.
-sub point_back ($self, $position) {
+sub point_back ($self, $position, $grounds) {
     my $saved = $self->saved;
-    return $self->server->point_at($saved, $saved->%{qw(host port user options by_gtid)}, position => $position);
+    return $self->gate->point_at(
+        $self->id, $saved, $grounds,
+        $saved->%{qw(host port user options by_gtid)},
+        position => $position
+    );
 }
 
 # Undoes whatever the operation did to this replica. %undo: source_alive, position (if it was attached elsewhere).
 async sub put_back ($self, %undo) {
-    my ($saved, $server) = ($self->saved, $self->server);
-    my $channel = await $self->channel;
-    my $moved   = "@$channel{qw(host port user)}" ne "@$saved{qw(host port user)}";
-    my $is_safe = $undo{source_alive}
-        || reaches($channel->{executed}, $channel->{received})
-        && ($channel->{read_all} || $channel->{applier} eq 'stopped');
-    if ($moved || $is_safe && $channel->{by_gtid} ne $saved->{by_gtid}) {
+    my ($saved, $server, $gate) = ($self->saved, $self->server, $self->gate);
+    my $channel    = await $self->channel;
+    my $is_moved   = "@$channel{qw(host port user)}" ne "@$saved{qw(host port user)}";
+    my $is_idle    = $channel->{read_all} || $channel->{applier} eq 'stopped';
+    my $is_drained = $is_idle && reaches($channel->{executed}, $channel->{received});
+
+    # What it has from a feed or from the winner came out of logs that are still there.
+    my $grounds     = { drained => $is_drained, source_has_all => $undo{source_alive} || $is_moved };
+    my $may_discard = $is_drained || $undo{source_alive};
+    if ($is_moved || $may_discard && $channel->{by_gtid} ne $saved->{by_gtid}) {
         await $server->stop_replication($channel);
         $channel = await $self->channel;
-        await $self->point_back($moved && index($channel->{user}, FEED_USER) != 0 && $undo{position}
-                || $channel->{executed});
+        my $followed_winner = $is_moved && index($channel->{user}, FEED_USER) != 0;
+        await $self->point_back($followed_winner && $undo{position} || $channel->{executed}, $grounds);
         $channel = await $self->channel;
     }
-    await $server->start_thread($channel, 'SQL_THREAD', may_discard => $is_safe)
-        if $saved->{applier} ne 'stopped' && $channel->{applier} eq 'stopped';
-    await $server->start_thread(await($self->channel), 'IO_THREAD', may_discard => $is_safe)
-        if $saved->{receiver} ne 'stopped' && $channel->{receiver} eq 'stopped';
-    return;
+    if ($saved->{applier} ne 'stopped' && $channel->{applier} eq 'stopped') {
+        await(
+              $may_discard
+            ? $gate->start_applier_afresh($self->id, $channel, $grounds)
+            : $server->start_applier($channel)
+        );
+    }
+    return if $saved->{receiver} eq 'stopped' || $channel->{receiver} ne 'stopped';
+    return await $gate->start_receiver($self->id, await($self->channel), $saved->{source},
+        afresh => $may_discard && $grounds);
 }
 
 1;

@@ -23,6 +23,7 @@ sub is_locked           ($self)    { return $self->is_connected && ($self->{host
 sub busy_for            ($self)    { return $self->{busy_since} ? $self->{world}->now - $self->{busy_since} : 0 }
 sub is_busy             ($self)    { return $self->busy_for }
 sub dialect             ($self)    { return $self }
+sub dangerous           ($self)    { return $self }
 sub can_persist         ($self)    { return 0 }
 sub needs_lock_to_block ($self)    { return 0 }
 sub keep_alive          ($self)    { return }
@@ -233,9 +234,14 @@ sub transactions_after ($self, $position) {
         sub { [grep { /\A$host->{uuid}/ } $host->{binlog}->@[count($position) .. $host->{binlog}->$#*]] });
 }
 
-sub start_thread ($self, $, $thread, %) {
-    return $self->_change(sub ($host, $channel) { $channel->{ $thread eq 'IO_THREAD' ? 'receiving' : 'applying' } = 1 }
-    );
+sub start_applier ($self, $) {
+    return $self->_change(sub ($host, $channel) { $channel->{applying} = 1 });
+}
+
+sub start_applier_afresh ($self, $channel) { return $self->start_applier($channel) }
+
+sub start_receiver ($self, $, %) {
+    return $self->_change(sub ($host, $channel) { $channel->{receiving} = 1 });
 }
 
 sub start_replication ($self, $) {

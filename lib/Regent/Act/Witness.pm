@@ -1,0 +1,43 @@
+package Regent::Act::Witness;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# Without SSH, a replica's own attempt to reconnect tells whether the primary answers there.
+
+use Regent::Act::Gate;
+use Regent::Util::Async qw(now poll);
+
+use Class::Tiny qw(cluster manual), {
+    gate => sub ($self) { Regent::Act::Gate->new(cluster => $self->cluster, record => { manual => $self->manual }) }
+};
+
+# Resolves to { answer }, as a probe does. The replica's applier must run, or MariaDB would
+# discard the relay log. A receiver that was seen to reconnect is left alone for a while.
+async sub test ($self, $row, $seconds) {
+    my ($server, $channel) = ($self->cluster->server($row->{id}), $row->{channel});
+    return { answer => 'untested' }
+        if $channel->{receiver} eq 'stopped' || $channel->{applier} eq 'stopped' || !$server->is_locked;
+    return { answer => 'alive' }
+        if $channel->{receiver} eq 'running' && now < ($self->{reconnected}{ $row->{id} } // 0) + 5;
+
+    my $memory = $self->cluster->memory;
+    $memory->mark(witnessing => $row->{id}, 1);
+    await $memory->save;
+    await $server->stop_receiver($channel, source_hangs => 1);
+    await $self->gate->start_receiver($row->{id}, $channel, $channel->{source});
+    $memory->mark(witnessing => $row->{id}, undef);
+    my $outcome = async sub {
+        my $now = await $server->channel($channel->{name});
+        return 'alive' if $now->{receiver} eq 'running';
+        my $code = ($now->{receiver_error} // return)->{code};
+        return $code == 2005 ? 'untested' : $code >= 2000 && $code < 3000 ? 'silent' : 'alive';
+    };
+    my $answer = (await poll($seconds, $outcome)) // 'silent';
+    $self->{reconnected}{ $row->{id} } = now if $answer eq 'alive';
+    return { answer => $answer };
+}
+
+1;

@@ -1,0 +1,78 @@
+package Regent::Operation::Part::Freeze;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# Cuts the replicas off from a failed primary, and keeps them so.
+
+use parent 'Regent::Operation::Part';
+
+# `failures` says why a replica is not frozen; `since` is when the others were.
+use List::Util 'any';
+use Regent::Decide::Topology qw(row_of source_of);
+use Regent::Util::Async      qw(now settle_all within);
+use Regent::Util::Error      qw(error_kind error_text);
+
+use Class::Tiny qw(since), { failures => sub { {} } };
+
+use constant { FREEZE_SECONDS => 3, PARK_SECONDS => 0.25 };
+
+async sub freeze ($self, $snapshot) {
+    my ($record, $replicas) = ($self->record, $self->operation->replicas);
+    my @rows   = grep { $_->{channel} } map { row_of($snapshot, $_) } $record->{replicas}->@*;
+    my $hangs  = $record->{diagnosis}{name} ne 'crashed';
+    my @stops  = map { $replicas->get($_->{id})->freeze($_->{channel}, source_hangs => $hangs) } @rows;
+    my @errors = await settle_all(map { within(FREEZE_SECONDS, $_, 'it was not frozen') } @stops);
+    $self->failures({ map { $rows[$_]{id} => error_text($errors[$_]) } grep { $errors[$_] } 0 .. $#rows });
+    $self->since(now);
+    return;
+}
+
+# Resolves to a snapshot in which a replica that is not frozen counts as unreachable.
+async sub look ($self) {
+    my ($old, $operation) = ($self->record->{primary}, $self->operation);
+    my $snapshot = await $self->cluster->snapshot(quick => 1, skip => $old);
+    my @frozen;
+    for my $row (grep { source_of($_) eq $old } $snapshot->{servers}->@*) {
+        if (my $trouble = $self->_trouble_with($row)) {
+            @$row{qw(state error locked channel)} = ('down', $trouble, 0, undef);
+            next;
+        }
+        push @frozen, $operation->replicas->get($row->{id});
+        $frozen[-1]->hold($row);
+    }
+    $operation->rescue->replicas(\@frozen);
+    return $snapshot;
+}
+
+sub _trouble_with ($self, $row) {
+    my $is_part = any { $_ eq $row->{id} } $self->record->{replicas}->@*;
+    return $self->failures->{ $row->{id} } if $self->failures->{ $row->{id} };
+    return $is_part && $row->{channel}{receiver} eq 'stopped' ? undef : 'it was not frozen';
+}
+
+sub holds_majority_of ($self, @ids) {
+    my %is_frozen = map { $_->id => 1 } $self->operation->rescue->replicas->@*;
+    return 2 * (grep { $is_frozen{$_} } @ids) > @ids;
+}
+
+# A stopped receiver starts again when its server does; a parked one cannot log in. Resolves to a line for the
+# timeline, and to the ackers that are lost by now, which count as never frozen.
+async sub park_ackers ($self, $snapshot) {
+    my ($record, $replicas) = ($self->record, $self->operation->replicas);
+    my @ackers = grep { $_ ne $record->{winner} && $record->{channels}{$_} } $record->{semisync}{ackers}->@*;
+    my @ids    = grep { !$self->failures->{$_}  && row_of($snapshot, $_)->{locked} } @ackers;
+    my %error;
+    @error{@ids} =
+        await settle_all(map { within(FREEZE_SECONDS, $replicas->get($_)->park(PARK_SECONDS), 'no answer') } @ids);
+
+    my @lost = grep { $error{$_} && error_kind($error{$_}) !~ /\A(?:deferred|applier|sql)\z/ } @ids;
+    $self->failures->{$_} = error_text($error{$_}) for @lost;
+    return (join(', ', @lost) . ' could not be parked', @lost) if @lost;
+    return join(', ', map { $error{$_} ? "$_ is only frozen: " . error_text($error{$_}) : "$_ is parked" } @ids)
+        || undef;
+}
+
+1;

@@ -1,0 +1,87 @@
+package Regent::Operation::Part::Replicas;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# The replicas in a failover or switch: moving them to the winner side by side, or putting them back.
+
+use parent 'Regent::Operation::Part';
+
+# `before_move` is awaited for each id. `is_undoing` ends the moves.
+use Regent::Operation::Part::Follower 'follow';
+use Regent::Operation::Part::Replica;
+use Regent::Util::Async qw(background failure_of now settle_all within);
+use Regent::Util::Error qw(error_kind error_text fail);
+
+use Class::Tiny qw(before_move is_undoing), { moves => sub { {} } };
+
+sub get ($self, $id) {
+    return $self->{replicas}{$id} //=
+        Regent::Operation::Part::Replica->new(gate => $self->gate, id => $id, saved => $self->record->{channels}{$id});
+}
+
+sub others ($self) {
+    my $record = $self->record;
+    return grep { $_ ne $record->{winner} && !$record->{absent}{$_} } $record->{replicas}->@*;
+}
+
+# Starts moving a replica, once.
+sub move ($self, $id) {
+    my $seconds = $self->server($id)->config->{repoint_timeout};
+    return $self->moves->{$id} //= background(within($seconds + 5, $self->_follow($id, $seconds), 'it did not answer'));
+}
+
+async sub _follow ($self, $id, $seconds) {
+    my $operation = $self->operation;
+    my $deadline  = now + $seconds;
+    my $check     = sub {
+        fail(cancelled => 'the operation is being undone') if $self->is_undoing;
+        fail(deferred  => "it needs more than $seconds s to catch up; a running monitor attaches it later")
+            if now > $deadline;
+    };
+    await $self->before_move->($id) if $self->before_move;
+    return await follow($self->get($id), $operation->rescue, check => $check, patience => $seconds);
+}
+
+async sub repoint ($self) {
+    my $record = $self->record;
+    my @ids    = $record->{skip_repoint} ? () : $self->others;
+    await $self->operation->save;
+    my %error;
+    @error{@ids} = await settle_all(map { $self->move($_) } @ids);
+
+    my %is_attached = map { $_ => 1 } ($record->{attached} // [])->@*, grep { !$error{$_} } @ids;
+    $record->{attached} = [grep { $is_attached{$_} } map { $_->id } $self->cluster->servers];
+    $self->_leave_behind($_, $error{$_}) for grep { $error{$_} } @ids;
+    $self->note("$_ is left behind: $record->{absent}{$_}") for sort keys(($record->{absent} // {})->%*);
+    $self->operation->promotion->adopt_winner;
+    return 'no replica was attached' if !$record->{attached}->@*;
+    return join(', ', $record->{attached}->@*) . " now follow $record->{winner}";
+}
+
+sub _leave_behind ($self, $id, $error) {
+    my $text       = $self->record->{left}{$id} = error_text($error);
+    my $is_delayed = $self->record->{channels}{$id}{delay} && error_kind($error) eq 'deferred';
+    return $is_delayed ? $self->log->info("$id: $text") : $self->note("$id is left behind: $text");
+}
+
+# %undo: those of Regent::Operation::Part::Replica::put_back, and `after`, a Future to wait for first.
+async sub put_back ($self, %undo) {
+    $self->is_undoing(1);
+    my @ids = $self->record->{replicas}->@*;
+    $self->get($_)->abandoned(1) for @ids;
+    my $put_back = async sub {
+        my ($id) = @_;
+        await failure_of($self->moves->{$id}) if $self->moves->{$id};
+        await $undo{after}                    if $undo{after};
+        return await $self->get($id)->put_back(%undo);
+    };
+    my %error;
+    @error{@ids} = await settle_all(map { $put_back->($_) } @ids);
+    $self->note("$_ could not be put back as it was: " . error_text($error{$_})) for grep { $error{$_} } @ids;
+    return;
+}
+
+1;

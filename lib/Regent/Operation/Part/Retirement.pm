@@ -1,0 +1,97 @@
+package Regent::Operation::Part::Retirement;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# Makes the old primary of a switch a replica of the winner.
+
+use parent 'Regent::Operation::Part';
+
+use List::Util 'any';
+use Regent::Operation::Part::Follower 'points_at';
+use Regent::Operation::Part::Replica;
+use Regent::Position::File qw(compare_positions reaches);
+use Regent::Util::Async    qw(background failure_of poll settle_all);
+use Regent::Util::Error 'fail';
+
+sub is_ring ($self) { return (($self->record->{old_channel} // {})->{source} // '') eq $self->record->{winner} }
+
+# A binlog may rotate with no transaction written, so a moved position is looked into.
+async sub confirm_end ($self) {
+    my ($record, $old) = ($self->record, $self->old);
+    my $position = (await $old->progress)->{binlog};
+    return if !compare_positions($position, $record->{end});
+    my $later = await $old->transactions_after($record->{end});
+    fail(diverged => "a privileged account wrote to $record->{primary} after the block, at $later->[0]") if @$later;
+    $record->{end} = $position if !$record->{position};
+    return;
+}
+
+# Without GTIDs, a replica must stop receiving before the old primary's binlog grows again as a replica's.
+sub stop_at_end ($self, $id) {
+    my $replica = $self->operation->replicas->get($id);
+    return Future->done if $replica->saved->{by_gtid} && $self->record->{winner_logs_updates};
+    return ($self->{stops}{$id} //= background($self->_stop_at_end($replica)))->without_cancel;
+}
+
+async sub _stop_at_end ($self, $replica) {
+    my ($record, $operation) = ($self->record, $self->operation);
+    my $channel;
+    my $is_moot = sub { $operation->replicas->is_undoing || $channel->{source_id} != $record->{source_id} };
+    my $has_all = async sub {
+        $channel = await $replica->channel;
+        return $is_moot->() || $channel->{receiver} eq 'stopped' || reaches($channel->{received}, $record->{end});
+    };
+    await poll($replica->server->config->{repoint_timeout} / 2, $has_all);
+    return if $is_moot->();
+    await $replica->freeze($channel);
+    return $replica->expect($record->{end}) if !compare_positions($channel->{received}, $record->{end});
+
+    # It will have to be fed from the old primary's binlog.
+    my ($no_ssh) = await settle_all(map { $self->cluster->node($_)->start } $record->{primary}, $replica->id);
+    return $record->{host}{binlog} = !$no_ssh;
+}
+
+# Starts once.
+sub retire ($self) { return ($self->{retiring} //= background($self->_make_replica))->without_cancel }
+
+# Resolves when no statement of the retirement is left to run.
+sub abandon ($self) {
+    $self->{replica}->abandoned(1) if $self->{replica};
+    return $self->{retiring} ? failure_of($self->{retiring}) : Future->done;
+}
+
+async sub _make_replica ($self) {
+    my ($record, $old, $policy) = ($self->record, $self->old, $self->policy);
+    my $operation   = $self->operation;
+    my $model       = $record->{channels}{ $record->{winner} };
+    my $saved       = $record->{old_channel} // Regent::Operation::Part::Replica::modelled_on($model);
+    my $is_attached = any { points_at($_, $self->winner->config) } (await $old->channels)->@*;
+    my $replica     = $self->{replica} =
+        Regent::Operation::Part::Replica->new(gate => $self->gate, id => $old->id, saved => $saved);
+
+    # Sessions that wait for the write lock would write as soon as it is released.
+    await $old->end_clients(only_waiting => !$policy->{ends_idle_clients});
+    await $old->release_write_lock;
+    await $self->confirm_end;
+    return if $record->{detach_old};
+
+    await $old->set_semisync({ enabled => 0 }) if $policy->{moves_semisync};
+    await settle_all(map { $self->stop_at_end($_) } $operation->replicas->others);
+    await $old->let_applier_write;
+    fail(cancelled => 'the switch is being undone') if $operation->replicas->is_undoing;
+    return await $replica->start($record->{winner}) if $is_attached || $self->is_ring;
+
+    await $old->become_acker if $policy->{moves_semisync} && $record->{semisyncs}{ $record->{winner} }{acknowledges};
+    await $self->gate->adopt_own_gtids($old->id);
+    return await $replica->attach(
+        $record->{winner}, { source_has_all => 1 },
+        by_gtid  => $model->{by_gtid},
+        position => $record->{position},
+        password => $operation->password
+    );
+}
+
+1;

@@ -1,0 +1,62 @@
+package Regent::Server::Dangerous;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# The statements that open a server, start a receiver, or discard a relay log or a position. Only
+# Regent::Act::Gate uses this class, and only this class uses their SQL.
+
+use Regent::Util::Async 'failure_of';
+
+use Class::Tiny 'server';
+
+# Discards the relay log. %source: host, port, user, options, position or by_gtid; password only to replace the stored one.
+async sub point_at ($self, $channel, %source) {
+    my @settings = (
+        HOST => $source{host},
+        PORT => $source{port},
+        USER => $source{user},
+        defined $source{password} ? (PASSWORD => $source{password}) : (),
+        $source{by_gtid}          ? () : (LOG_FILE => $source{position}{file}, LOG_POS => $source{position}{pos}),
+        map { $_ => $source{options}{$_} } sort keys $source{options}->%*,
+    );
+    my $error =
+        await failure_of(
+        $self->server->change_source($self->server->dialect->change_sql($channel, $source{by_gtid} // '', @settings)));
+    $error->{message} =~ s/\Q$source{password}\E/xxx/g if ref $error && length $source{password};
+    die $error                                         if $error;
+    return;
+}
+
+# MySQL only: with the applier running, this keeps the relay log.
+sub point_receiver_at ($self, $channel, @settings) {
+    return $self->server->change($self->server->dialect->change_sql($channel, undef, @settings));
+}
+
+sub forget_source ($self, $channel) { return $self->server->change($self->server->dialect->forget_sql($channel)) }
+
+sub reset_binlog ($self) { return $self->server->change($self->server->dialect->reset_binlog_sql) }
+
+async sub adopt_own_gtids ($self) {
+    my @statement = $self->server->dialect->adopt_gtids_sql((await $self->server->progress)->{gtids});
+    return @statement && await $self->server->change(@statement);
+}
+
+sub allow_writes ($self) { return $self->server->change($self->server->dialect->open_sql) }
+
+sub start_replication ($self, $channel) {
+    return $self->server->change($self->server->dialect->start_replication_sql($channel));
+}
+
+async sub start_receiver ($self, $channel, %options) {
+    await $self->server->keep_relay_log($channel) if !$options{afresh};
+    return await $self->server->change($self->server->dialect->start_receiver_sql($channel));
+}
+
+sub start_applier_afresh ($self, $channel) {
+    return $self->server->change($self->server->dialect->start_applier_sql($channel));
+}
+
+1;
