@@ -14,17 +14,23 @@ use Regent::Node;
 use Regent::Observe::Snapshot;
 use Regent::Route;
 use Regent::Server;
+use Regent::State::Learning;
 use Regent::State::Memory;
 use Regent::State::Store;
+use Regent::State::Watch;
 use Regent::Util::Async qw(background settle_all);
 use Regent::Util::Log;
 use Path::Tiny 'path';
 
-use Class::Tiny qw(config learned_password), {
-    policy      => sub { {} },
-    log         => sub ($self) { Regent::Util::Log->new(silent => 1) },
-    store       => sub ($self) { Regent::State::Store->new(directory => $self->config->state_directory) },
-    memory      => sub ($self) { Regent::State::Memory->new(store => $self->store) },
+use Class::Tiny qw(config learned_password latest_snapshot), {
+    policy   => sub { {} },
+    log      => sub ($self) { Regent::Util::Log->new(silent => 1) },
+    store    => sub ($self) { Regent::State::Store->new(directory => $self->config->state_directory) },
+    memory   => sub ($self) { Regent::State::Memory->new(store => $self->store) },
+    watch    => sub ($self) { Regent::State::Watch->new(config => $self->config) },
+    learning => sub ($self) {
+        Regent::State::Learning->new(map { $_ => $self->$_ } qw(memory watch policy));
+    },
     lock        => sub ($self) { Regent::Act::Lock->new(servers => $self->server_list) },
     routes      => sub ($self) { Regent::Route->for_cluster($self) },
     server_list => sub ($self) {
@@ -44,10 +50,13 @@ sub random_token () {
     return unpack 'H*', $bytes;
 }
 
-sub name     ($self)           { return $self->config->name }
-sub servers  ($self)           { return $self->server_list->@* }
-sub node     ($self, $id)      { return $self->nodes->{$id} }
-sub snapshot ($self, %options) { return Regent::Observe::Snapshot->take($self, %options) }
+sub name    ($self)      { return $self->config->name }
+sub servers ($self)      { return $self->server_list->@* }
+sub node    ($self, $id) { return $self->nodes->{$id} }
+
+async sub snapshot ($self, %options) {
+    return $self->latest_snapshot(await Regent::Observe::Snapshot->take($self, %options));
+}
 
 sub server ($self, $id) {
     return first { $_->id eq $id } $self->servers;

@@ -7,6 +7,7 @@ use Future::AsyncAwait;
 
 use List::Util qw(first max);
 use Regent::Act::Gate;
+use Regent::Decide::Recovery 'recovery';
 use Regent::State::Journal;
 use Regent::Util::Async qw(background failure_of now wall_time within);
 use Regent::Util::Error qw(error_kind error_text fail);
@@ -42,7 +43,7 @@ sub moves_primary ($self) { return 1 }
 
 sub run ($self) { return $self->_carry_out(($self->steps)[0]) }
 
-# For a record found in the journal. The subclass says where to go on, or dies to have the operation undone.
+# For a record found in the journal. Regent::Decide::Recovery says what becomes of it.
 async sub resume ($self) {
     $self->{journalled} = 1;
     $self->{began}      = now - (wall_time - $self->record->{started});
@@ -82,15 +83,34 @@ sub save ($self) {
     return $self->cluster->store->put(journal => $self->record);
 }
 
-# The promotion number rises past any that a helper has seen, which makes them reject whoever acted before.
-async sub take_locks ($self, @ids) {
+# $snapshot is the one on which the operation rests. The promotion number rises past any that a helper has seen,
+# which makes them reject whoever acted before.
+async sub take_locks ($self, $snapshot, @ids) {
     my $cluster = $self->cluster;
-    await $cluster->lock->begin_action(map { $self->server($_) } @ids);
+    await $cluster->lock->begin_action($snapshot, map { $self->server($_) } @ids);
     my $number = $self->record->{number} = 1 + max $cluster->number, $self->record->{number} // 0;
     $self->memory->set(number => $number);
-    background($_->call(claim => number => $number)->else_done) for grep { $_->is_ready } values $cluster->nodes->%*;
+    background($self->gate->claim($number));
     return;
 }
+
+async sub step_take_over ($self) {
+    my $record = $self->record;
+    await $self->gate->claim(0);
+    my $snapshot = await $self->cluster->snapshot(patience => 3);
+    my $recovery = recovery($record, $snapshot);
+    fail(mismatch => "the servers do not match the unfinished $record->{kind} $record->{id}: $recovery->{why}."
+            . q{ Nothing was changed, and Regent is paused: look at 'regent status', then run 'regent resume'})
+        if $recovery->{action} eq 'stop';
+    fail(superseded => $recovery->{why}) if $recovery->{action} eq 'drop';
+
+    await $self->take_over($snapshot, $recovery);
+    fail(cancelled => $recovery->{why}) if $recovery->{action} eq 'undo';
+    return @$recovery{qw(why step)};
+}
+
+# Subclasses get ready here for what the recovery has decided.
+sub take_over ($self, $snapshot, $recovery) { return Future->done }
 
 sub refuse_if ($self, $refusals) {
     return if !@$refusals;
@@ -130,7 +150,7 @@ async sub _carry_out ($self, $step) {
     my $error  = await failure_of($self->_run_steps($step));
     my $record = $self->record;
     $record->{error}   = error_text($error) if $error;
-    $record->{outcome} = $error ? await $self->_outcome_of($error) : $record->{notes}->@* ? 'attention' : 'done';
+    $record->{outcome} = $error ? await $self->_outcome_of($error) : _outcome_at_end($record);
     $record->{exit}    = $EXIT{ $record->{outcome} };
     $record->{seconds} = $self->elapsed;
     $self->cluster->lock->end_action;
@@ -145,16 +165,23 @@ async sub _run_steps ($self, $step) {
     return;
 }
 
+sub _outcome_at_end ($record) {
+    return 'failed' if $record->{winner_lost};
+    return $record->{notes}->@* ? 'attention' : 'done';
+}
+
 # A manager without the lock may not undo anything either: the journal stays for whoever holds it next.
 async sub _outcome_of ($self, $error) {
     return 'refused'     if !$self->{journalled};
     return 'interrupted' if error_kind($error) eq 'lock';
+    return 'undone'      if error_kind($error) eq 'superseded';
     if (error_kind($error) eq 'mismatch') {
         $self->record->{mismatch} = 1;
         $self->memory->set(paused => { reason => 'an unfinished ' . $self->kind . ' did not match the servers' });
         return 'failed';
     }
     $self->log->error(error_text($error));
+    return 'interrupted' if await failure_of($self->cluster->lock->confirm_term);
     my $outcome = eval { await $self->undo($error) };
     return $outcome      if $outcome;
     return 'interrupted' if error_kind($@) eq 'lock';
@@ -187,9 +214,9 @@ Regent::Operation - a list of named, repeatable steps that finishes or undoes it
 
 =head1 DESCRIPTION
 
-A subclass gives C<kind>, C<steps>, a method C<step_NAME> for each, C<step_take_over> (for a record that a dead
-manager left in the journal), C<can_be_undone> and C<undo>. Whatever a step needs in order to be repeated or undone
-is in C<record>, and is saved before the change that makes it necessary. The finished record is the history entry.
+A subclass gives C<kind>, C<steps>, a method C<step_NAME> for each, and C<undo>. Whatever a step needs in order to be
+repeated or undone is in C<record> (see L<Regent::State::Journal>), and is saved before the change that makes it
+necessary. The finished record is the history entry.
 
 C<run> and C<resume> never fail: they resolve to the record, whose C<outcome> is one of
 

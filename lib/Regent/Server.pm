@@ -243,7 +243,6 @@ sub guard_statements ($self) {
     return {
         status_sql  => $dialect->channels_sql,
         close_sql   => join(';', $dialect->seal_sql, $dialect->read_only_sql),
-        open_sql    => $dialect->open_sql,
         clients_sql => $dialect->clients_sql(q{IFNULL(info, '') NOT LIKE 'SET GLOBAL %read_only = 1'}),
     };
 }

@@ -52,7 +52,7 @@ sub text ($self) {
 async sub close_primary ($self) {
     my ($cluster, $record) = ($self->cluster, $self->record);
     my ($id,      $host)   = @$record{qw(primary host)};
-    await $self->gate->confirm if $host->{process} ne 'gone';
+    await $self->gate->confirm if $host->{answers};
     $record->{fences} = [];
 
     # A primary that was dead and answers has restarted, perhaps without semi-sync.
@@ -117,7 +117,7 @@ async sub clear_host ($cluster, $id) {
     my ($node, $config) = ($cluster->node($id), $cluster->server($id)->config);
     return if !$config->{vip} && !$config->{self_fence};
     await $node->start;
-    await $node->call('guard_stop');
+    await $node->call(guard_stop => forget                                          => 1);
     await $node->call(vip_remove => Regent::Route::Vip::address_of($config), number => $cluster->number)
         if $config->{vip};
     return;

@@ -5,30 +5,108 @@ use warnings;
 use experimental 'signatures';
 use Future::AsyncAwait;
 
-# The one way to each dangerous act.
+# The one way to each dangerous act: opening a server; killing one or powering it off; moving the address; starting
+# a receiver, which can lift a fence; and discarding a relay log or a position.
+#
+# Each checks the promotion number and asks Regent::Decide::Gate. A statement can only go over the connection that
+# holds that server's lock; before a hook or a call to a helper, the locks are confirmed.
 
-# `record` is that of the operation that acts, if there is one.
+# `record` is that of the operation that acts, if there is one. `skip` is a server not worth waiting for.
+use List::Util qw(any first);
+use Regent::Decide::Gate 'objection';
+use Regent::Util::Async qw(background now settle_all value_within);
+use Regent::Util::Error 'fail';
 
-use Class::Tiny qw(cluster), { record => sub { {} } };
+use Class::Tiny qw(cluster skip), { record => sub { {} } };
 
-sub _server ($self, $id) { return $self->cluster->server($id)->dangerous }
+use constant { FRESH_SECONDS => 0.5, CLAIM_SECONDS => 0.25 };
 
-sub confirm ($self) {
-    my ($record, $cluster) = ($self->record, $self->cluster);
-    my @ids = $record->{votes} ? $record->{voters}->@* : $record->{replicas}->@*;
-    return $cluster->lock->confirm($record->{votes} || 1, map { $cluster->server($_) } @ids);
+sub _dangerous ($self, $id) { return $self->cluster->server($id)->dangerous }
+
+sub _is_promoting ($self) { return ($self->record->{kind} // '') =~ /\A(?:failover|switch)\z/ ? 1 : 0 }
+
+# The servers as they are now. After a long step, or after this process was suspended, they are read again, and so
+# are the helpers' promotion numbers.
+async sub look ($self, $age = FRESH_SECONDS) {
+    my $cluster = $self->cluster;
+    my $latest  = $cluster->latest_snapshot;
+    return $latest if $latest && now - $latest->{taken_at} <= $age;
+    my $claims   = $self->claim($self->record->{number} // 0);
+    my $snapshot = await $cluster->snapshot(quick => 1, skip => $self->skip);
+    await $claims;
+    return $snapshot;
 }
 
-sub open_server ($self, $id) { return $self->_server($id)->allow_writes }
+# Makes the helpers reject whoever has a lower number, and learns theirs. One that is busy, or silent, is not waited for.
+sub claim ($self, $number) {
+    my @replies;
+    for my $node (grep { $_->is_ready } values $self->cluster->nodes->%*) {
+        my $is_free = !$node->is_working;
+        my $claim   = background(
+            $node->call(claim => number => $number)->on_done(sub ($reply) {
+                $node->highest_number($reply->{number});
+            })
+        );
+        push @replies, $claim if $is_free;
+    }
+    return value_within(CLAIM_SECONDS, settle_all(@replies));
+}
+
+# That this manager still holds the locks on which its operation rests.
+async sub confirm ($self) {
+    my ($record, $cluster) = ($self->record, $self->cluster);
+    my ($needed, @ids) =
+          $record->{kind} eq 'switch' ? (2, @$record{qw(primary winner)})
+        : $record->{votes}            ? ($record->{votes}, $record->{voters}->@*)
+        :                               (1, $record->{replicas}->@*);
+    await $cluster->lock->confirm($needed, map { $cluster->server($_) } @ids);
+    return $self->_check_number;
+}
+
+sub _check_number ($self) {
+    my ($own, $highest) = ($self->record->{number} // return, $self->cluster->number);
+    return $own >= $highest || fail(lock => "promotion $own was overtaken by promotion $highest");
+}
+
+sub _ask ($self, $act, $id, %facts) {
+    $self->_check_number;
+    my $record = $self->record;
+    my %actor  = (
+        ordered   => $record->{manual},
+        promoting => $self->_is_promoting,
+        paused    => $self->cluster->memory->is_paused
+    );
+    my $why = objection($act, { %actor, %facts, id => $id }) // return;
+    return fail($act eq 'discard' ? 'discard' : 'gate', $why);
+}
+
+# The other party of a failover or switch, which that operation has closed itself.
+sub _replaced_by ($self, $id) {
+    return $self->_is_promoting ? first { $_ ne $id } $self->record->@{qw(primary winner)} : undef;
+}
+
+async sub clear_to_open ($self, $id) {
+    return $self->_ask(open => $id, snapshot => await($self->look), replaced => $self->_replaced_by($id));
+}
+
+async sub open_server ($self, $id) {
+    await $self->clear_to_open($id);
+    return await $self->_dangerous($id)->allow_writes;
+}
 
 async sub kill_server ($self, $id) {
-    my $cluster = $self->cluster;
+    my ($cluster, $record) = ($self->cluster, $self->record);
+    my %process = $cluster->memory->process_of($id);
+    await $self->confirm;
+    $self->_ask(kill => $id, replaced => $record->{primary}, process => $process{process});
+    my $address = $cluster->server($id)->address;
     return await $cluster->node($id)
-        ->call(terminate => $cluster->memory->process_of($id), number => $self->record->{number}, seconds => 5);
+        ->call(terminate => %process, address => $address, number => $record->{number}, seconds => 5);
 }
 
 async sub power_off ($self, $change) {
     await $self->confirm;
+    $self->_ask(kill => $change->{from}{id}, replaced => $self->record->{primary}, by_script => 1);
     return await $self->cluster->routes->power_off($change);
 }
 
@@ -37,37 +115,80 @@ async sub withdraw ($self, $change) {
     return await $self->cluster->routes->withdraw($change);
 }
 
-sub remove_address ($self, $change) { return $self->cluster->routes->remove_address($change) }
+# The helper checks the promotion number.
+async sub remove_address ($self, $change) {
+    $self->_check_number;
+    return await $self->cluster->routes->remove_address($change);
+}
 
 async sub publish ($self, $change) {
-    await $self->cluster->lock->confirm(1, $self->cluster->server($change->{to}{id}));
+    await $self->_clear_to_publish($change->{to}{id});
     return await $self->cluster->routes->publish($change);
 }
 
-sub announce ($self, $change) { return $self->cluster->routes->announce($change) }
-
-sub start_replication ($self, $id, $channel, $source) { return $self->_server($id)->start_replication($channel) }
-
-sub start_receiver ($self, $id, $channel, $source, %options) {
-    return $self->_server($id)->start_receiver($channel, %options);
+# Unless the change `is_certain`, this only runs the hooks' status command.
+async sub announce ($self, $change) {
+    await $self->_clear_to_publish($change->{to}{id}) if $change->{is_certain};
+    return await $self->cluster->routes->announce($change);
 }
 
-sub start_applier_afresh ($self, $id, $channel, $grounds) { return $self->_server($id)->start_applier_afresh($channel) }
+async sub _clear_to_publish ($self, $id) {
+    my $snapshot = await $self->look;
+    await $self->cluster->lock->confirm(1, $self->cluster->server($id));
+    return $self->_ask(publish => $id, snapshot => $snapshot, replaced => $self->_replaced_by($id));
+}
 
-sub point_at ($self, $id, $channel, $grounds, %source) { return $self->_server($id)->point_at($channel, %source) }
+# $source is a server's id, or 'feed'.
+async sub clear_to_receive ($self, $id, $source) {
+    my $needs_look = !$self->_is_promoting && !$self->record->{manual} && $source ne 'feed';
+    return $self->_ask(start_receiver => $id, source => $source, snapshot => $needs_look && await $self->look);
+}
 
-sub point_receiver_at ($self, $id, $channel, @settings) {
-    return $self->_server($id)->point_receiver_at($channel, @settings);
+async sub start_replication ($self, $id, $channel, $source) {
+    await $self->clear_to_receive($id, $source);
+    return await $self->_dangerous($id)->start_replication($channel);
+}
+
+# With grounds in `afresh`, MariaDB may discard the relay log.
+async sub start_receiver ($self, $id, $channel, $source, %options) {
+    await $self->clear_to_receive($id, $source);
+    $self->_ask(discard => $id, $options{afresh}->%*) if $options{afresh};
+    return await $self->_dangerous($id)->start_receiver($channel, afresh => !!$options{afresh});
+}
+
+# $grounds say why the relay log may go; see Regent::Decide::Gate.
+async sub start_applier_afresh ($self, $id, $channel, $grounds) {
+    $self->_ask(discard => $id, %$grounds);
+    return await $self->_dangerous($id)->start_applier_afresh($channel);
+}
+
+async sub point_at ($self, $id, $channel, $grounds, %source) {
+    $self->_ask(discard => $id, %$grounds);
+    return await $self->_dangerous($id)->point_at($channel, %source);
+}
+
+# With the applier running, MySQL keeps the relay log.
+async sub point_receiver_at ($self, $id, $channel, @settings) {
+    $self->_ask(discard => $id, drained => $channel->{applier} eq 'running');
+    return await $self->_dangerous($id)->point_receiver_at($channel, @settings);
 }
 
 async sub forget_source ($self, $id, $channel, $grounds) {
+    $self->_ask(discard => $id, %$grounds);
     await $self->cluster->server($id)->stop_replication($channel)
-        if grep { ($_ // '') ne 'stopped' } @$channel{qw(receiver applier)};
-    return await $self->_server($id)->forget_source($channel);
+        if any { $_ ne 'stopped' } @$channel{qw(receiver applier)};
+    return await $self->_dangerous($id)->forget_source($channel);
 }
 
-sub adopt_own_gtids ($self, $id) { return $self->_server($id)->adopt_own_gtids }
+# The position that it replaces lies within the server's own GTIDs.
+async sub adopt_own_gtids ($self, $id) {
+    $self->_check_number;
+    return await $self->_dangerous($id)->adopt_own_gtids;
+}
 
-sub reset_binlog ($self, $id, $grounds) { return $self->_server($id)->reset_binlog }
+async sub reset_binlog ($self, $id, $grounds) {
+    $self->_ask(discard => $id, %$grounds);
+    return await $self->_dangerous($id)->reset_binlog;
+}
 
 1;

@@ -6,9 +6,14 @@ use experimental 'signatures';
 use Future::AsyncAwait;
 
 # The cluster's lock: a named lock on every reachable server. Two managers cannot both hold a majority.
+#
+# A lock that was lost may have been another manager's meanwhile, and taking it again does not undo what that one did.
+# So an operation has a term: the locks under which it read the servers. While half of those are unbroken, nobody else
+# can have acted. Once they are not, no lock is taken again until the operation is over.
 
 use List::Util 'first';
-use Regent::Util::Async qw(background delay settle_all value_within within);
+use Regent::Decide::Topology 'row_of';
+use Regent::Util::Async qw(background delay failure_of settle_all value_within within);
 use Regent::Util::Error 'fail';
 
 use Class::Tiny qw(servers is_wanted rival);
@@ -17,6 +22,7 @@ use Class::Tiny qw(servers is_wanted rival);
 async sub log_in ($self, $server, %options) {
     await $server->log_in(%options);
     return if !$self->is_wanted || $server->is_locked;
+    return if $self->{term} && await failure_of($self->confirm_term);
     my $holder = await $server->take_lock;
     $self->rival("$holder holds the lock on " . $server->id) if $holder;
     return;
@@ -33,19 +39,22 @@ async sub acquire ($self) {
 # Holding on to some locks could keep the rival from a majority, and then nobody could act.
 sub give_way ($self) {
     my $rival = $self->rival // return;
-    $self->release;
+    $self->release(keep_reading => 1);
     return fail(lock => $rival);
 }
 
-sub release ($self) {
+sub release ($self, %options) {
     $self->is_wanted(0);
-    $_->disconnect for $self->servers->@*;
+    $_->disconnect for grep { $_->is_locked || !$options{keep_reading} } $self->servers->@*;
     return;
 }
 
 # A purge of relay logs holds the action lock for a few seconds, which is worth the wait.
-async sub begin_action ($self, @servers) {
+async sub begin_action ($self, $snapshot, @servers) {
     fail(lock => $self->rival) if $self->rival;
+    $self->{term} = { map { $_->id => row_of($snapshot, $_->id)->{session} } @servers };
+    fail(lock => 'the locks were lost after the servers had been read')
+        if !@servers || $self->_unbroken < $self->_half_term;
     my @takes = map { value_within(6, $_->take_action_lock(5)) } @servers;
     my @taken = await Future->needs_all(@takes);
     my $busy  = first { defined $taken[$_] && !$taken[$_] } 0 .. $#servers;
@@ -54,8 +63,17 @@ async sub begin_action ($self, @servers) {
 }
 
 sub end_action ($self) {
+    delete $self->{term};
     background($_->release_action_lock->else_done) for $self->servers->@*;
     return;
+}
+
+sub confirm_term ($self) { return $self->{term} ? $self->confirm($self->_half_term, $self->_unbroken) : Future->done }
+
+sub _half_term ($self) { return int((1 + keys $self->{term}->%*) / 2) }
+
+sub _unbroken ($self) {
+    return grep { $_->is_locked && $_->lock_session == ($self->{term}{ $_->id } // 0) } $self->servers->@*;
 }
 
 # Resolves as soon as $needed of the servers have confirmed, so one that hangs delays nothing.

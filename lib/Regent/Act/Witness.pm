@@ -8,26 +8,32 @@ use Future::AsyncAwait;
 # Without SSH, a replica's own attempt to reconnect tells whether the primary answers there.
 
 use Regent::Act::Gate;
-use Regent::Util::Async qw(now poll);
+use Regent::Util::Async qw(failure_of now poll);
 
-use Class::Tiny qw(cluster manual), {
-    gate => sub ($self) { Regent::Act::Gate->new(cluster => $self->cluster, record => { manual => $self->manual }) }
-};
+# `manual`: an operator has asked for the failover.
+use Class::Tiny qw(cluster manual);
 
 # Resolves to { answer }, as a probe does. The replica's applier must run, or MariaDB would
 # discard the relay log. A receiver that was seen to reconnect is left alone for a while.
 async sub test ($self, $row, $seconds) {
     my ($server, $channel) = ($self->cluster->server($row->{id}), $row->{channel});
+    my $gate = Regent::Act::Gate->new(
+        cluster => $self->cluster,
+        record  => { manual => $self->manual },
+        skip    => $channel->{source}
+    );
     return { answer => 'untested' }
         if $channel->{receiver} eq 'stopped' || $channel->{applier} eq 'stopped' || !$server->is_locked;
     return { answer => 'alive' }
         if $channel->{receiver} eq 'running' && now < ($self->{reconnected}{ $row->{id} } // 0) + 5;
 
+    return { answer => 'untested' } if await failure_of($gate->clear_to_receive($row->{id}, $channel->{source}));
+
     my $memory = $self->cluster->memory;
     $memory->mark(witnessing => $row->{id}, 1);
     await $memory->save;
     await $server->stop_receiver($channel, source_hangs => 1);
-    await $self->gate->start_receiver($row->{id}, $channel, $channel->{source});
+    await $gate->start_receiver($row->{id}, $channel, $channel->{source});
     $memory->mark(witnessing => $row->{id}, undef);
     my $outcome = async sub {
         my $now = await $server->channel($channel->{name});

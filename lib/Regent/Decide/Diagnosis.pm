@@ -7,10 +7,10 @@ use experimental 'signatures';
 # What is wrong with a primary that missed a ping. The names are the same in the log, the JSON and the docs.
 
 use Exporter 'import';
-use List::Util qw(any first);
-use Regent::Decide::Topology 'followers';
-use Regent::Position 'gtids';
-use Regent::Position::File qw(position_text);
+use List::Util                  qw(any first);
+use Regent::Decide::Containment qw(containment holding_of progress_of);
+use Regent::Decide::Evidence 'may_have_holes';
+use Regent::Decide::Topology qw(followers has_restarted is_deposed is_receiving is_up source_of);
 
 our @EXPORT_OK = qw(diagnose diagnose_restart diagnose_stall);
 
@@ -70,27 +70,37 @@ sub _observers ($evidence) {
 }
 
 # A primary that came back with less than a replica has would reuse positions and GTIDs for other transactions.
-sub diagnose_restart ($snapshot, $primary, $binlog_sizes) {
-    my $written = gtids($primary, $primary->{gtids})->written_by($primary);
-    for my $replica (followers($snapshot, $primary->{id})) {
-        for my $received (grep { defined } map { $_ && $_->{received} } $replica->{channel}, _earlier_channel($replica))
-        {
-            my $size = $binlog_sizes->{ $received->{file} } // next;
-            return _act(rewound =>
-                    "it restarted with a binlog that ends before ${\ position_text($received)}, which $replica->{id} has"
-            ) if $received->{pos} > $size;
-        }
-        my $lost = gtids($primary, $replica->{gtids}, $replica->{channel}{gtid_received})->written_by($primary)
-            ->minus($written);
-        return _act(rewound => "it restarted without ${\ $lost->text}, which $replica->{id} has")
-            if !$lost->is_empty && $primary->{read_only};
+# $restart comes from Regent::Observe::Restart.
+sub diagnose_restart ($snapshot, $primary, $restart) {
+    for my $row (grep { $_ != $primary && !_is_astray($snapshot, $_) } $snapshot->{servers}->@*) {
+        my $missing = _beyond_restarted($row, $primary, $restart) // next;
+        return _act(rewound => "it restarted without $missing, which $row->{id} has");
     }
-    return _wait(restarted => 'it restarted in place');
+    my $holes = may_have_holes($primary->{remembered} // $primary, $restart);
+    return $holes ? { _act(rewound => $holes)->%*, is_suspicion => 1 } : _wait(restarted => 'it restarted in place');
 }
 
-sub _earlier_channel ($replica) {
-    my $earlier = ($replica->{remembered} // {})->{channel};
-    return $earlier && $earlier->{source} eq $replica->{channel}{source} ? $earlier : ();
+sub _is_astray ($snapshot, $row) {
+    return is_deposed($snapshot, $row->{id}) || $snapshot->{memory}{behind}{ $row->{id} };
+}
+
+sub _beyond_restarted ($row, $primary, $restart) {
+    my $id   = $primary->{id};
+    my %have = (flavor => $primary->{flavor}, complete => 1, $restart->%{qw(gtids position sizes)});
+    my @questions;
+    if (is_up($row)) {
+        my $history = any { $_ eq $row->{id} } $restart->{outdated}->@*;
+        push @questions, [\%have, holding_of($row, $id, complete => 0, history => $history)];
+    }
+
+    # A restart begins a new file, so what a replica had before it cannot lie in that one. Someone who has opened the
+    # primary, and has this replica following it again, has seen to that.
+    my $is_settled = !$primary->{read_only} && (!is_up($row) || is_receiving($row));
+    if ($restart->{sizes} && !$is_settled && source_of($row->{remembered} // {}) eq $id) {
+        my %sizes = ($restart->{sizes}->%*, has_restarted($primary) ? ($restart->{position}{file} => 0) : ());
+        push @questions, [+{ %have, sizes => \%sizes }, { position => progress_of($row->{remembered}) }];
+    }
+    return first { defined } map { containment(@$_, $primary)->{missing} } @questions;
 }
 
 # $evidence: sessions (the primary's process list), stuck_for (seconds that its position could not be read or did

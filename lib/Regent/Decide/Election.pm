@@ -7,19 +7,19 @@ use experimental 'signatures';
 # Which replica is promoted, and why each of the others is not.
 
 use Exporter 'import';
-use List::Util               qw(any first min);
-use Regent::Decide::Topology qw(errant_transactions followers is_deposed is_up known source_of);
-use Regent::Position::File   qw(compare_positions furthest reaches);
+use List::Util                  qw(any first min);
+use Regent::Decide::Containment qw(containment holding_of progress_of);
+use Regent::Decide::Evidence 'may_have_holes';
+use Regent::Decide::Topology qw(errant_transactions followers has_restarted is_deposed is_up known source_of);
+use Regent::Position::File   qw(furthest reaches);
 
-our @EXPORT_OK = qw(elect progress_of);
+our @EXPORT_OK = qw(elect doubt_about_tables);
 
 use constant LARGE_BACKLOG => 100_000_000;
 
-# What a replica has received counts as much as what it has applied: both end up applied.
-sub progress_of ($row) { return furthest($row->{channel}->@{qw(received executed)}) }
-
 # %request: to (an id), excluded ({ id => reason }), live (the primary still serves events),
-# tail (its binlog can be read), lossy (a replica that cannot catch up may still win).
+# tail (its binlog can be read), lossy (a replica that cannot catch up may still win), any_history (so may one that
+# the primary's binlog has left stranded).
 sub elect ($snapshot, $primary, %request) {
     my @replicas = followers($snapshot, $primary->{id});
     my %context  = (
@@ -27,13 +27,14 @@ sub elect ($snapshot, $primary, %request) {
         snapshot => $snapshot,
         primary  => $primary,
         replicas => \@replicas,
+        holdings => { map { $_->{id} => holding_of($_, $primary->{id}) } @replicas },
         latest   => furthest(map { progress_of($_) } @replicas)
     );
     my (%passed_over, @eligible);
     for my $row (grep { $_ != $primary } $snapshot->{servers}->@*) {
         my $bar = _bar($row, \%context);
-        $bar ? $passed_over{ $row->{id} } = $bar : push @eligible,
-            { row => $row, merits => [_merits($row, \%context)] };
+        if ($bar) { $passed_over{ $row->{id} } = $bar; next }
+        push @eligible, { row => $row, merits => [_merits($row, \%context)] };
     }
 
     my $best = shift @eligible // return { passed_over => \%passed_over };
@@ -56,6 +57,15 @@ sub elect ($snapshot, $primary, %request) {
     };
 }
 
+# Why a replica's tables may lack what it counts as applied. A restart that no round has looked into counts as a crash.
+# MariaDB keeps its GTID position in those same tables, and so fetches again whatever they lose.
+sub doubt_about_tables ($snapshot, $row, $restart = { crashed => 1 }) {
+    my $marked = $snapshot->{memory}{doubted}{ $row->{id} };
+    return $marked if $marked || !has_restarted($row);
+    return         if $row->{flavor} eq 'mariadb' && ($row->{channel} // {})->{by_gtid};
+    return may_have_holes($row->{remembered}, $restart);
+}
+
 sub _bar ($row, $context) {
     my ($snapshot, $primary, $to) = @$context{qw(snapshot primary to)};
     my $channel = $row->{channel};
@@ -69,6 +79,9 @@ sub _bar ($row, $context) {
     return "it is delayed by $channel->{delay} s"      if $channel->{delay};
     return "its applier stopped with error $channel->{applier_error}{code}"
         if $channel->{applier_error} && $channel->{applier} ne 'running';
+    return
+        "the binlog of $primary->{id} was reset or restored after it had stopped receiving; --accept-loss promotes it all the same"
+        if $snapshot->{memory}{stranded}{ $row->{id} } && !$context->{any_history};
     return 'this manager does not hold its lock'                       if !$row->{locked};
     return 'it is behind, and without SSH or GTIDs it cannot catch up' if !_can_catch_up($row, $context);
     return                                                             if $to;
@@ -97,10 +110,13 @@ sub _merits ($row, $context) {
     my ($snapshot, $primary) = @$context{qw(snapshot primary)};
     my $errant   = errant_transactions($snapshot, $row, $primary);
     my $semisync = known($primary)->{semisync} // {};
-    my $behind   = grep { compare_positions(progress_of($_), progress_of($row)) > 0 } $context->{replicas}->@*;
+    my $behind   = _rivals_with_more($row, $context);
+    my $holes    = doubt_about_tables($snapshot, $row);
     return (
-        [$errant->is_empty         ? 1 : 0, 'it has errant transactions: ' . $errant->text],
-        [$row->{channel}{received} ? 1 : 0, 'it has not connected to the primary since it started'],
+        [$holes                                      ? 0 : 1, $holes],
+        [$snapshot->{memory}{stranded}{ $row->{id} } ? 0 : 1, q{it follows an earlier history of the primary's binlog}],
+        [$errant->is_empty                           ? 1 : 0, 'it has errant transactions: ' . $errant->text],
+        [progress_of($row)                           ? 1 : 0, 'it has not connected to the primary since it started'],
         [
             !$context->{tail} || $row->{helper} ? 1 : 0,
             q{without SSH it cannot be given the end of the primary's binlog}
@@ -114,6 +130,11 @@ sub _merits ($row, $context) {
             'another server has received more'
         ],
     );
+}
+
+sub _rivals_with_more ($row, $context) {
+    my ($holdings, $primary) = ($context->{holdings}, known($context->{primary}));
+    return scalar grep { containment($holdings->{ $row->{id} }, $_, $primary)->{answer} eq 'no' } values %$holdings;
 }
 
 sub _has_large_backlog ($row, $context) {
@@ -130,7 +151,7 @@ sub _reason ($row, $context, $rivals) {
     return 'it was asked for'                if $context->{to};
     return 'it has candidate_master=1'       if $row->{candidate_master};
     return 'it is the only eligible replica' if !$rivals;
-    return 'no replica has received more'    if !$context->{live} && reaches(progress_of($row), $context->{latest});
+    return 'no replica has received more'    if !$context->{live} && !_rivals_with_more($row, $context);
     return 'it is the first of the best eligible replicas';
 }
 

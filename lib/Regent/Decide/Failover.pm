@@ -7,22 +7,27 @@ use experimental 'signatures';
 # Whether a failover may go ahead, and to whom. `check`, `status`, --dry-run and the failover itself all ask here.
 
 use Exporter 'import';
-use List::Util               qw(first);
-use Regent::Decide::Election qw(elect progress_of);
+use List::Util                  qw(any first);
+use Regent::Decide::Containment qw(holding_of reaches_mark);
+use Regent::Decide::Election 'elect';
 use Regent::Decide::SemiSync 'acknowledgements';
-use Regent::Decide::Topology qw(followers is_deposed is_stopped is_up row_of voters);
-use Regent::Position 'gtids';
-use Regent::Position::File qw(furthest position_text reaches);
+use Regent::Decide::Topology qw(followers has_restarted is_stopped is_up known other_writers row_of voters);
+use Regent::Position::File 'position_text';
 
-our @EXPORT_OK = qw(plan_failover votes_needed holders_of_more);
+our @EXPORT_OK = qw(plan_failover votes_needed);
 
-# %request: manual, accept_loss, to, excluded, lossy, and host, which says of the primary's host:
+# %request: manual, accept_loss, to, excluded, lossy, any_history, underway (this failover has stopped the replicas
+# itself), and host, which says of the primary's host:
 #   process (gone, present or unknown), can_kill, binlog (it can be read), binlog_whole (no reboot can have cut it),
 #   answers (the server itself does)
 sub plan_failover ($snapshot, $primary, %request) {
     my $host = $request{host};
     my $plan = {
-        elect($snapshot, $primary, %request, tail => $host->{binlog})->%*,
+        elect(
+            $snapshot, $primary, %request,
+            tail        => $host->{binlog},
+            any_history => $request{any_history} || $request{accept_loss}
+        )->%*,
         primary  => $primary->{id},
         replicas => [map { $_->{id} } grep { $_->{locked} } followers($snapshot, $primary->{id})],
         voters   => [map { $_->{id} } voters($snapshot, $primary->{id})],
@@ -42,19 +47,6 @@ sub plan_failover ($snapshot, $primary, %request) {
 # Two managers cannot both hold more than half. Half will do for a primary whose process was seen gone.
 sub votes_needed ($voters, $process_gone) {
     return !$voters ? 0 : $process_gone ? int(($voters + 1) / 2) : int($voters / 2) + 1;
-}
-
-# The frozen replicas that hold whole transactions which the winner lacks. $whole maps an id to the end of its
-# last whole transaction, where the helper could tell.
-sub holders_of_more ($replicas, $winner, $end, $whole) {
-    return grep {
-        my $channel = $_->{channel};
-        my $origin  = { server_id => $channel->{source_id}, uuid => $channel->{source_uuid} };
-        my $held    = gtids($_, $_->{gtids}, $channel->{gtid_received})->written_by($origin);
-        $_->{flavor} eq $winner->{flavor} && !gtids($winner, $winner->{gtids})->contains($held)
-            || !($channel->{by_gtid} && $channel->{source_id})
-            && !reaches($end, $whole->{ $_->{id} } // progress_of($_));
-    } @$replicas;
 }
 
 sub _fences_at_hand ($snapshot, $plan, $host) {
@@ -81,16 +73,28 @@ sub _no_candidate ($snapshot, $primary, $plan, $request) {
     );
 }
 
-# Beside a primary that was closed, a stopped channel may be all that another manager's switch has yet to remove.
-sub _other_writer ($snapshot, $primary, @) {
+# A writable replica that has just been stopped may be a promotion whose clients have yet to come. Beside a primary
+# that was closed, a stopped channel may be all that another manager's switch has yet to remove.
+sub _other_writer ($snapshot, $primary, $plan, $request) {
     my $was_closed = !($snapshot->{memory}{was_open} // 1);
-    my $other      = first { !$_->{channel} || $was_closed && is_stopped($_) }
-        grep { $_ != $primary && is_up($_) && !$_->{read_only} && !is_deposed($snapshot, $_->{id}) }
-        $snapshot->{servers}->@*;
-    return if !$other;
+    my @stopped =
+        grep { !$_->{read_only} && is_stopped($_) && !$request->{underway} } followers($snapshot, $primary->{id});
+    my @suspects = (other_writers($snapshot, $primary->{id}), grep { $was_closed || _was_just_stopped($_) } @stopped);
+    my $other    = (first { $_->{id} ne ($request->{to} // '') || !$_->{channel} } @suspects) // return;
+    my $remedy   = $other->{channel} ? "or run 'regent failover --to $other->{id}'" : 'or attach the replicas to it';
     return _refusal(other_writer =>
-            "$other->{id} is writable and does not replicate, so it may already be a primary. Make it read-only, or attach it"
+            "$other->{id} is writable and does not replicate, so it may already be a primary. Make it read-only, $remedy"
     );
+}
+
+sub _was_just_stopped ($row) {
+    my $before = ($row->{remembered} // {})->{channel};
+    return
+           $before
+        && $before->{applier} eq 'running'
+        && !has_restarted($row)
+        && !$row->{no_master}
+        && !$row->{channel}{on_feed};
 }
 
 sub _clustered ($snapshot, @) {
@@ -133,10 +137,17 @@ sub _no_quorum ($snapshot, $primary, $plan, $) {
 }
 
 sub _lone_acker ($snapshot, $primary, $plan, $) {
-    return if !$plan->{semisync}{may_hold_alone};
-    return _refusal(lone_acker => join(' and ', $plan->{semisync}{doubtful}->@*)
-            . " is missing or has restarted, and may have held the only copy of acknowledged writes. Bring it or $primary->{id}"
-            . q{ back, or run 'regent failover --accept-loss'});
+    my $semisync = $plan->{semisync};
+    return if !$semisync->{may_hold_alone};
+    my $remedy = q{back, or run 'regent failover --accept-loss'};
+    return _refusal(lone_acker => join(' and ', $semisync->{doubtful}->@*)
+            . " is missing or has restarted, and may have held the only copy of acknowledged writes. Bring it or $primary->{id} $remedy"
+    ) if $semisync->{doubtful}->@*;
+    my $cause =
+        $semisync->{strangers}
+        ? 'a semi-sync replica that is not in the config may hold the only copy of acknowledged writes, and go on acknowledging'
+        : 'an acker has lost its relay log, and no replica has received again the writes that it may have acknowledged';
+    return _refusal(lone_acker => "$cause. Bring $primary->{id} $remedy");
 }
 
 sub _too_much_loss ($snapshot, $primary, $plan, $request) {
@@ -146,9 +157,11 @@ sub _too_much_loss ($snapshot, $primary, $plan, $request) {
         || !$plan->{winner}
         || $plan->{semisync}{proves_nothing_lost}
         || ($memory->{primary} // '') ne $primary->{id};
-    my $old  = first { $_->[0] <= $memory->{last_contact} - $limit } reverse $memory->{samples}->@*;
-    my $best = furthest(map { progress_of($_) } followers($snapshot, $primary->{id}));
-    return if !$old || reaches($best, $old->[1]);
+    my $old = first { $_->[0] <= $memory->{last_contact} - $limit } reverse $memory->{samples}->@*;
+    return if !$old;
+    my $mark   = $old->[2] // { position => $old->[1] };
+    my @others = grep { $_ != $primary && is_up($_) } $snapshot->{servers}->@*;
+    return if any { reaches_mark(holding_of($_, $primary->{id}), $mark, known($primary)) } @others;
     return _refusal(max_loss => "more than $limit s of writes would be lost (max_loss): no replica has received up to "
             . position_text($old->[1])
             . q{. Bring the primary's host back, or run 'regent failover --accept-loss'});

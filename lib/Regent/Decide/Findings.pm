@@ -9,6 +9,7 @@ use experimental 'signatures';
 
 use Exporter 'import';
 use List::Util qw(any uniq);
+use Regent::Decide::Evidence 'is_durable';
 use Regent::Decide::SemiSync 'never_falls_back';
 use Regent::Decide::Switch 'blocker_text';
 use Regent::Decide::Topology qw(errant_transactions followers is_deposed is_up source_of);
@@ -117,7 +118,7 @@ sub _any_server ($survey, $row) {
             'Put read_only=1 in its option file' . ($row->{flavor} eq 'mysql' ? ', or set boot_read_only=1.' : '.')
             )
         : (),
-        $may_lead && ($row->{sync_binlog} != 1 || $row->{flush_at_commit} != 1)
+        $may_lead && !is_durable($row)
         ? _finding(
             warning => 'not_durable',
             $row, 'a power cut can take commits from it, and it could not be rejoined afterwards',
@@ -157,6 +158,11 @@ sub _primary ($survey, $row) {
             error => 'too_few_ackers',
             $row, "$semisync->{clients} of the $semisync->{acks} semi-sync ackers that it needs are attached",
             'Enable semi-sync on the replicas, and restart their receivers.'
+        ) : (),
+        $semisync->{strangers} ? _finding(
+            warning => 'unknown_acker',
+            $row, "$semisync->{strangers} of its semi-sync ackers are not in the config, so semi-sync proves nothing",
+            'Add them to the config, or turn semi-sync off on them.'
         ) : (),
         $semisync->{enabled} && !never_falls_back($semisync) ? _finding(
             warning => 'semisync_falls_back',
@@ -218,6 +224,11 @@ sub _replica ($survey, $row, $primary) {
             q{Set relay_log_purge=0, and run 'regent-node purge-relay-logs' from cron.}
             )
         : (),
+        map({ _finding(
+                    warning => 'may_have_holes',
+                    $row, $_,
+                    "Run 'regent rejoin $row->{id} --reseed'; or compare its data, and run 'regent rejoin $row->{id}'."
+        ) } $survey->{memory}{doubted}{ $row->{id} } // ()),
         _ready_for_change($row, $primary),
     );
 }

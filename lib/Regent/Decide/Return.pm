@@ -7,13 +7,15 @@ use experimental 'signatures';
 # Whether a server that has come back may be reopened as the primary, or attached as a replica.
 
 use Exporter 'import';
-use List::Util qw(first);
+use List::Util 'first';
+use Regent::Decide::Containment qw(containment has_gtids);
+use Regent::Decide::Evidence 'may_differ_from_binlog';
 use Regent::Decide::Failover 'votes_needed';
-use Regent::Decide::Topology qw(is_deposed is_up known is_writer row_of source_of voters);
+use Regent::Decide::Topology qw(is_up known loyal_voters other_writers source_of voters);
 use Regent::Position 'gtids';
 use Regent::Position::File qw(position_text reaches);
 
-our @EXPORT_OK = qw(why_not_reopen judge_rejoin why_not_adopt can_move_up may_add_acker);
+our @EXPORT_OK = qw(why_not_reopen judge_rejoin why_not_adopt can_move_up);
 
 # For a replica without GTIDs that missed a switch, and has gone on reading the old primary's binlog past the place
 # that the switch recorded. After a failover, what lies past that place may be a divergence.
@@ -33,13 +35,6 @@ sub can_move_up ($row, $source, $primary, $promotion) {
         && !$upper->{filters};
 }
 
-# A manager that reaches a majority of the voters may have fenced this primary by freezing its ackers. A new acker
-# would lift that fence. Holding half of the locks shows that there is no such manager.
-sub may_add_acker ($snapshot, $primary) {
-    my @voters = voters($snapshot, $primary->{id});
-    return !$primary->{semisync}{enabled} || 2 * (grep { $_->{locked} } @voters) >= @voters;
-}
-
 # For a replica whose source, itself a replica, has died.
 sub why_not_adopt ($orphan, $source, $primary) {
     my $channel = known($source)->{channel} // return "nothing is known of how $source->{id} replicated";
@@ -51,21 +46,13 @@ sub why_not_adopt ($orphan, $source, $primary) {
 
 # A majority that still follows it shows that nobody has been promoted in its place.
 sub why_not_reopen ($snapshot, $primary) {
-    my $writer =
-        first { $_ != $primary && !$_->{channel} && is_writer($snapshot, $_) && !is_deposed($snapshot, $_->{id}) }
-        $snapshot->{servers}->@*;
-    return "$writer->{id} is writable too" if $writer;
+    my ($writer) = other_writers($snapshot, $primary->{id});
+    return "$writer->{id} is writable, and may have been promoted by hand. If it was not, make it read-only" if $writer;
 
     my @voters = voters($snapshot, $primary->{id});
-    my @loyal  = grep {
-               $_->{locked}
-            && $_->{channel}
-            && (source_of($_) eq $primary->{id}
-            || $snapshot->{memory}{behind}{ $_->{id} }
-            || row_of($snapshot, source_of($_))->{channel})
-    } @voters;
+    my $loyal  = loyal_voters($snapshot, $primary->{id});
     my $needed = votes_needed(scalar @voters, 0);
-    return scalar(@loyal) . ' of ' . @voters . " voters follow it, and $needed are needed" if @loyal < $needed;
+    return "$loyal of " . @voters . " voters follow it, and $needed are needed" if $loyal < $needed;
 
     # MariaDB with semi-sync cuts its binlog back when it recovers.
     my $may_have_lost =
@@ -77,20 +64,19 @@ sub why_not_reopen ($snapshot, $primary) {
 }
 
 # $returned and $primary are rows; $promotion is the record of the operation that deposed it, if that is known.
-# %found: later (transactions in its binlog after the journalled end), cut_short (its binlog ends before that), rebooted.
+# %found: later (transactions in its binlog after the journalled end), cut_short (its binlog ends before that),
+# before (its row when it was the primary), crashed, rebooted, replaced (its binlog is of another history).
 # Gives { refusal, extra } or { fetch_own }.
 sub judge_rejoin ($returned, $primary, $promotion, %found) {
-    my $has_gtids = $returned->{flavor} eq $primary->{flavor}
-        && ($returned->{flavor} eq 'mariadb' || $returned->{gtid_mode} eq 'ON');
+    my $has_gtids = $returned->{flavor} eq $primary->{flavor} && has_gtids($returned);
     my ($extra, $fewer) = $has_gtids ? _compare_gtids($returned, $primary, $promotion) : ();
     $extra ||= 'transactions from ' . $found{later}[0] . ' on'                      if ($found{later} // [])->@*;
     return { extra => $extra, refusal => "it has $extra, which the primary lacks" } if $extra;
 
-    my $before = $promotion ? $promotion->{last_seen} : $returned;
-    return { refusal =>
-            'its host may have rebooted without sync_binlog=1 and innodb_flush_log_at_trx_commit=1, so its data may differ from its binlog'
-        }
-        if $found{rebooted} && (($before->{sync_binlog} // 0) != 1 || ($before->{flush_at_commit} // 0) != 1);
+    return { refusal => 'its binlog has been reset or restored since, so it cannot be told what it has' }
+        if $found{replaced};
+    my $doubt = may_differ_from_binlog($found{before}, \%found);
+    return { refusal => $doubt } if $doubt;
 
     if (!$has_gtids) {
         return {
@@ -106,15 +92,20 @@ sub judge_rejoin ($returned, $primary, $promotion, %found) {
     return { fetch_own => $fewer };
 }
 
+# Gives what only the returned server has, and what it lacks of its own transactions.
 sub _compare_gtids ($returned, $primary, $promotion) {
-    my $own     = gtids($returned, $returned->{gtids});
-    my $cluster = gtids($primary,  $primary->{gtids}, $promotion && $promotion->{gtids});
-    my $extra   = $own->minus($cluster);
+    my %cluster = (
+        flavor   => $primary->{flavor},
+        complete => 1,
+        gtids    => gtids($primary, $primary->{gtids}, $promotion && $promotion->{gtids})->text
+    );
+    my %own = ($returned->%{qw(flavor gtids)}, complete => 1);
 
     # A MariaDB primary may know only the last GTID that it took over in each domain.
-    $extra = $extra->beyond(gtids($primary, $promotion ? $promotion->{gtids} : $primary->{gtid_applied}))
-        if $primary->{flavor} eq 'mariadb' && ($promotion || !$primary->{log_updates});
-    return map { $_->text } $extra, $cluster->written_by($returned)->minus($own);
+    my $took_over = $promotion ? $promotion->{gtids} : !$primary->{log_updates} && $primary->{gtid_applied};
+    my $covers    = $primary->{flavor} eq 'mariadb'                             && $took_over;
+    return map { $_->{missing} // '' } containment({ %cluster, covers => $covers }, \%own),
+        containment(\%own, \%cluster, $returned);
 }
 
 1;

@@ -19,9 +19,10 @@ our @EXPORT_OK = qw(status_of roles_in roles_during rehearse unknown_status trou
 sub rehearse ($snapshot, $primary) {
     my $process = $primary->{helper} && $snapshot->{memory}{processes}{ $primary->{id} };
     my $binlog  = $primary->{helper} && !$primary->{encrypted_logs} && !($primary->{abilities} // {})->{binlog};
-    my $seen    = is_up($primary) ? { %$primary, remembered => $primary } : $primary;
+    my $seen    = is_up($primary) ? { %$primary, remembered => _as_remembered($snapshot, $primary) } : $primary;
     my $then    = {
         %$snapshot,
+        is_up($primary) ? (watched => $primary->{id}) : (),
         servers =>
             [map { $_ == $primary ? $seen : is_up($_) ? { %$_, remembered => $_ } : $_ } $snapshot->{servers}->@*]
     };
@@ -35,6 +36,14 @@ sub rehearse ($snapshot, $primary) {
     );
 }
 
+# A monitor knows better than one reading how many ackers are strangers.
+sub _as_remembered ($snapshot, $primary) {
+    return $primary if ($snapshot->{watched} // '') ne $primary->{id} || !$primary->{remembered};
+    return {
+        %$primary, semisync => { $primary->{semisync}->%*, strangers => $primary->{remembered}{semisync}{strangers} }
+    };
+}
+
 sub status_of ($snapshot) {
     my ($primary, $why) = find_primary($snapshot);
     my %plan = $primary ? rehearse($snapshot, $primary) : ();
@@ -42,6 +51,13 @@ sub status_of ($snapshot) {
           $primary
         ? $plan{crash}{refusals}->@*
         : { code => 'no_primary', text => "cannot tell which server is the primary: $why" };
+    push @blockers,
+        {
+        code => 'unpublished',
+        text =>
+            "clients may not find $primary->{id}: its address is not published yet. A monitor keeps trying; see its log"
+        }
+        if $primary && $snapshot->{memory}{unpublished};
     my %blocks = map { $_->{code} => 1 } @blockers;
     return {
         primary            => $primary && $primary->{id},
@@ -169,6 +185,8 @@ sub _notes ($snapshot, $row, $primary) {
             source_of($row) ne ($primary->{id} // '') ? 'follows ' . source_of($row)  : (),
             map { $channel->{"${_}_error"} ? "$_ error " . $channel->{"${_}_error"}{code} : () } qw(receiver applier),
         ),
+        $snapshot->{memory}{stranded}{ $row->{id} } ? 'follows an earlier history of the binlog' : (),
+        $snapshot->{memory}{doubted}{ $row->{id} } // (),
         $errant && !$errant->is_empty ? 'errant ' . $errant->text : (),
     );
 }

@@ -38,6 +38,8 @@ sub _refusals ($snapshot, $primary, $plan, $request) {
         primary_down => "$primary->{id} cannot be reached: $primary->{error}. For a dead primary, use 'regent failover'"
         ]
         if !is_up($primary);
+    return [primary_down => "$primary->{id} cannot commit, and does not show its binlog position. See 'regent status'"]
+        if $primary->{is_blocked};
     return [no_candidate => "$to is the primary already"] if $to && $to eq $primary->{id};
     my $why = $plan->{passed_over};
     return [

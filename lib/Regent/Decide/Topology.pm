@@ -7,11 +7,13 @@ use experimental 'signatures';
 # Who is the primary, who follows whom, and who has a vote.
 
 use Exporter 'import';
-use List::Util qw(any first);
+use List::Util              qw(any first uniq);
+use Regent::Decide::Writers qw(has_own_writes was_opened_by_hand);
 use Regent::Position 'gtids';
 
 our @EXPORT_OK =
-    qw(row_of is_up known source_of followers voters is_deposed is_stopped is_writer find_primary has_restarted errant_transactions);
+    qw(row_of is_up known source_of followers voters is_deposed is_stopped is_writer find_primary has_restarted errant_transactions
+    usurpers other_writers loyal_voters is_receiving);
 
 sub row_of ($snapshot, $id) {
     return first { $_->{id} eq $id } $snapshot->{servers}->@*;
@@ -29,17 +31,45 @@ sub has_restarted ($row) {
     return is_up($row) && $row->{remembered} && $row->{started_at} != $row->{remembered}{started_at};
 }
 
+sub is_receiving ($row) { return $row->{channel} && $row->{channel}{receiver} eq 'running' }
+
 # The mark is void once a replica that had been moved away follows the server again: someone has reinstated it.
+# A leftover channel on its successor shows no such thing.
 sub is_deposed ($snapshot, $id) {
     my $memory = $snapshot->{memory};
-    return $memory->{deposed}{$id}
-        && !any { !$memory->{behind}{ $_->{id} } && !$memory->{deposed}{ $_->{id} } } followers($snapshot, $id);
+    return 0 if !$memory->{deposed}{$id};
+    my @moved = grep { !$memory->{behind}{ $_->{id} } && !$memory->{deposed}{ $_->{id} } } followers($snapshot, $id);
+    return !any { $_->{id} ne ($memory->{primary} // '') || $_->{read_only} && is_receiving($_) } @moved;
 }
 
 sub voters ($snapshot, $primary_id) {
     return
         grep { $_->{id} ne $primary_id && !$_->{ignore_fail} && !is_deposed($snapshot, $_->{id}) }
         $snapshot->{servers}->@*;
+}
+
+# The voters that replicate from the primary, at any depth, or that are only waiting to be attached to it.
+sub loyal_voters ($snapshot, $primary_id) {
+    my $is_loyal = sub ($row) {
+        return 1 if source_of($row) eq $primary_id || $snapshot->{memory}{behind}{ $row->{id} };
+        return !!row_of($snapshot, source_of($row))->{channel};
+    };
+    return grep { $_->{locked} && $_->{channel} && $is_loyal->($_) } voters($snapshot, $primary_id);
+}
+
+# Replicas that someone has made writable since the primary was last seen open.
+sub usurpers ($snapshot, $primary_id) {
+    my @rows     = $snapshot->{servers}->@*;
+    my @replicas = grep { $_->{channel} } @rows;
+    return
+        grep { $_->{id} ne $primary_id && was_opened_by_hand($_, \@replicas) && !is_deposed($snapshot, $_->{id}) }
+        @rows;
+}
+
+# The servers that may be taking clients' writes besides this one. A deposed one is demoted at first contact.
+sub other_writers ($snapshot, $id) {
+    my @alone = grep { is_up($_) && !$_->{read_only} && !$_->{channel} } $snapshot->{servers}->@*;
+    return uniq grep({ $_->{id} ne $id && !is_deposed($snapshot, $_->{id}) } @alone), usurpers($snapshot, $id);
 }
 
 # Writable, and nobody's replica, except in a ring of two or over a channel that is merely left over.
@@ -59,6 +89,8 @@ sub find_primary ($snapshot) {
 
     if (my $remembered = row_of($snapshot, $snapshot->{memory}{primary} // '')) {
         return $remembered if any { $_ == $remembered } @writers;
+        my $successor = _successor($snapshot, $remembered);
+        return $successor if $successor;
         my $following = followers($snapshot, $remembered->{id});
         return $leaders[0] if @leaders == 1 && followers($snapshot, $leaders[0]{id}) > $following;
         return $leaders[0] if @leaders == 1 && source_of($remembered) eq $leaders[0]{id};
@@ -73,6 +105,32 @@ sub find_primary ($snapshot) {
         if @tops;
     return (undef, 'no server can be reached') if !any { is_up($_) } @rows;
     return (undef, 'no configured server is the source of another');
+}
+
+# The server that a person, or a manager that has since died, put in the place of a primary that takes no writes.
+sub _successor ($snapshot, $former) {
+    my $memory = $snapshot->{memory};
+    my $is_out =
+        is_up($former)
+        ? $former->{read_only} && (has_restarted($former) || $memory->{closed} || $memory->{took_over})
+        : $former->{state} eq 'down' && !any { is_receiving($_) } followers($snapshot, $former->{id});
+    return if !$is_out;
+
+    my @usurpers = usurpers($snapshot, $former->{id});
+    return _half_promoted($snapshot, $former) if !@usurpers && $memory->{took_over} && !is_up($former);
+    return                                    if @usurpers != 1;
+    my ($row) = @usurpers;
+    my $before = ($row->{remembered} // {})->{channel};
+    return if !$before || $before->{applier} ne 'running' || is_receiving($row);
+    return $memory->{took_over} || has_own_writes($row) ? $row : ();
+}
+
+# A failover takes its winner's channel away once that has caught up.
+sub _half_promoted ($snapshot, $former) {
+    my @freed = grep { is_up($_) && !$_->{channel} && source_of($_->{remembered} // {}) eq $former->{id} }
+        $snapshot->{servers}->@*;
+    return if @freed != 1;
+    return followers($snapshot, $freed[0]{id}) || !followers($snapshot, $former->{id}) ? $freed[0] : ();
 }
 
 # What a replica has committed that the primary never had.
@@ -99,11 +157,14 @@ sub errant_transactions ($snapshot, $row, $primary) {
 
 sub is_stopped ($row) { return $row->{channel}{receiver} eq 'stopped' && $row->{channel}{applier} eq 'stopped' }
 
-# skip_reset_slave leaves a promoted server with its old channel, stopped.
+# skip_reset_slave, or a promotion by hand, leaves the new primary with its old channel.
 sub _is_dormant ($snapshot, $row) {
-    return 0 if !$row->{channel} || $row->{read_only} || !is_stopped($row);
-    return $row->{id} eq ($snapshot->{memory}{primary} // '')
-        || any { source_of($_) eq $row->{id} && $_->{id} ne source_of($row) } $snapshot->{servers}->@*;
+    return 0 if !$row->{channel} || $row->{read_only};
+    my $memory     = $snapshot->{memory};
+    my $is_primary = $row->{id} eq ($memory->{primary} // '');
+    return 1 if $is_primary && ($row->{channel}{receiver} eq 'stopped' || $memory->{deposed}{ source_of($row) });
+    return is_stopped($row) && any { source_of($_) eq $row->{id} && $_->{id} ne source_of($row) }
+        $snapshot->{servers}->@*;
 }
 
 sub _ids (@rows) {

@@ -10,6 +10,9 @@ use experimental 'signatures';
 # follow this primary. A failover first freezes more than half of them, so one lease after that freeze neither
 # extension is possible. Every extension counts from a moment before it was asked for, so a message that
 # was held up on the way extends nothing.
+#
+# It never opens the primary again: that takes a manager that holds the lock. It leaves word that it was the guard
+# who closed it.
 
 use File::Spec;
 use List::Util  qw(any max);
@@ -28,6 +31,7 @@ sub _now () { return clock_gettime(CLOCK_MONOTONIC) }
 sub start ($class, $path, %args) {
     my $self = bless { %args, path => $path, since => _now() }, $class;
     $self->{process} = Regent::Node::Process::identify(%args);
+    unlink "$path.closed";
     $self->{program} = Regent::Node::Client::find_program($args{directories}->@*);
     for my $server ($self->{primary}, $self->{voters}->@*) {
         my $client = $self->_start_sql($server, 'SELECT 1');
@@ -49,14 +53,26 @@ sub start ($class, $path, %args) {
 
 # `clock` is this host's time as the previous reply gave it.
 sub renew ($class, $path, %args) {
-    my ($pid) = split ' ', slurp($path) // '';
-    waitpid $pid, POSIX::WNOHANG() if $pid;
-    fail(refused => 'the guard is not running') if !$pid || (slurp("/proc/$pid/cmdline") // '') !~ /\Aregent-guard/;
+    my $pid = _running_guard($path) // fail(refused => 'the guard is not running');
     replace_file($path, "$pid $args{clock}");
     return { clock => _now() };
 }
 
-sub stop ($class, $path) {
+# Whether a guard has closed the server that runs now, and has finished with it.
+sub has_closed ($class, $path) {
+    my %process;
+    @process{qw(pid started boot_id)} = split ' ', slurp("$path.closed") // return { closed => 0 };
+    return { closed => Regent::Node::Process::is_running(\%process) && !_running_guard($path) ? 1 : 0 };
+}
+
+sub _running_guard ($path) {
+    my $pid = (split ' ', slurp($path) // '')[0] // return;
+    waitpid $pid, POSIX::WNOHANG();
+    return (slurp("/proc/$pid/cmdline") // '') =~ /\Aregent-guard/ ? $pid : undef;
+}
+
+sub stop ($class, $path, %args) {
+    unlink "$path.closed" if $args{forget};
     unlink $path or $!{ENOENT} or fail(refused => "cannot remove $path: $!");
     return {};
 }
@@ -75,7 +91,7 @@ sub _detach_and_watch ($self) {
 
         # One failed attempt to fork or to run a program must not end the guard.
         eval { $self->_look; 1 } or sleep 0.05;
-        last if $dismissed || $self->{obsolete};
+        last if $dismissed || $self->{is_done};
         sleep $self->{lease} / 20;
     }
     return;
@@ -83,13 +99,11 @@ sub _detach_and_watch ($self) {
 
 sub _look ($self) {
     my ($asked, $lease) = (_now(), $self->{lease});
-    return if !$self->{closed} && $asked < $self->{since} + $lease / 2;
+    return $self->_close if $self->{closed};
+    return               if $asked < $self->{since} + $lease / 2;
 
     # The question gets a quarter of a lease even after a pause of this host, which the manager allows for.
-    if ($self->_is_followed($asked + $lease / 4)) {
-        $self->{since} = $asked;
-        return $self->{closed} && $self->_reopen;
-    }
+    return $self->{since} = $asked if $self->_is_followed($asked + $lease / 4);
     return _now() >= $self->{since} + $lease && $self->_close;
 }
 
@@ -115,31 +129,20 @@ sub _follows ($self, $row) {
 sub _close ($self) {
     my $primary = $self->{primary};
     my $state   = $self->_run_sql('SELECT @@global.read_only AS closed');
-    if ($state && $state->[0]{closed}) {
-        $self->{obsolete} = !$self->{closed};    # someone else has demoted it
-        return if $self->{obsolete} || $self->{sealed};
-    }
+    return $self->{is_done} = 1 if $state && $state->[0]{closed} && !$self->{closed};    # someone else has demoted it
+
     $self->{closed} = 1;
     my $closing = $self->_start_sql($primary, $primary->{close_sql});
     $self->_end_clients;
     my $is_closed = $closing->rows_by(_now() + 0.5);
     Regent::Node::Address::remove($self->{vip}->%*) if $self->{vip};
-    $self->{sealed} = !!$is_closed;
-    return;
+    $self->{is_done} = !!$is_closed;
+    return replace_file("$self->{path}.closed", join ' ', $self->{process}->@{qw(pid started boot_id)});
 }
 
 sub _end_clients ($self) {
     my $clients = $self->_run_sql($self->{primary}{clients_sql}) // [];
     return @$clients && $self->_run_sql(join ';', map { 'KILL ' . int $_->{id} } @$clients);
-}
-
-# On MariaDB, sessions that began while it was closed would stay read-only.
-sub _reopen ($self) {
-    $self->_run_sql($self->{primary}{open_sql}) or return;
-    $self->_end_clients;
-    Regent::Node::Address::add($self->{vip}->%*) if $self->{vip};
-    @$self{qw(closed sealed)} = (0, 0);
-    return;
 }
 
 sub _run_sql ($self, $sql) { return scalar $self->_start_sql($self->{primary}, $sql)->rows_by(_now() + 0.5) }

@@ -10,6 +10,7 @@ use experimental 'signatures';
 use IO::Handle;
 use JSON::PP ();
 use Regent::Node::Address;
+use Regent::Node::Binlog::History;
 use Regent::Node::Client;
 use Regent::Node::Datadir;
 use Regent::Node::Feed;
@@ -47,24 +48,30 @@ sub _verbs ($self) {
         sub (%args) { $self->_claim(%args); $action->(%args) }
     };
     return {
-        _methods($logs, qw(hold_relay_logs relay_end try_binlog try_relay_logs extract extract_more release)),
+        _methods(
+            $logs,
+            qw(hold_relay_logs survey_relay_logs relay_end try_binlog try_relay_logs extract extract_more release)
+        ),
         _methods($feed, qw(feed_listen feed_accept feed_write feed_restart feed_finish feed_close)),
         _methods(Regent::Node::Programs->new, qw(program_start program_read program_write program_wait programs_end)),
+        binlog_births => \&Regent::Node::Binlog::History::births,
+        place_of      => \&Regent::Node::Binlog::History::place_of,
         stage_datadir => \&Regent::Node::Datadir::stage,
         swap_datadir  => $numbered->(\&Regent::Node::Datadir::swap),
         _methods($self, qw(hello claim stored_password note_needed)),
-        probe           => sub (%args) { Regent::Node::Probe->ask(%args) },
-        identify        => \&Regent::Node::Process::identify,
-        inspect         => \&Regent::Node::Process::inspect,
-        boots_read_only => \&Regent::Node::Process::boots_read_only,
-        terminate       => $numbered->(\&Regent::Node::Process::terminate),
-        vip_inspect     => \&Regent::Node::Address::inspect,
-        vip_add         => $numbered->(\&Regent::Node::Address::add),
-        vip_remove      => $numbered->(\&Regent::Node::Address::remove),
-        find_client     => sub (%args) { +{ program => Regent::Node::Client::find_program($args{directories}->@*) } },
-        guard_start     => sub (%args) { Regent::Node::Guard->start($self->_path('guard'), %args) },
-        guard_renew     => sub (%args) { Regent::Node::Guard->renew($self->_path('guard'), %args) },
-        guard_stop      => sub (%args) { Regent::Node::Guard->stop($self->_path('guard')) },
+        probe            => sub (%args) { Regent::Node::Probe->ask(%args) },
+        identify         => \&Regent::Node::Process::identify,
+        inspect          => \&Regent::Node::Process::inspect,
+        boots_read_only  => \&Regent::Node::Process::boots_read_only,
+        terminate        => $numbered->(\&Regent::Node::Process::terminate),
+        vip_inspect      => \&Regent::Node::Address::inspect,
+        vip_add          => $numbered->(\&Regent::Node::Address::add),
+        vip_remove       => $numbered->(\&Regent::Node::Address::remove),
+        find_client      => sub (%args) { +{ program => Regent::Node::Client::find_program($args{directories}->@*) } },
+        guard_start      => sub (%args) { Regent::Node::Guard->start($self->_path('guard'), %args) },
+        guard_renew      => sub (%args) { Regent::Node::Guard->renew($self->_path('guard'), %args) },
+        guard_stop       => sub (%args) { Regent::Node::Guard->stop($self->_path('guard'), %args) },
+        guard_has_closed => sub (%args) { Regent::Node::Guard->has_closed($self->_path('guard')) },
     };
 }
 
@@ -80,9 +87,10 @@ sub hello ($self, %args) {
     return { number => $self->_highest_number };
 }
 
+# Tells the highest number, also to a manager that has been overtaken.
 sub claim ($self, %args) {
-    $self->_claim(%args);
-    return {};
+    $self->_claim(%args) if $args{number} >= $self->_highest_number;
+    return { number => $self->_highest_number };
 }
 
 # For Regent::Node::Purge.

@@ -18,7 +18,21 @@ sub new ($class) { return bless { extracts => {}, serial => 0 }, $class }
 
 sub hold_relay_logs ($self, %channel) {
     $self->{relay} = Regent::Node::Binlog::RelayFiles->new(%channel);
-    return { files => scalar $self->{relay}->files->@* };
+    return { birth => scalar $self->{relay}->birth };
+}
+
+# What is on the disk, for a replica that has restarted and no longer knows. A crash may have torn the last file.
+sub survey_relay_logs ($self, %channel) {
+    my $relay = Regent::Node::Binlog::RelayFiles->new(%channel);
+    my $whole = $channel{executed};
+    my $read  = sub {
+        my $events = Regent::Node::Binlog::RelayLog->new($relay->files, $relay->applier_start);
+        my $reader = Regent::Node::Binlog::Transactions->new($events, $whole, allow_gaps => 1);
+        while (my $transaction = $reader->next_transaction) { $whole = $transaction->{end} }
+        return 1;
+    };
+    my $is_intact = !$channel{birth_only} && eval { $read->() };
+    return { whole => $whole, intact => $is_intact ? 1 : 0, birth => scalar $relay->birth };
 }
 
 sub release ($self) {

@@ -8,21 +8,44 @@ use experimental 'signatures';
 # host's boot id, since a pid alone is reused.
 
 use List::Util 'any';
-use Time::HiRes          qw(CLOCK_MONOTONIC clock_gettime sleep);
+use Time::HiRes qw(CLOCK_MONOTONIC clock_gettime sleep);
+use Regent::Node::Probe;
 use Regent::Node::System qw(output_of slurp);
 use Regent::Util::Error 'fail';
+
+use constant PROBE_SECONDS => 0.1;
 
 my $SERVER_NAME = qr/\A(?:mysqld|mariadbd)/;
 
 sub boot_id () { return (slurp('/proc/sys/kernel/random/boot_id') // '') =~ s/\s+//r }
 
-# In a container the pid file names a process of another namespace, so the process must also be a server.
+# In a container the pid file names a process of another namespace, so the process must also be a server. Another
+# host may have a server with the same paths, so it is `proved` only if it serves the manager's own connection, which
+# comes from `client_port`.
 sub identify (%args) {
     my ($pid) = (slurp($args{pid_file}) // fail(unreadable => "cannot read $args{pid_file}: $!")) =~ /(\d+)/;
     my $stat = _stat($pid // 0);
     fail(unreadable => "$args{pid_file} names no database server that is visible on this host")
         if !$stat || $stat->{name} !~ $SERVER_NAME || ($args{datadir} && _runs_in($pid, $args{datadir}) eq 'no');
-    return { pid => 0 + $pid, started => $stat->{started}, boot_id => boot_id(), can_kill => kill(0, $pid) ? 1 : 0 };
+    fail(unreadable => "the server that $args{pid_file} names on this host is another one; check ssh_host")
+        if $args{client_port} && !_serves($pid, $args{client_port});
+    return {
+        pid      => 0 + $pid,
+        started  => $stat->{started},
+        boot_id  => boot_id(),
+        can_kill => kill(0, $pid)      ? 1 : 0,
+        proved   => $args{client_port} ? 1 : 0
+    };
+}
+
+# Anyone may read the connections of a process's network namespace; which of them are its own, only its owner.
+sub _serves ($pid, $client_port) {
+    my $port    = sprintf '%04X', $client_port;
+    my @lines   = map { split /\n/, slurp("/proc/$pid/net/$_") // '' } qw(tcp tcp6);
+    my @sockets = map { (split ' ')[9] } grep { /\A\s*\d+: \S+ \w+:$port 01 / } @lines;
+    opendir my $descriptors, "/proc/$pid/fd" or return scalar @sockets;
+    my %is_open = map { (readlink "/proc/$pid/fd/$_" // '') => 1 } readdir $descriptors;
+    return any { $is_open{"socket:[$_]"} } @sockets;
 }
 
 sub is_running ($process) {
@@ -32,17 +55,27 @@ sub is_running ($process) {
 
 # Says gone, present or unknown, and waits up to `seconds` for gone.
 sub inspect (%args) {
-    my $process = $args{process};
-    return { state => _state_by_directory($args{binlog_directory}), boot_id => boot_id() } if !$process;
+    my $process  = $args{process};
     my $deadline = clock_gettime(CLOCK_MONOTONIC) + ($args{seconds} // 0);
-    sleep 0.001 while is_running($process) && clock_gettime(CLOCK_MONOTONIC) < $deadline;
-    return { state => _current(%args) ? 'present' : 'gone', boot_id => boot_id() };
+    sleep 0.001 while $process && is_running($process) && clock_gettime(CLOCK_MONOTONIC) < $deadline;
+    my $state = !$process ? _state_by_directory($args{binlog_directory}) : _current(%args) ? 'present' : 'gone';
+    return { state => $state eq 'gone' && !_is_port_closed(%args) ? 'unknown' : $state, boot_id => boot_id() };
+}
+
+# Finding no process may only mean looking in the wrong place. A server that lives, even a frozen one, holds its port.
+# The manager's word (`is_refused`) serves where this host cannot reach its own `address`.
+sub _is_port_closed (%args) {
+    my $address = $args{address} // return 1;
+    my $answer  = Regent::Node::Probe->ask(%$address, seconds => PROBE_SECONDS)->{answer};
+    return $answer eq 'refused' || $args{is_refused} && $answer ne 'alive';
 }
 
 sub terminate (%args) {
     my $process = _current(%args) // return inspect(%args);
+    fail(refused => 'this host has rebooted, or is another one, so its server is not known to be the same')
+        if $process->{boot_id} ne $args{process}{boot_id};
     kill KILL => $process->{pid} or fail(refused => "cannot kill process $process->{pid}: $!");
-    return inspect(%args, process => $process);
+    return inspect(%args, process => $process, address => undef);
 }
 
 # A supervisor may have started another server since the known one was seen.

@@ -10,11 +10,12 @@ use Future::AsyncAwait;
 
 use List::Util qw(first max min uniq);
 use Regent::Config;
+use Regent::Decide::Containment 'progress_of';
 use Regent::Decide::Diagnosis qw(diagnose diagnose_restart);
-use Regent::Decide::Election 'progress_of';
-use Regent::Decide::Topology qw(followers is_up row_of);
-use Regent::Position::File   qw(furthest position_text);
-use Regent::Util::Async      qw(background delay now value_within);
+use Regent::Decide::Topology  qw(followers is_up row_of);
+use Regent::Observe::Restart 'examine_primary';
+use Regent::Position::File qw(furthest position_text);
+use Regent::Util::Async    qw(background delay now value_within);
 use Regent::Util::Error 'fail';
 
 # `witness` tests the primary from a replica that has no helper.
@@ -35,8 +36,9 @@ async sub answers ($self, $seconds = LAST_LOOK_SECONDS) {
 async sub look ($self, $seconds) {
     my $cluster  = $self->cluster;
     my $deadline = now + $seconds;
-    my $probe    = background($self->server->probe($seconds));
-    my $process  = background($self->_process($probe, $seconds));
+    $cluster->watch->missed($self->id);
+    my $probe   = background($self->server->probe($seconds));
+    my $process = background($self->_process($probe, $seconds));
     my $snapshot =
         await $cluster->snapshot(quick => 1, heartbeats => !$probe->is_ready, skip => $self->id, patience => 1);
 
@@ -59,6 +61,7 @@ async sub look ($self, $seconds) {
 
     my $diagnosis = diagnose($snapshot, row_of($snapshot, $self->id), \%evidence);
     $self->quiet_since(now) if $diagnosis->{name} eq 'alive';
+    $self->_tell_watch($diagnosis);
     return { %$diagnosis, snapshot => $snapshot, answers => $evidence{probe}{answer} eq 'alive' };
 }
 
@@ -69,7 +72,8 @@ async sub confirm_death ($self, $primary) {
     while (1) {
         my $diagnosis = await $self->look(max 0.2, min 1, $started + $timeout - now);
         if ($diagnosis->{answers} && is_up($primary)) {
-            my $restart = diagnose_restart($diagnosis->{snapshot}, $primary, await $self->server->binlog_sizes);
+            my $restart = diagnose_restart($diagnosis->{snapshot},
+                $primary, await examine_primary($self->cluster, $diagnosis->{snapshot}, $primary));
             return { %$diagnosis, %$restart } if $restart->{fail_over};
         }
         my ($name, $is_late) = ($diagnosis->{name}, now - $started >= $timeout);
@@ -102,16 +106,27 @@ async sub host_facts ($self, $snapshot, %known) {
             server_id  => $server_id
         )
     );
-    my $inspection = (await value_within(2, $self->_inspect(0, $binlog && $binlog->{directory}))) // return \%host;
+    my $inspection = (await value_within(2, $self->_inspect(0, $self->{refused}, $binlog && $binlog->{directory})))
+        // return \%host;
+    my $is_same_boot = $process && $process->{boot_id} eq $inspection->{boot_id};
     return {
         %host,
         reachable    => 1,
+        newest       => $newest,
         process      => $inspection->{state},
-        can_kill     => $process && $process->{can_kill}                 ? 1 : 0,
-        binlog       => $binlog  && $self->cluster->policy->{reads_tail} ? 1 : 0,
-        binlog_whole => ($remembered->{sync_binlog} // 0) == 1
-            || $process && $process->{boot_id} eq $inspection->{boot_id} ? 1 : 0,
+        can_kill     => $is_same_boot && $process->{can_kill} && $process->{proved} ? 1 : 0,
+        binlog       => $binlog && $self->cluster->policy->{reads_tail} ? 1 : 0,
+        binlog_whole => $is_same_boot || ($remembered->{sync_binlog} // 0) == 1 ? 1 : 0,
+        rebooted     => $is_same_boot || $host{answers} && !$process            ? 0 : 1,
     };
+}
+
+# While Regent is paused, people are expected to be at work on a primary that runs.
+sub _tell_watch ($self, $diagnosis) {
+    my $watch = $self->cluster->watch;
+    return $watch->heard_of($self->id)  if $diagnosis->{name} eq 'alive';
+    return $watch->seen_dead($self->id) if $self->{refused};
+    return $self->cluster->memory->is_paused && $watch->lapse;
 }
 
 # The helper is asked in every look, so that its silence is known by the time that it matters.
@@ -124,15 +139,18 @@ async sub _process ($self, $probe, $seconds) {
     my $is_refused = ((await value_within(0.02, $probe)) // { answer => '' })->{answer} eq 'refused';
     $self->{inspecting} = 1;
     my $inspection =
-        background($self->_inspect($is_refused ? EXIT_SECONDS : 0)->on_ready(sub (@) { $self->{inspecting} = 0 }));
+        background(
+        $self->_inspect($is_refused ? EXIT_SECONDS : 0, $is_refused)->on_ready(sub (@) { $self->{inspecting} = 0 }));
     my $result = await value_within($seconds + EXIT_SECONDS, $inspection->without_cancel);
     return $result ? $result->{state} : 'unknown';
 }
 
-sub _inspect ($self, $seconds, $binlog_directory = undef) {
+sub _inspect ($self, $seconds, $is_refused, $binlog_directory = undef) {
     return $self->node->call(
         inspect          => $self->cluster->memory->process_of($self->id),
         seconds          => $seconds,
+        address          => $self->server->address,
+        is_refused       => $is_refused ? 1 : 0,
         binlog_directory => $binlog_directory
     );
 }

@@ -6,10 +6,11 @@ use experimental 'signatures';
 use Future::AsyncAwait;
 
 use Exporter 'import';
-use List::Util qw(any first);
+use List::Util qw(any first max);
 use Regent::Config;
-use Regent::Util::Async qw(background settle_all wall_time within);
-use Regent::Util::Error qw(error_kind error_text);
+use Regent::Decide::Topology qw(is_receiving is_up known source_of);
+use Regent::Util::Async      qw(background now settle_all value_within wall_time within);
+use Regent::Util::Error      qw(error_kind error_text);
 
 our @EXPORT_OK = qw(FEED_USER);
 
@@ -25,14 +26,22 @@ my @SETTINGS    = qw(
 # %options: patience (seconds), skip (a server's id), and those of Regent::Server::observe.
 async sub take ($class, $cluster, %options) {
     my @servers = $cluster->servers;
+    my $began   = now;
     my @reads   = map { _read($cluster, $_, %options) } @servers;
     await settle_all(@reads);
     my @rows = map { _row($cluster, $servers[$_], $reads[$_]) } 0 .. $#servers;
     _choose_channel($_, \@rows, \@servers) for grep { $_->{state} eq 'up' } @rows;
+    for my $row (grep { !$options{quick} && $_->{state} eq 'up' && $_->{semisync}{enabled} } @rows) {
+        $row->{semisync} = { $row->{semisync}->%*, strangers => await _strangers($cluster, $row, \@rows) };
+    }
 
-    my $config = $cluster->config;
+    my $config  = $cluster->config;
+    my $primary = $cluster->memory->data->{primary};
     return {
         time     => wall_time,
+        number   => $cluster->number,
+        taken_at => $began,
+        watched  => $primary && $cluster->watch->holds($primary) ? $primary : undef,
         servers  => \@rows,
         memory   => $cluster->memory->data,
         settings => { (map { $_ => $config->get($_) } @SETTINGS), power_off => !!$config->get('shutdown_script') },
@@ -43,8 +52,13 @@ sub _read ($cluster, $server, %options) {
     my $patience = $options{patience} // 1;
     return Future->fail(Regent::Util::Error->new(unreachable => 'it was not asked'))
         if $server->id eq ($options{skip} // '');
-    return Future->fail(Regent::Util::Error->new(timeout => 'it does not answer')) if $server->busy_for > $patience;
-    my $read = _observe($cluster, $server, %options);
+    return Future->fail(Regent::Util::Error->new(timeout => 'it does not answer')) if $server->silent_for > $patience;
+
+    # Only of the primary is the rest worth knowing when its binlog is blocked; such a replica is of no use.
+    my $is_primary = $server->id eq ($cluster->memory->data->{primary} // '');
+    return Future->fail(Regent::Util::Error->new(timeout => 'it does not answer'))
+        if !$is_primary && $server->busy_for > $patience;
+    my $read = _observe($cluster, $server, %options, binlog_patience => $is_primary && 0.7 * $patience);
     return within($patience, $read, 'no answer') if $server->is_connected || !$server->is_silent;
     background($read);
     return Future->fail($server->failure);
@@ -68,9 +82,23 @@ sub _row ($cluster, $server, $read) {
         state      => !$error ? 'up' : error_kind($error) eq 'sql' ? 'error' : 'down',
         error      => $error  && error_text($error),
         locked     => !$error && (!$cluster->lock->is_wanted || $server->is_locked) ? 1 : 0,
+        session    => $server->lock_session,
         helper     => $node->is_ready ? 1 : 0,
         remembered => $cluster->memory->server($server->id),
     };
+}
+
+# The ackers that are none of the configured servers. One that is not seen to acknowledge is recognised by its server id.
+async sub _strangers ($cluster, $source, $rows) {
+    my @ackers   = grep { source_of(known($_)) eq $source->{id} && known($_)->{semisync}{acknowledges} } @$rows;
+    my @attached = grep { is_receiving($_)                      && $_->{semisync}{acknowledging} } @ackers;
+    my $others   = $source->{semisync}{clients} - @attached;
+    return 0 if $others <= 0;
+
+    my $ids       = await value_within(0.5, $cluster->server($source->{id})->replica_ids);
+    my %is_listed = map  { $_ => 1 } ($ids // [])->@*;
+    my @lingering = grep { !is_receiving($_) && ($ids ? $is_listed{ known($_)->{server_id} } : !is_up($_)) } @ackers;
+    return max 0, $others - @lingering;
 }
 
 # The cluster's channel is the one whose source is a configured server. Replicas may know that server by an
@@ -115,11 +143,12 @@ Regent::Observe::Snapshot - the cluster as plain data, read from all servers at 
 
 =head1 DESCRIPTION
 
-A snapshot has C<time>, C<settings>, C<memory> (see L<Regent::State::Memory>) and C<servers>, a row for each:
+A snapshot has C<time>, C<taken_at> (monotonic), C<number> (of the last promotion), C<settings>, C<memory> (see L<Regent::State::Memory>), C<watched> (the
+primary, while what is remembered of it is current) and C<servers>, a row for each:
 
     id, section, candidate_master, ...   from the config
     state        up, error (it answered with an error) or down
-    locked       this manager holds its lock
+    locked       this manager holds its lock; `session` tells one holding of it from the next
     helper       the helper on its host is running
     remembered   its row as last seen while the primary was alive
     channel      its replication from a member of the cluster, whose id is channel->{source}

@@ -15,7 +15,7 @@ use Regent::Decide::Topology qw(find_primary is_up);
 use Regent::Observe::Account 'replication_password';
 use Regent::Route::Vip;
 use Regent::Util::Async qw(failure_of settle_all within);
-use Regent::Util::Error 'error_text';
+use Regent::Util::Error qw(error_kind error_text);
 
 our @EXPORT_OK = qw(survey identify_process);
 
@@ -27,7 +27,7 @@ async sub survey ($cluster) {
         map  { _examine($cluster, $snapshot, $_, $primary) }
         grep { is_up($_) } $snapshot->{servers}->@*
     );
-    if ($primary && is_up($primary)) {
+    if ($primary && is_up($primary) && !$primary->{is_blocked}) {
         $snapshot->{blockers}         = [blockers(await($cluster->server($primary->{id})->activity), 1)];
         $snapshot->{nontransactional} = await $cluster->server($primary->{id})->nontransactional_tables->else_done([]);
         $snapshot->{binlog_servers} =
@@ -45,10 +45,14 @@ async sub _try_binlog_server ($node, $primary) {
     return { section => $node->config->{section}, problem => $error && error_text($error) };
 }
 
+# What was known of an earlier process, or through another SSH address, must not outlive a failure to find this one.
 async sub identify_process ($cluster, $row) {
-    my $process = await $cluster->node($row->{id})->call(identify => $row->%{qw(pid_file datadir)});
-    $cluster->memory->set_process($row->{id}, $process);
-    return $process;
+    my $port = await $cluster->server($row->{id})->client_port;
+    my $process =
+        eval { await $cluster->node($row->{id})->call(identify => $row->%{qw(pid_file datadir)}, client_port => $port) };
+    my $error = $@;
+    $cluster->memory->set_process($row->{id}, $process) if $process || error_kind($error) eq 'unreadable';
+    return $process // die $error;
 }
 
 async sub _examine ($cluster, $snapshot, $row, $primary) {

@@ -11,12 +11,15 @@ use parent 'Regent::Operation';
 
 # `snapshot` starts as the one on which the diagnosis was made.
 use Regent::Act::Fence;
+use Regent::Act::Gate;
 use Regent::Act::Witness;
-use Regent::Decide::Election 'progress_of';
+use Regent::Decide::Containment 'progress_of';
+use Regent::Decide::Election 'doubt_about_tables';
 use Regent::Decide::Failover 'plan_failover';
-use Regent::Decide::Topology qw(find_primary row_of);
+use Regent::Decide::Topology qw(find_primary is_up row_of);
 use Regent::Decide::Verdict 'verdict';
 use Regent::Observe::Examination;
+use Regent::Observe::Histories 'survey_relay_logs';
 use Regent::Operation::Part::Ackers;
 use Regent::Operation::Part::CatchUp;
 use Regent::Operation::Part::Freeze;
@@ -27,19 +30,21 @@ use Regent::Position::File 'position_text';
 use Regent::Util::Async qw(background failure_of now);
 use Regent::Util::Error qw(error_kind error_text fail);
 
-use Class::Tiny 'snapshot',
-    {
+use Class::Tiny 'snapshot', {
     examination => sub ($self) { _examination($self->cluster, $self->record->{primary}) },
-    fence       => sub ($self) { Regent::Act::Fence->new(gate => $self->gate) },
-    freeze      => sub ($self) { Regent::Operation::Part::Freeze->new(operation => $self) },
+    gate        => sub ($self) {
+        Regent::Act::Gate->new(cluster => $self->cluster, record => $self->record, skip => $self->record->{primary});
+    },
+    fence  => sub ($self) { Regent::Act::Fence->new(gate => $self->gate) },
+    freeze => sub ($self) { Regent::Operation::Part::Freeze->new(operation => $self) },
     rescue => sub ($self) { Regent::Operation::Part::Rescue->new(cluster => $self->cluster, record => $self->record) },
     catch_up  => sub ($self) { Regent::Operation::Part::CatchUp->new(operation => $self) },
     promotion => sub ($self) { Regent::Operation::Part::Promotion->new(operation => $self) },
     ackers    => sub ($self) { Regent::Operation::Part::Ackers->new(operation => $self) },
     replicas  => sub ($self) { Regent::Operation::Part::Replicas->new(operation => $self) },
-    };
+};
 
-use constant MOST_RETURNS => 5;
+use constant { MOST_RETURNS => 5, FENCE_SECONDS => 0.5 };
 
 sub kind ($self) { return 'failover' }
 
@@ -69,6 +74,7 @@ async sub for_operator ($class, $cluster, %request) {
 
     my $examination = _examination($cluster, $primary->{id});
     my $diagnosis   = await $examination->confirm_death($primary);
+    await survey_relay_logs($cluster, $diagnosis->{snapshot}, $primary->{id});
     return await $class->for_diagnosis(
         $examination, $diagnosis,
         manual => 1,
@@ -84,25 +90,32 @@ sub _examination ($cluster, $id) {
     return Regent::Observe::Examination->new(cluster => $cluster, id => $id, witness => $witness);
 }
 
+# What was known of the old primary counts as it stood when its replicas were frozen.
 sub plan ($self, $snapshot) {
-    my $record = $self->record;
+    my $record      = $self->record;
+    my $is_underway = !!$record->{replicas};
+    my $view        = $is_underway ? { %$snapshot, watched => $record->{watched} && $record->{primary} } : $snapshot;
     return plan_failover(
-        $snapshot,
-        row_of($snapshot, $record->{primary}),
-        $record->%{qw(manual to accept_loss excluded lossy host)}
+        $view, row_of($snapshot, $record->{primary}),
+        $record->%{qw(manual to accept_loss excluded lossy host)},
+        any_history => $record->{diagnosis}{name} eq 'rewound',
+        underway    => $is_underway
     );
 }
 
 # A refusal that can be seen now is made now, before anything has been touched.
 async sub step_lock ($self) {
     my ($record, $snapshot) = ($self->record, $self->snapshot);
+    await survey_relay_logs($self->cluster, $snapshot, $record->{primary});
     my $plan = $self->plan($snapshot);
     $self->refuse_if($plan->{refusals});
-    await $self->take_locks($plan->{replicas}->@*);
+    await $self->take_locks($snapshot, $plan->{replicas}->@*);
 
-    @$record{qw(replicas voters votes)}           = @$plan{qw(replicas voters votes)};
-    @$record{qw(fences excluded)}                 = ([], {});
-    @$record{qw(lease guard_voters assured_from)} = $self->memory->data->@{qw(guard guard_voters assured_from)};
+    @$record{qw(replicas voters votes)} = @$plan{qw(replicas voters votes)};
+    @$record{qw(fences excluded)}       = ([], {});
+    @$record{qw(lease guard_voters assured assured_from)} =
+        $self->memory->data->@{qw(guard guard_voters assured assured_from)};
+    $record->{watched} = ($snapshot->{watched} // '') eq $record->{primary} ? $self->cluster->watch->evidence : undef;
     $self->promotion->record_settings($snapshot, row_of($snapshot, $record->{primary})->{remembered} // {});
     await $self->save;
     return "promotion $record->{number}, " . @{ $plan->{replicas} } . ' replicas locked';
@@ -132,6 +145,7 @@ async sub step_decide ($self) {
     $self->refuse_if($plan->{refusals});
     delete $record->{peer};
     @$record{qw(winner reason passed_over semisync)} = @$plan{qw(winner reason passed_over semisync)};
+    $record->{holes} = doubt_about_tables($self->snapshot, row_of($self->snapshot, $record->{winner}));
     $self->promotion->record_absent($self->snapshot);
     $record->{absent} = { $record->{absent}->%*, $self->freeze->failures->%* };
     $self->log->info("$_ is passed over: $plan->{passed_over}{$_}") for sort keys $plan->{passed_over}->%*;
@@ -148,7 +162,11 @@ async sub step_fence ($self) {
     return $self->fence->text;
 }
 
-sub step_collect ($self) { return $self->catch_up->collect }
+async sub step_collect ($self) {
+    return ($self->record->{winner} . ' follows an earlier history of the binlog', 'decide')
+        if await $self->freeze->find_stranded;
+    return await $self->catch_up->collect;
+}
 
 # After the rescue, since a host that is powered off has no binlog to read.
 async sub step_power_off ($self) {
@@ -176,32 +194,39 @@ async sub step_park ($self) {
     return ($text, 'decide');
 }
 
-# A supervisor may have restarted the old primary meanwhile, and clients may have written to it.
+# A supervisor or a person may have started the old primary meanwhile, and clients may have written to it.
 async sub step_confirm ($self) {
     my ($record, $fence) = ($self->record, $self->fence);
-    return if $fence->needs_no_probe(now - ($self->{probed_at} // 0));
-    my $answers = $fence->holds('demoted') ? Future->done(0) : $self->examination->answers;
-    my $gained  = await $self->catch_up->collect_more;
-    my $is_back = await $answers;
-    await $self->_compare_with_demoted                   if $fence->holds('demoted') && !$gained;
-    return "$record->{primary} has written nothing more" if !$is_back                && !$gained;
+    if ($fence->needs_no_probe(now - ($self->{probed_at} // 0))) {
+        $self->{confirmed_at} = now;
+        return;
+    }
+    my $comeback = $self->_is_old_back;
+    my $gained   = await $self->catch_up->collect_more;
+    my $is_back  = await $comeback;
+    await $self->_compare_with_demoted if $fence->holds('demoted') && !$gained && !$is_back;
+    $self->{confirmed_at} = now;
+    return "$record->{primary} has written nothing more" if !$is_back && !$gained;
 
     fail(refused => "$record->{primary} keeps coming back") if ++$record->{returns} > MOST_RETURNS;
-    $record->{host} = await $self->examination->host_facts($self->snapshot, answers => $is_back);
+    $record->{host} =
+        await $self->examination->host_facts($self->snapshot, answers => $is_back || $record->{host}{answers});
     return ("$record->{primary} " . ($is_back ? 'is back' : 'has written more'), 'fence');
 }
 
 async sub step_promote ($self) {
     my ($record, $promotion, $ackers) = ($self->record, $self->promotion, $self->ackers);
     if ($self->can_be_undone) {
-        await $self->gate->confirm;
+        await Future->needs_all($self->gate->confirm, $self->gate->clear_to_open($record->{winner}));
+        return (undef, 'confirm') if $self->_is_fence_stale && !$self->{was_reconfirmed}++;
         await $promotion->record_position;
         $self->enter('promoting');
         await $self->save;
         $self->{is_unopened} = 1;
     }
-    await $promotion->drop_old_channel;
 
+    # Should the winner restart, it would be an acker of the old primary again.
+    await $promotion->drop_old_channel if $self->fence->rests_on('ackers_frozen');
     my $text = 'replicas attach at ' . position_text($record->{position});
     return $text if !$ackers->are_wanted;
     await $promotion->winner->set_semisync($record->{wanted_semisync});
@@ -211,45 +236,47 @@ async sub step_promote ($self) {
     return "$text; $attached semi-sync ackers attached";
 }
 
-sub step_open ($self) { return $self->promotion->open_winner }
+async sub step_open ($self) {
+    await $self->_fence_again if $self->_is_fence_stale;
+    return await $self->promotion->open_winner;
+}
 
 async sub step_repoint ($self) {
-    my $record = $self->record;
+    my $record   = $self->record;
+    my $dropping = background(failure_of($self->promotion->drop_old_channel));
     await $self->catch_up->end_haste;
     $self->note("$record->{primary} is not fenced: if it is alive, clients that reach it can still write there")
         if !$record->{fences}->@*;
     $record->{verdict} = verdict($record);
     $self->note("transactions were lost: $record->{verdict}{reason}") if $record->{verdict}{name} eq 'lost';
-    $self->memory->set(last_failover => $record->{started} + $record->{opened_after}) if !$record->{manual};
-    return await $self->replicas->repoint;
+    $self->memory->set(last_failover => $record->{started} + $record->{opened_after})
+        if $record->{opened} && !$record->{manual};
+    my $text  = await $self->replicas->repoint;
+    my $error = await $dropping;
+    $self->note("$record->{winner} keeps its channel to $record->{primary}: " . error_text($error))
+        if $error && !$record->{winner_lost};
+    return $text;
 }
 
 sub step_events ($self) { return $self->promotion->move_events }
 
-# Before a winner was chosen, the failover is undone and decided afresh; after that, it goes on.
-async sub step_take_over ($self) {
+async sub take_over ($self, $snapshot, $recovery) {
     my ($record, $cluster) = ($self->record, $self->cluster);
-    $self->snapshot(await $cluster->snapshot);
-    $self->promotion->check_journal_against($self->snapshot, !!$record->{position});
-    await $self->gate->confirm if !$record->{position};
-    await $self->take_locks(grep { $self->server($_)->is_locked } $record->{replicas}->@*);
-    fail(cancelled => 'the manager stopped before a winner was chosen') if !$record->{winner};
+    $self->snapshot($snapshot);
+    await $self->gate->confirm if $self->can_be_undone;
+    await $self->take_locks($snapshot, grep { $self->server($_)->is_locked } $record->{replicas}->@*);
+    $record->{host}{answers} = 1 if is_up(row_of($snapshot, $record->{primary}));
+    return                       if $recovery->{action} eq 'undo';
 
-    my $answers = await $self->examination->answers(1);
-    $record->{host} = await $self->examination->host_facts($self->snapshot, answers => $answers)
-        if !$record->{position} || $answers;
     $self->rescue->forget_lost_files;
-    if ($record->{position}) {
-        await $self->_look;
-        if ($answers) {
-            await $self->fence->close_primary;
-            await $self->_compare_with_demoted
-                if $self->fence->holds('demoted') && !$record->{semisync}{proves_nothing_lost};
-        }
-        return ('the winner may already take writes', $record->{opened} ? 'repoint' : 'promote');
+    if (!$self->can_be_undone) {
+        await $self->promotion->stop_old_channel($snapshot);
+        return await $self->_look;
     }
-    await $self->catch_up->leave_peer;
-    return ('the winner had not been opened', 'freeze');
+    $cluster->watch->inherit($record->{watched}, $record->{primary});
+    $record->{watched} = undef if !$cluster->watch->holds($record->{primary});
+    $record->{host} = await $self->examination->host_facts($snapshot, answers => await $self->examination->answers(1));
+    return await $self->catch_up->leave_peer;
 }
 
 # If the trouble is the winner's, another replica may do.
@@ -257,6 +284,11 @@ async sub recover ($self, $error) {
     my ($record, $kind) = ($self->record, error_kind($error));
     my $is_winners =
         $self->{current} =~ /\A(?:collect|catch_up)\z/ || $self->{current} eq 'promote' && $self->{is_unopened};
+    return 'repoint'
+        if !$is_winners
+        && $self->{current} =~ /\A(?:promote|open)\z/
+        && !$self->can_be_undone
+        && await $self->promotion->is_winner_lost;
     die $error if !$is_winners || $kind =~ /\A(?:bug|cancelled|mismatch|store)\z/ || $record->{refusals};
     await $self->gate->confirm;
     delete @$record{qw(position gtids)};
@@ -299,9 +331,32 @@ sub refuse_loss ($self) {
     return $self->refuse_if([grep { $_->{code} eq 'lone_acker' || $_->{code} eq 'max_loss' } @$refusals]);
 }
 
+# After a long step, or after this process was suspended.
+sub _is_fence_stale ($self) { return !$self->{confirmed_at} || now - $self->{confirmed_at} > FENCE_SECONDS }
+
+async sub _is_old_back ($self) {
+    my $old = $self->server($self->record->{primary});
+    return await $self->examination->answers if !$self->fence->holds('demoted') || !$old->is_connected;
+    return await $old->is_writable->else(sub (@) { $self->examination->answers });
+}
+
+# When there is no way back, an old primary that has returned can only be closed, and its writes be reported.
+async sub _fence_again ($self) {
+    my $record = $self->record;
+    return if !await $self->_is_old_back;
+    $record->{host} = await $self->examination->host_facts($self->snapshot, answers => 1);
+    await $self->fence->close_primary;
+    fail(refused => "$record->{primary} is back, and could not be fenced") if !$self->fence->is_proved;
+    return
+           $self->fence->holds('demoted')
+        && !$record->{semisync}{proves_nothing_lost}
+        && await $self->_compare_with_demoted;
+}
+
 # A primary that answers, and has transactions that could not be collected, is better reopened than replaced.
 async sub _compare_with_demoted ($self) {
     my $record = $self->record;
+    return if $record->{host}{replaced};
     my $later =
         $record->{end}
         ? await $self->server($record->{primary})->transactions_after($record->{end})

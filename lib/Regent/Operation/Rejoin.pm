@@ -15,11 +15,13 @@ use Regent::Act::Fence;
 use Regent::Decide::Return   qw(can_move_up judge_rejoin);
 use Regent::Decide::Topology qw(find_primary followers is_up row_of source_of);
 use Regent::Observe::Account 'replication_password';
+use Regent::Observe::Restart 'examine_restart';
 use Regent::Operation::Part::Follower qw(follow move_up);
 use Regent::Operation::Part::Replica;
 use Regent::Operation::Part::Rescue;
 use Regent::Position 'gtids';
-use Regent::Util::Async qw(failure_of poll settle_all value_within);
+use Regent::Position::File 'reaches';
+use Regent::Util::Async qw(failure_of poll settle_all);
 use Regent::Util::Error qw(error_kind error_text fail);
 
 sub kind          ($self) { return 'rejoin' }
@@ -36,6 +38,7 @@ async sub plan ($self) {
     fail(refused => "cannot tell which server is the primary: $why") if !$primary;
     fail(refused => "$row->{id} is the primary")                     if $primary == $row;
     fail(refused => "$_->{id} cannot be reached: $_->{error}") for grep { !is_up($_) } $row, $primary;
+    fail(refused => "$primary->{id} cannot commit, and does not show its binlog position") if $primary->{is_blocked};
     $record->{primary} = $primary->{id};
     $self->{primary}   = $primary;
 
@@ -43,7 +46,7 @@ async sub plan ($self) {
     my $mark   = $memory->{deposed}{ $row->{id} } // $memory->{behind}{ $row->{id} };
     fail(refused => "a reseed of $row->{id} was interrupted. Run it again with --reseed")
         if $mark && $mark->{reseeding};
-    $self->{promotion} = $mark && await $cluster->store->get("history-$mark->{operation}");
+    $self->{promotion} = $mark && $mark->{operation} && await $cluster->store->get("history-$mark->{operation}");
     $self->{mark}      = $mark;
 
     # Its positions mean something only for the primary that it replaced, and for that one's replicas.
@@ -55,9 +58,12 @@ async sub plan ($self) {
 
 async sub judge ($self) {
     my ($server, $promotion, $row) = ($self->returned, @$self{qw(promotion row)});
-    my %found = (rebooted => await $self->_may_have_rebooted);
-    my $end   = $promotion && $promotion->{end};
-    my $size  = $end       && (await $server->binlog_sizes)->{ $end->{file} };
+    my $mark   = $self->{mark}                      // {};
+    my $before = ($promotion || $mark)->{last_seen} // { %$row, started_at => 0, binlog => undef };
+    my %found  = ((await examine_restart($self->cluster, $row, $before, $mark->{boot_id}))->%*, before => $before);
+    $found{replaced} = await $self->_has_other_history;
+    my $end  = $promotion && $promotion->{end};
+    my $size = $end       && (await $server->binlog_sizes)->{ $end->{file} };
     if ($size) {
         $found{cut_short} = $size < $end->{pos};
         $found{later}     = await $server->transactions_after($found{cut_short} ? { %$end, pos => $size } : $end);
@@ -71,7 +77,11 @@ async sub judge ($self) {
 async sub step_lock ($self) {
     my $record = $self->record;
     await $self->plan;
-    await $self->take_locks(@$record{qw(server primary)});
+    my $objection = await failure_of($self->gate->clear_to_receive(@$record{qw(server primary)}));
+    fail(refused =>
+            "$record->{server} is not attached: $objection. If that is not so, run 'regent rejoin $record->{server}'")
+        if $objection;
+    await $self->take_locks($self->{snapshot}, @$record{qw(server primary)});
     await $self->cluster->lock->confirm(2, map { $self->server($_) } @$record{qw(server primary)});
     return (undef, $record->{role} eq 'replica' ? 'attach' : 'demote');
 }
@@ -95,12 +105,10 @@ async sub step_compare ($self) {
 async sub step_attach ($self) {
     my ($record, $memory) = ($self->record, $self->memory);
     await($record->{role} eq 'replica' ? $self->_attach_replica : $self->_attach_former_primary);
-    $memory->mark($_ => $record->{server}, undef) for qw(deposed behind);
+    $memory->mark($_ => $record->{server}, undef) for qw(deposed behind), $record->{manual} ? 'doubted' : ();
     await $self->save;
     return "$record->{server} follows $record->{primary}";
 }
-
-async sub step_take_over ($self) { return fail(cancelled => 'the manager stopped during the rejoin') }
 
 # A borrowed server id is given back, with replication stopped, since the server would now skip its own transactions.
 async sub undo ($self, $error) {
@@ -108,6 +116,7 @@ async sub undo ($self, $error) {
     await $self->_restart_held_still;
     my $borrowed = $record->{borrowed} // return 'undone';
     await $self->cluster->lock->log_in($server);
+    return 'undone' if (await $server->read_settings)->{server_id} == $borrowed->{server_id} && !$self->{is_borrowing};
     my $channel = first { $_->{name} eq $borrowed->{channel} } (await $server->channels)->@*;
     await $self->gate->forget_source($server->id, $channel, { source_has_all => 1 }) if $channel;
     await $server->set_number(server_id => $borrowed->{server_id});
@@ -133,6 +142,7 @@ async sub _attach_replica ($self) {
                 "$row->{id} follows ${\ source_of($row)}, and without GTIDs no position on $record->{primary} is known for it. Rebuild it"
         ) if !$saved->{by_gtid} || !$self->{primary}{log_updates} && !$record->{orphan};
         $promotion = { winner => $record->{primary}, winner_logs_updates => 1, $self->{primary}->%{qw(flavor gtids)} };
+        $promotion->{gtids} = await $self->server($record->{primary})->current_gtids;
     }
 
     # The old primary's host may be back, with the binlog that this replica needs.
@@ -143,12 +153,12 @@ async sub _attach_replica ($self) {
     $rescue->forget_lost_files;
     my $error = await failure_of(follow(
         $replica, $rescue,
-        retry_applier => $record->{manual},
-        check         => sub { $self->check_cancelled },
-        patience      => $self->returned->config->{catch_up_timeout}
+        ordered  => $record->{manual},
+        check    => sub { $self->check_cancelled },
+        patience => $self->returned->config->{catch_up_timeout}
     ));
     await $self->cluster->store->put("history-$promotion->{id}", $promotion)      if $error && $promotion->{id};
-    $record->{final} = error_kind($error) eq 'diverged'                           if $error;
+    $record->{final} = error_kind($error) =~ /\A(?:diverged|discard)\z/ ? 1 : 0   if $error;
     fail(error_kind($error), "$row->{id} is not attached: " . error_text($error)) if $error;
     return;
 }
@@ -193,7 +203,8 @@ async sub _attach_former_primary ($self) {
     my $model =
           $promotion
         ? $promotion->{channels}{ $promotion->{winner} }
-        : (first { 1 } map { $_->{channel} } followers($self->{snapshot}, $record->{primary}));
+        : first { defined } map({ $_->{channel} } followers($self->{snapshot}, $record->{primary})),
+        ($self->{mark} // {})->{channel};
     fail(refused => 'no replica shows how this cluster replicates; attach the server by hand') if !$model;
 
     my $replica = Regent::Operation::Part::Replica->new(
@@ -215,6 +226,7 @@ async sub _attach_former_primary ($self) {
 
     $record->{borrowed} = { server_id => $row->{server_id}, channel => $model->{name} } if $fetch_own;
     await $self->save;
+    $self->{is_borrowing} = $fetch_own;
     await $server->stop_replication($row->{channel}) if $row->{channel};
     await $server->set_semisync({ enabled => 0 });
     await $server->become_acker if $self->{primary}{semisync}{enabled} || $self->memory->data->{owed};
@@ -248,12 +260,12 @@ async sub _fetch_own ($self, $replica, $wanted) {
     return await $replica->start($self->record->{primary});
 }
 
-async sub _may_have_rebooted ($self) {
+# After a reset, its GTIDs and positions stand for other transactions than those that the cluster has under them.
+async sub _has_other_history ($self) {
     my ($promotion, $row) = @$self{qw(promotion row)};
-    return 0 if $promotion && $row->{started_at} == ($promotion->{last_seen}{started_at} // 0);
-    my $node = $self->cluster->node($row->{id});
-    my $host = await value_within(10, $node->start->then(sub (@) { $node->call('inspect') }));
-    return !$host || $host->{boot_id} ne (($self->{mark} // {})->{boot_id} // '');
+    return 0 if !$promotion || $promotion->{primary} ne $row->{id};
+    return 1 if $promotion->{host}{replaced};
+    return $promotion->{end} && !reaches($row->{binlog}, { $promotion->{end}->%*, pos => 4 });
 }
 
 # Resolves to a sentence that says where they are, and corrects the verdict if clients may have been told of them.

@@ -5,7 +5,7 @@ use warnings;
 use experimental 'signatures';
 use Future::AsyncAwait;
 
-# Opens the primary again after it restarted read-only, or after an operation left it closed.
+# Opens the primary again after it restarted read-only, or after a guard or an operation left it closed.
 # Each step can be repeated from what the cluster's memory holds, so it needs no journal until it is done.
 
 use parent 'Regent::Operation';
@@ -13,8 +13,10 @@ use parent 'Regent::Operation';
 use Regent::Decide::Diagnosis 'diagnose_restart';
 use Regent::Decide::Return 'why_not_reopen';
 use Regent::Decide::Topology qw(find_primary followers is_up row_of);
-use Regent::Util::Async 'settle_all';
-use Regent::Util::Error 'fail';
+use Regent::Observe::Restart 'examine_primary';
+use Regent::Operation::Publish;
+use Regent::Util::Async qw(failure_of settle_all);
+use Regent::Util::Error qw(error_text fail);
 
 sub kind  ($self) { return 'reopen' }
 sub steps ($self) { return qw(lock open) }
@@ -24,57 +26,66 @@ async sub step_lock ($self) {
     my $snapshot  = $self->{snapshot} = await $self->cluster->snapshot;
     my ($primary) = find_primary($snapshot);
     fail(refused => "$id is no longer a reachable primary") if !$primary || $primary->{id} ne $id || !is_up($primary);
-    my $restart = diagnose_restart($snapshot, $primary, await $self->server($id)->binlog_sizes);
-    my $why     = $restart->{fail_over} ? $restart->{reason} : why_not_reopen($snapshot, $primary);
+
+    my $restart   = await examine_primary($self->cluster, $snapshot, $primary);
+    my $diagnosis = diagnose_restart($snapshot, $primary, $restart);
+    my $why       = $diagnosis->{fail_over} ? $diagnosis->{reason} : why_not_reopen($snapshot, $primary);
     fail(refused => "$id stays read-only: $why") if $why;
-    await $self->take_locks($id);
+
+    # Commits that wait for an acker may be what keeps the binlog from being read, so this comes first.
+    my @waiting = grep { $_->{channel}{receiver} eq 'connecting' && $_->{channel}{applier} eq 'running' }
+        followers($snapshot, $id);
+    await settle_all(map { $self->_reconnect($_) } @waiting);
+    fail(refused => "$id stays read-only until it shows its binlog; its commits may be waiting for an acker")
+        if !$restart->{sizes};
+    await $self->take_locks($snapshot, $id);
     return "no replica has more than $id";
 }
 
 async sub step_open ($self) {
-    my ($id, $cluster, $memory) = ($self->record->{primary}, $self->cluster, $self->memory);
-    my $server   = $self->server($id);
-    my $closed   = $memory->data->{closed} // { semisync => $memory->server($id)->{semisync} };
+    my ($id, $memory) = ($self->record->{primary}, $self->memory);
+    my ($server, $row) = ($self->server($id), row_of($self->{snapshot}, $id));
+    my $before   = $row->{remembered}      // {};
+    my $closed   = $memory->data->{closed} // { semisync => $before->{semisync} };
     my $semisync = $closed->{semisync};
     $memory->set(closed => $closed);
     await $memory->save;
-    await $self->_drop_leftover_channel(row_of($self->{snapshot}, $id));
-    await $server->set_semisync($semisync)
-        if $semisync && $semisync->{enabled} && row_of($self->{snapshot}, $id)->{semisync}{available};
+
+    # A winner's channel is taken away only after it is opened. If it crashed in between, it is back in a ring.
+    await $self->gate->forget_source($id, $row->{channel}, { source_has_all => 1 })
+        if $row->{channel} && !$before->{channel};
     await $server->let_applier_write;
-
-    # A replica waits a minute, by default, before it tries again.
-    my @waiting = grep { $_->{channel}{receiver} eq 'connecting' && $_->{channel}{applier} eq 'running' }
-        followers($self->{snapshot}, $id);
-    await settle_all(map { $self->_reconnect($_) } @waiting);
-
+    await $server->set_semisync($semisync) if $semisync && $semisync->{enabled} && $row->{semisync}{available};
     await $self->gate->open_server($id);
-    await $server->set_scheduler(1) if $memory->server($id)->{event_scheduler};
-    await $self->gate->publish({
-        kind         => 'failover',
-        from         => $server->config,
-        to           => $server->config,
-        number       => $self->record->{number},
-        host_answers => 1
-    });
+    await $server->set_scheduler(1) if $before->{event_scheduler};
+    await $self->_publish($server->config);
     $memory->set(closed => undef);
+    $self->enter('open');
     await $self->save;
     return "$id takes writes again";
 }
 
-async sub step_take_over ($self) { return (undef, '') }
-
 sub undo ($self, $error) { return Future->done('failed') }
 
-# A switch takes the winner's channel away only after opening it. If it crashed in between, it is back in a ring.
-async sub _drop_leftover_channel ($self, $row) {
-    return if !$row->{channel} || $row->{remembered}{channel};
-    return await $self->gate->forget_source($row->{id}, $row->{channel}, { source_has_all => 1 });
+# It takes writes by now, so a route that fails is tried again by itself.
+async sub _publish ($self, $config) {
+    my $memory = $self->memory;
+    my $from   = ($memory->data->{unpublished} // {})->{from} // $config->{id};
+    $memory->set(unpublished => { from => $from });
+    my $error = await failure_of(
+        $self->gate->publish(Regent::Operation::Publish::change($self->cluster, $from, $config->{id})));
+    return $error ? $self->note('clients may not find it: ' . error_text($error)) : $memory->set(unpublished => undef);
 }
 
+# A replica waits a minute, by default, before it tries again.
 async sub _reconnect ($self, $row) {
-    await $self->server($row->{id})->stop_receiver($row->{channel});
-    return await $self->gate->start_receiver($row->{id}, $row->{channel}, $row->{channel}{source});
+    my ($id, $channel) = @$row{qw(id channel)};
+    await $self->gate->clear_to_receive($id, $channel->{source});
+    $self->memory->mark(witnessing => $id, 1);
+    await $self->memory->save;
+    await $self->server($id)->stop_receiver($channel);
+    await $self->gate->start_receiver($id, $channel, $channel->{source});
+    return $self->memory->mark(witnessing => $id, undef);
 }
 
 1;

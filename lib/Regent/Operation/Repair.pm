@@ -55,7 +55,7 @@ async sub step_lock ($self) {
     fail(refused => 'the errant transactions have changed since the plan was shown')
         if to_json($record->{errant} //= $plan->{errant}) ne to_json($plan->{errant});
     $record->{primary} = $plan->{primary};
-    await $self->take_locks($plan->{primary}, keys $plan->{errant}->%*);
+    await $self->take_locks($self->{snapshot}, $plan->{primary}, keys $plan->{errant}->%*);
     $record->{stuck} = [
         grep { row_of($self->{snapshot}, $_)->{strict_gtids} }
         sort keys $plan->{errant}->%*
@@ -97,8 +97,6 @@ async sub step_unstick ($self) {
     await $self->undo(undef);
     return $record->{stuck}->@* ? join(', ', $record->{stuck}->@*) . ' replicated past them' : undef;
 }
-
-async sub step_take_over ($self) { return fail(cancelled => 'the manager stopped during the repair; run it again') }
 
 async sub undo ($self, $error) {
     for my $id ($self->record->{stuck}->@*) {

@@ -113,7 +113,7 @@ async sub step_lock ($self) {
     $self->refuse_if($plan->{refusals});
     @$record{qw(primary donor channel)} = (@$plan{qw(primary donor)}, $self->{donor}{channel});
     $self->{password} = await replication_password($self->cluster, $self->{snapshot}, $record->{primary});
-    await $self->take_locks($record->{donor}, is_up($self->{row}) ? $record->{server} : ());
+    await $self->take_locks($self->{snapshot}, $record->{donor}, is_up($self->{row}) ? $record->{server} : ());
     return;
 }
 
@@ -189,11 +189,9 @@ async sub step_attach ($self) {
         by_gtid  => $record->{channel}{by_gtid},
         position => $record->{position}
     );
-    $self->memory->mark($_ => $record->{server}, undef) for qw(deposed behind);
+    $self->memory->mark($_ => $record->{server}, undef) for qw(deposed behind doubted stranded);
     return "$record->{server} follows $record->{primary}";
 }
-
-async sub step_take_over ($self) { return fail(cancelled => 'the manager stopped during the reseed') }
 
 async sub undo ($self, $error) {
     my ($record, $cluster) = ($self->record, $self->cluster);

@@ -12,7 +12,8 @@ use parent 'Regent::Operation';
 use Scalar::Util 'weaken';
 
 # `password` is the replication account's, for the old primary.
-use List::Util qw(max min);
+use List::Util                  qw(max min);
+use Regent::Decide::Containment qw(containment contains);
 use Regent::Decide::Switch 'plan_switch';
 use Regent::Decide::Topology qw(find_primary is_up row_of);
 use Regent::Observe::Account 'replication_password';
@@ -41,6 +42,9 @@ use Class::Tiny qw(snapshot password), {
         );
     },
 };
+
+# The gate is given a look that will still be fresh when writes are blocked.
+use constant LOOK_SECONDS => 0.2;
 
 sub kind  ($self) { return 'switch' }
 sub steps ($self) { return qw(lock prepare withdraw block catch_up promote open retire repoint events) }
@@ -73,7 +77,7 @@ async sub step_lock ($self) {
     my $plan   = await $self->plan;
     $self->refuse_if($plan->{refusals});
     @$record{qw(winner reason passed_over replicas)} = @$plan{qw(winner reason passed_over replicas)};
-    await $self->take_locks($record->{primary}, $plan->{replicas}->@*);
+    await $self->take_locks($self->snapshot, $record->{primary}, $plan->{replicas}->@*);
 
     my $snapshot = $self->snapshot;
     my $primary  = row_of($snapshot, $record->{primary});
@@ -85,6 +89,9 @@ async sub step_lock ($self) {
     $record->{old_channel} = $primary->{channel};
     $record->{host}        = { directories => [$primary->{binlog_dir}], reachable => 1, binlog => 0 };
     $self->_show_replicas($snapshot);
+
+    # Without a monitor, nothing else would know where the winner's binlog is if it dies.
+    $self->cluster->learning->remember($_) for grep { is_up($_) && !$_->{remembered} } $snapshot->{servers}->@*;
     return "$record->{winner} is elected: $record->{reason}";
 }
 
@@ -94,6 +101,7 @@ async sub step_prepare ($self) {
         if $self->old->config->{vip};
     await $self->readiness->await_readiness;
     await $self->old->prepare_write_lock(seal => $self->policy->{seals});
+    await $self->gate->look(LOOK_SECONDS);
     return 'nothing holds the switch up';
 }
 
@@ -125,15 +133,17 @@ async sub step_block ($self) {
     await $self->_in_time($old->hold_write_lock(@seal), 'running writes did not finish') if !$record->{skip_lock};
     my $final = await $self->_in_time($old->progress, "$record->{primary} did not answer");
     $self->rescue->restart_at($final->{binlog});
+    $self->{final_gtids} = $final->{gtids};
     return "$record->{primary} takes no writes; it ends at " . position_text($record->{end});
 }
 
 async sub step_catch_up ($self) {
     my $winner    = $self->record->{winner};
     my $levelling = $self->replicas->moves->{$winner} = background($self->_level_winner);
-    await $self->_in_time($levelling, "$winner did not catch up");
-    my $readings = Future->needs_all($self->retirement->confirm_end, $self->promotion->record_position);
+    my $final     = await $self->_in_time($levelling, "$winner did not catch up");
+    my $readings  = Future->needs_all($self->retirement->confirm_end, $self->promotion->record_position);
     await $self->_in_time($readings, 'the servers did not answer');
+    $self->_confirm_contained($final);
     return "$winner has applied everything";
 }
 
@@ -147,6 +157,7 @@ async sub step_promote ($self) {
         await $self->_in_time($old->end_clients, "$record->{primary} did not answer");
         await $self->_in_time($self->gate->remove_address($self->promotion->change), 'the address was not removed');
     }
+    await $self->gate->clear_to_open($record->{winner});
     $self->check_cancelled;
     $self->enter('promoting');
     $record->{step} = 'open';
@@ -165,10 +176,10 @@ async sub step_retire ($self) {
     my $error = await failure_of($retirement->retire);
     $self->note("$record->{primary} was not made a replica: " . error_text($error)) if $error;
     await $ackers->attach($ackers->PATIENCE, $retirement->retire, $ackers->start_moves)
-        if $ackers->are_wanted && ($record->{late_acker} || $error);
+        if $ackers->are_wanted && ($record->{late_acker} || $error) && !$record->{winner_lost};
 
     # In a ring of two, the winner goes on following the old primary.
-    my $keeps_channel = $retirement->is_ring && !$error;
+    my $keeps_channel = $retirement->is_ring && !$error && !$record->{winner_lost};
     await(
           $keeps_channel
         ? $self->replicas->get($record->{winner})->start($record->{primary})
@@ -183,24 +194,29 @@ async sub step_retire ($self) {
 sub step_repoint ($self) { return $self->replicas->repoint }
 sub step_events  ($self) { return $self->promotion->move_events }
 
-async sub step_take_over ($self) {
-    my $record   = $self->record;
-    my $snapshot = await $self->cluster->snapshot;
-    $self->promotion->check_journal_against($snapshot, $record->{opening} && !$record->{old_channel});
-    await $self->take_locks(grep { $self->server($_)->is_locked } $record->{primary}, $record->{replicas}->@*);
+async sub take_over ($self, $snapshot, $recovery) {
+    my $record = $self->record;
+    await $self->take_locks($snapshot, grep { $self->server($_)->is_locked } $record->{primary},
+        $record->{replicas}->@*);
     $self->_show_replicas($snapshot);
-    fail(cancelled => 'the manager stopped before the new primary was opened') if !$record->{opening};
+    return $self->enter('closing') if $recovery->{action} eq 'undo';
 
     # The old primary may have restarted, writable, and its write lock died with the manager.
     my $old    = row_of($snapshot, $record->{primary});
     my $winner = row_of($snapshot, $record->{winner});
     $self->note("$old->{id} cannot be reached; it was read-only when last seen") if !is_up($old);
-    await $self->old->demote(seal => 1) if is_up($old) && (!$old->{read_only} || !$old->{channel});
+    await $self->old->demote(seal => 1)                 if is_up($old) && (!$old->{read_only} || !$old->{channel});
+    await $self->promotion->stop_old_channel($snapshot) if !$record->{old_channel};
     my $is_unopened =
         is_up($winner) && $winner->{read_only} && !compare_positions($winner->{binlog}, $record->{position});
     await $self->retirement->confirm_end->on_fail(sub (@) { $self->enter('closing') }) if is_up($old) && $is_unopened;
-    $self->password(await replication_password($self->cluster, $snapshot, $record->{winner})->else_done(undef));
-    return ('the winner may already take writes', 'open');
+    return $self->password(await replication_password($self->cluster, $snapshot, $record->{winner})->else_done(undef));
+}
+
+async sub recover ($self, $error) {
+    die $error if $self->can_be_undone || $self->{current} !~ /\A(?:open|retire)\z/ || $self->record->{winner_lost};
+    die $error if !await $self->promotion->is_winner_lost;
+    return 'retire';
 }
 
 async sub undo ($self, $error) {
@@ -234,6 +250,19 @@ async sub _level_winner ($self) {
     };
     await poll(60, async sub { $check->(); reaches((await $replica->channel)->{received}, $end) });
     return await $replica->drain({ whole => $end }, check => $check, patience => 60);
+}
+
+# A winner that stands past the end follows another history of the old primary's binlog.
+sub _confirm_contained ($self, $channel) {
+    my $record = $self->record;
+    my $old    = { $record->{last_seen}->%*, gtids => $self->{final_gtids} };
+    my $has    = { $record->%{qw(flavor gtids)}, position => $channel->{executed}, complete => $channel->{by_gtid} };
+    my $ends   = { $old->%{qw(flavor gtids)},    position => $record->{end} };
+    my $lacks  = containment($has, $ends, $old)->{missing};
+    fail(diverged => "$record->{winner} lacks $lacks") if $lacks;
+    return contains({ $ends->%{'position'} }, { $has->%{'position'} })
+        || fail(diverged =>
+            "$record->{winner} is past the end of the binlog of $record->{primary}, which was reset or restored");
 }
 
 # Resolves to words for the timeline.

@@ -67,6 +67,7 @@ sub settings_sql ($self) {
     );
     my $counters = join ',',
         map { ("'RPL_SEMI_SYNC_MASTER_$_'", "'RPL_SEMI_SYNC_SOURCE_$_'") } qw(STATUS CLIENTS NO_TIMES);
+    $counters .= q{,'RPL_SEMI_SYNC_SLAVE_STATUS','RPL_SEMI_SYNC_REPLICA_STATUS'};
     my $schema = $self->status_schema;
     return
           "SELECT LOWER(variable_name) AS name, variable_value AS value FROM $schema.global_variables"

@@ -10,13 +10,13 @@ use Future::AsyncAwait;
 use parent 'Regent::Server::Session';
 
 use File::Basename 'dirname';
-use List::Util 'first';
-use Socket qw(SOCK_DGRAM getaddrinfo);
+use List::Util qw(any first);
 use Regent::Node::Probe;
-use Regent::Position::File qw(file_number position);
+use Regent::Position::File qw(file_number next_file position);
 use Regent::Server::Dialect;
 use Regent::Util::Async qw(delay failure_of readable within);
-use Regent::Util::Error qw(error_code fail);
+use Regent::Util::Error qw(error_code error_kind fail);
+use Socket              qw(SOCK_DGRAM getaddrinfo);
 
 use constant LOCK_WAIT_TIMEOUT => 1205;
 
@@ -41,26 +41,47 @@ async sub observe ($self, %options) {
     await $self->read_settings if !$options{quick} || !$self->{settings};
     my $settings = $self->{settings};
     my $channels = await $self->channels(extras => !$options{quick} || $options{heartbeats});
-    my $progress = await $self->progress;
+    my $binlog   = await $self->_binlog_within($options{binlog_patience});
+    my $standing = await $self->_standing;
     my $beat     = !$options{quick} && $self->config->{heartbeat_table} ? await $self->_heartbeat : undef;
-    return { %$settings, %$progress, channels => $channels, heartbeat => $beat };
+    return { %$settings, %$binlog, %$standing, channels => $channels, heartbeat => $beat };
 }
 
 async sub is_writable ($self) { return !(await $self->rows('SELECT @@global.read_only AS closed'))->[0]{closed} }
 
-async sub progress ($self) {
-    my $binlog = (await $self->rows_that_may_stall($self->dialect->binlog_sql))->[0] // {};
-    my $row    = (await $self->rows($self->dialect->progress_sql))->[0];
+async sub progress ($self) { return { (await $self->_binlog)->%*, (await $self->_standing)->%* } }
+
+async sub _binlog ($self) {
+    my $status  = (await $self->rows_that_may_stall($self->dialect->binlog_sql))->[0] // {};
+    my @filters = grep { length $status->{$_} } qw(Binlog_Do_DB Binlog_Ignore_DB);
     return {
-        binlog         => position(@$binlog{qw(File Position)}),
-        binlog_filters =>
-            join(' ', map { length $binlog->{$_} ? "$_=$binlog->{$_}" : () } qw(Binlog_Do_DB Binlog_Ignore_DB)),
+        binlog         => position(@$status{qw(File Position)}),
+        binlog_filters => join ' ',
+        map { "$_=$status->{$_}" } @filters
+    };
+}
+
+# A full disk blocks the reading of the position, and so do MariaDB's commits while they wait for an acker.
+async sub _binlog_within ($self, $seconds) {
+    return await $self->_binlog if !$seconds;
+    my $blocked = { binlog => undef, binlog_filters => '', is_blocked => 1 };
+    return $blocked if $self->busy_for > $seconds;
+    my $reading = within($seconds, $self->_binlog, 'no answer');
+    my $error   = await failure_of($reading);
+    return $error && error_kind($error) eq 'timeout' ? $blocked : await $reading;
+}
+
+async sub _standing ($self) {
+    my $row = (await $self->rows($self->dialect->progress_sql))->[0];
+    return {
         read_only    => 0 + $row->{read_only},
         sealed       => 0 + $row->{sealed},
         gtids        => $row->{gtids} =~ s/\s+//gr,
         gtid_applied => $row->{applied},
     };
 }
+
+async sub current_gtids ($self) { return (await $self->_standing)->{gtids} }
 
 async sub channels ($self, %options) {
     my $rows     = await $self->rows($self->dialect->channels_sql);
@@ -166,8 +187,30 @@ async sub semisync_clients ($self) {
     return @$status ? 0 + $status->[0]{Value} : 0;
 }
 
+# The server ids of the replicas that are connected. MariaDB wants a privilege for this that Regent does not ask for.
+async sub replica_ids ($self) {
+    return [map { $_->{Server_id} // $_->{Server_Id} } (await $self->rows($self->dialect->replicas_sql))->@*];
+}
+
+# The port from which the server sees this manager connect.
+async sub client_port ($self) {
+    my $own = await $self->rows('SELECT host AS host FROM information_schema.processlist WHERE id = CONNECTION_ID()');
+    return ($own->[0]{host} =~ /:(\d+)\z/a)[0];
+}
+
+# Whether a binlog file ends as a clean shutdown or a rotation ends it. Both events have a known length, with or
+# without a checksum, and reading from any other place fails.
+async sub is_closed_file ($self, $file, $size) {
+    for my $length (map { ($_ + 4, $_) } 19, 27 + length next_file($file)) {
+        my $events = await $self->rows('SHOW BINLOG EVENTS IN ? FROM ' . int($size - $length) . ' LIMIT 1', $file)
+            ->else_done([]);
+        return 1 if any { $_->{Event_type} =~ /\A(?:Stop|Rotate)\z/ && $_->{End_log_pos} == $size } @$events;
+    }
+    return 0;
+}
+
 async sub binlog_sizes ($self) {
-    my $files = await $self->rows('SHOW BINARY LOGS');
+    my $files = await $self->rows_that_may_stall('SHOW BINARY LOGS');
     return { map { $_->{Log_name} => 0 + $_->{File_size} } @$files };
 }
 
@@ -266,16 +309,17 @@ sub _absolute ($datadir, $path) { return $path =~ m{\A/} ? $path : $path eq '.' 
 sub _semisync ($value, $on) {
     my $source = sub ($name) { $value->{"rpl_semi_sync_master_$name"} };
     return {
-        available    => defined $source->('enabled') ? 1 : 0,
-        enabled      => $on->('rpl_semi_sync_master_enabled'),
-        active       => $on->('rpl_semi_sync_master_status'),
-        waits_alone  => $on->('rpl_semi_sync_master_wait_no_slave'),
-        acknowledges => $on->('rpl_semi_sync_slave_enabled'),
-        wait_point   => $source->('wait_point'),
-        timeout      => $source->('timeout'),
-        acks         => 0 + ($source->('wait_for_slave_count') // 1),
-        clients      => 0 + ($source->('clients')              // 0),
-        fallbacks    => 0 + ($source->('no_times')             // 0),
+        available     => defined $source->('enabled') ? 1 : 0,
+        enabled       => $on->('rpl_semi_sync_master_enabled'),
+        active        => $on->('rpl_semi_sync_master_status'),
+        waits_alone   => $on->('rpl_semi_sync_master_wait_no_slave'),
+        acknowledges  => $on->('rpl_semi_sync_slave_enabled') || $on->('rpl_semi_sync_slave_status'),
+        acknowledging => $on->('rpl_semi_sync_slave_status'),
+        wait_point    => $source->('wait_point'),
+        timeout       => $source->('timeout'),
+        acks          => 0 + ($source->('wait_for_slave_count') // 1),
+        clients       => 0 + ($source->('clients')              // 0),
+        fallbacks     => 0 + ($source->('no_times')             // 0),
     };
 }
 

@@ -11,11 +11,11 @@ use Future::AsyncAwait;
 # change nothing. The side connection ends statements that block the control connection.
 
 use List::Util 'max';
-use POSIX 'ceil';
 use Regent::Server::Connection;
 use Regent::Server::Dialect;
 use Regent::Util::Async qw(background failure_of now within);
 use Regent::Util::Error qw(error_code error_kind fail);
+use POSIX 'ceil';
 
 use Class::Tiny qw(config token dialect failure);
 
@@ -23,6 +23,7 @@ use constant {
     LOCK              => 'regent',
     MHA_MONITOR_LOCK  => 'MHA_Master_High_Availability_Monitor',
     MHA_FAILOVER_LOCK => 'MHA_Master_High_Availability_Failover',
+    UNFINISHED_LOCK   => 'regent_unfinished',
     STATEMENT_SECONDS => 10,
     NO_SUCH_THREAD    => 1094,
 };
@@ -30,11 +31,18 @@ use constant {
 use constant CONNECTIONS => qw(control side reader pulse writer blocker);
 
 sub id           ($self) { return $self->config->{id} }
+sub address      ($self) { return { host => $self->config->{ip}, port => $self->config->{port} } }
 sub is_connected ($self) { return $self->{control}    && $self->{control}->is_open }
 sub is_locked    ($self) { return $self->is_connected && $self->{locked} }
 sub is_busy      ($self) { return $self->is_connected && $self->{control}->busy_for }
 
-# For how long a read has been waiting for its answer.
+# Differs each time that the lock is taken.
+sub lock_session ($self) { return $self->is_locked ? $self->{locked} : 0 }
+
+# For how long the control connection has been waiting for an answer.
+sub silent_for ($self) { return $self->is_connected ? $self->{control}->busy_for : 0 }
+
+# The same, or a read that may stall.
 sub busy_for ($self) {
     return max 0, map { $_->busy_for } grep { $_ && $_->is_open } @$self{qw(control reader)};
 }
@@ -64,7 +72,7 @@ sub rows ($self, @statement) {
 # On a full disk, reading the binlog position blocks, and not even KILL ends the session. That must not be the
 # session that holds the lock, which would then outlive the manager.
 async sub rows_that_may_stall ($self, @statement) {
-    return await $self->rows(@statement) if !$self->is_locked || $self->{acting};
+    return await $self->rows(@statement) if $self->{acting};
     return await $self->_extra_rows(reader => @statement);
 }
 
@@ -143,7 +151,7 @@ async sub take_lock ($self) {
     fail(timeout => 'an earlier session of this manager has not ended on ' . $self->id)
         if $is_stale && !$taken->[0]{taken};
     return 'another Regent manager' if !$taken->[0]{taken};
-    $self->{locked} = 1;
+    $self->{locked} = ++$self->{locks_taken};
     my $side = await $self->extra_connection('side');
     await $side->query('SET SESSION wait_timeout = 2147483');
     return;
@@ -160,6 +168,15 @@ sub release_action_lock ($self) {
     return Future->done if !delete $self->{acting};
     return $self->rows('DO RELEASE_LOCK(?)', MHA_FAILOVER_LOCK);
 }
+
+# What other managers are about: whether one holds the lock, is in an operation, or waits with an unfinished one.
+async sub rivals ($self) {
+    my $sql  = 'SELECT IS_USED_LOCK(?) AS holds, IS_USED_LOCK(?) AS acts, IS_USED_LOCK(?) AS waits';
+    my $used = (await $self->rows($sql, LOCK, MHA_FAILOVER_LOCK, UNFINISHED_LOCK))->[0];
+    return { map { $_ => $used->{$_} && $used->{$_} != $self->control_id } keys %$used };
+}
+
+sub show_unfinished ($self) { return $self->rows('DO GET_LOCK(?, 0)', UNFINISHED_LOCK) }
 
 sub confirm_lock ($self) { return $self->change('DO 1') }
 

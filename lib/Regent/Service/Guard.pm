@@ -50,11 +50,14 @@ async sub _keep ($self, $primary, @voters) {
         return delete $self->{armed};
     }
 
+    my $port  = await $cluster->server($primary->{id})->client_port;
     my $lease = max 2, $cluster->config->get('failure_timeout'), 3 * $cluster->config->get('ping_interval');
     $self->{reply} = eval {
         await $node->call(
             guard_start => $self->_orders($primary, @voters),
-            $primary->%{qw(pid_file datadir)}, lease => $lease
+            $primary->%{qw(pid_file datadir)},
+            client_port => $port,
+            lease       => $lease
         );
     };
     my $error = $@;

@@ -7,18 +7,16 @@ use Future::AsyncAwait;
 
 # What a monitor does by itself beside a healthy primary: rejoins, owed settings, and the scheduled switch.
 
-use Regent::Act::Gate;
-use Regent::Decide::Return   qw(may_add_acker why_not_adopt);
+use List::Util 'any';
+use Regent::Decide::Return 'why_not_adopt';
 use Regent::Decide::Topology qw(followers is_up known row_of source_of);
 use Regent::Observe::Account 'replication_password';
-use Regent::Operation::Part::Replica;
 use Regent::Position::File 'compare_positions';
 use Regent::Util::Async qw(background failure_of now wall_time);
 use Regent::Util::Error 'error_text';
 use Regent::Util::Log;
 
-use Class::Tiny qw(cluster manager sentinel),
-    { gate => sub ($self) { Regent::Act::Gate->new(cluster => $self->cluster) } };
+use Class::Tiny qw(cluster manager sentinel);
 
 use constant { RETRY_SECONDS => 5, NOTE_SECONDS => 10, OVERDUE_SECONDS => 600 };
 
@@ -27,8 +25,6 @@ async sub start_due ($self, $snapshot, $primary, $on_outcome) {
     $self->_clear_marks($snapshot, $primary);
     $self->_note_needed($snapshot, $primary);
     $self->_learn_password($snapshot, $primary);
-    await $self->_restart_witnesses($snapshot);
-    await $self->_put_back_strays($snapshot, $primary);
     await $self->_restore_semisync($primary);
     await $self->_persist_read_only($snapshot);
     my $operation = (await $self->_scheduled_switch($primary)) // $self->_next_rejoin($snapshot, $primary) // return;
@@ -74,30 +70,6 @@ sub _learn_password ($self, $snapshot, $primary) {
     return if defined $self->cluster->learned_password || now < ($self->{asked_at} // -NOTE_SECONDS) + NOTE_SECONDS;
     $self->{asked_at} = now;
     return background(replication_password($self->cluster, $snapshot, $primary->{id})->else_done);
-}
-
-# Receivers that were stopped to test the primary, by a manager that died before it had started them again.
-async sub _restart_witnesses ($self, $snapshot) {
-    my $memory = $self->cluster->memory;
-    for my $row (grep { $_->{locked} && $memory->data->{witnessing}{ $_->{id} } } $snapshot->{servers}->@*) {
-        my $channel = $row->{channel};
-        await $self->gate->start_receiver($row->{id}, $channel, $channel->{source})
-            if $channel && $channel->{receiver} eq 'stopped';
-        $memory->mark(witnessing => $row->{id}, undef);
-    }
-    return;
-}
-
-# Replicas that were parked or on the feed, and out of reach when that failover was undone.
-async sub _put_back_strays ($self, $snapshot, $primary) {
-    for my $row (grep { $_->{locked} && $_->{channel}{on_feed} } followers($snapshot, $primary->{id})) {
-        my $saved = ($row->{remembered} // {})->{channel};
-        next if !$saved || $saved->{source} ne $primary->{id} || $self->manager->operation;
-        my $replica = Regent::Operation::Part::Replica->new(gate => $self->gate, id => $row->{id}, saved => $saved);
-        await $replica->put_back(source_alive => 1);
-        $self->cluster->log->info("$row->{id} follows $primary->{id} again");
-    }
-    return;
 }
 
 async sub _restore_semisync ($self, $primary) {
@@ -152,7 +124,7 @@ sub _next_rejoin ($self, $snapshot, $primary) {
         $snapshot->{settings}{auto_rejoin} ? keys $memory->{deposed}->%* : ()
         )
     {
-        next if ($memory->{deposed}{$id} // {})->{reseeding};
+        next if any { $_ } ($memory->{deposed}{$id} // $memory->{behind}{$id} // {})->@{qw(reseeding spared)};
         my $row   = row_of($snapshot, $id) // next;
         my $tried = $self->{tried}{$id}    // { at => -RETRY_SECONDS };
         next if $self->sentinel->is_watching($id);
@@ -162,12 +134,6 @@ sub _next_rejoin ($self, $snapshot, $primary) {
         next
             if ($tried->{started_at} // 0) == $row->{started_at}
             && ($tried->{final} || now < $tried->{at} + RETRY_SECONDS);
-        if (!may_add_acker($snapshot, $primary)) {
-            $self->cluster->alert(
-                      "rejoin $id" => "$id is not attached while most voters are out of reach: another manager may"
-                    . " have fenced $primary->{id} by its ackers. If none can have, run 'regent rejoin $id'");
-            next;
-        }
         $self->{tried}{$id} = { at => now, started_at => $row->{started_at} };
         return $self->manager->create(rejoin => server => $id, orphan => $is_orphan{$id});
     }

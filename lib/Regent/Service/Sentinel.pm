@@ -10,6 +10,7 @@ use Future::AsyncAwait;
 
 use List::Util 'min';
 use Regent::Act::Fence;
+use Regent::Act::Gate;
 use Regent::Decide::Topology qw(is_deposed is_up);
 use Regent::Util::Async      qw(background delay failure_of now);
 use Regent::Util::Error 'error_text';
@@ -24,6 +25,8 @@ sub review ($self, $snapshot, $primary, $rejoining) {
         my $is_open =
             !is_up($row) || !$row->{read_only} || !$is_replica && (!$row->{sealed} || !$self->{cleared}{ $row->{id} });
         $is_open &&= $row->{id} ne ($rejoining // '');
+        $is_open = 0
+            if is_up($row) && $row->{read_only} && ($snapshot->{memory}{deposed}{ $row->{id} } // {})->{spared};
         is_deposed($snapshot, $row->{id})
             && $is_open ? $self->_start($row->{id}) : delete $self->{watches}{ $row->{id} };
     }
@@ -78,7 +81,11 @@ async sub _watch ($self, $id, $watch) {
 }
 
 async sub _demote ($self, $id) {
-    my $cluster  = $self->cluster;
+    my $cluster = $self->cluster;
+
+    # While this process was suspended, another manager may have made it the primary again.
+    my $gate = Regent::Act::Gate->new(cluster => $cluster);
+    return if !is_deposed(await($gate->look($cluster->config->get('ping_interval') + 1)), $id);
     my $was_open = await Regent::Act::Fence::demote($cluster, $id);
     my $mark     = $cluster->memory->data->{deposed}{$id};
     $cluster->memory->mark(deposed => $id, { %$mark, found_writable => 1 }) if $was_open && $mark;

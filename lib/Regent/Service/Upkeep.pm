@@ -8,24 +8,32 @@ use Future::AsyncAwait;
 # A watcher's round, every ping_interval: read all servers, remember them, and start whatever repair is due.
 
 use List::Util 'first';
-use Regent::Act::Gate;
-use Regent::Decide::Diagnosis 'diagnose_restart';
+use Regent::Decide::Election 'doubt_about_tables';
 use Regent::Decide::Status 'rehearse';
-use Regent::Decide::Topology qw(find_primary has_restarted is_up);
-use Regent::Observe::Examination;
+use Regent::Decide::Topology qw(find_primary has_restarted is_up usurpers);
+use Regent::Observe::Restart 'examine_restart';
 use Regent::Observe::Survey 'identify_process';
+use Regent::Service::Announcer;
+use Regent::Service::Charge;
+use Regent::Service::Comeback;
 use Regent::Service::Guard;
+use Regent::Service::Receivers;
 use Regent::Service::Repairs;
 use Regent::Service::Sentinel;
 use Regent::Service::Stall;
-use Regent::Util::Async qw(background delay failure_of now value_within);
-use Regent::Util::Error 'error_text';
+use Regent::Util::Async qw(background now value_within);
 
 use Class::Tiny qw(watcher), {
-    guard    => sub ($self) { Regent::Service::Guard->new(cluster => $self->cluster) },
-    sentinel => sub ($self) { Regent::Service::Sentinel->new(cluster => $self->cluster) },
-    stall    => sub ($self) { Regent::Service::Stall->new(cluster => $self->cluster) },
-    repairs  => sub ($self) {
+    charge    => sub ($self) { Regent::Service::Charge->new(watcher => $self->watcher, upkeep => $self) },
+    comeback  => sub ($self) { Regent::Service::Comeback->new(watcher => $self->watcher) },
+    announcer =>
+        sub ($self) { Regent::Service::Announcer->new(cluster => $self->cluster, manager => $self->watcher->manager) },
+    guard     => sub ($self) { Regent::Service::Guard->new(cluster => $self->cluster) },
+    sentinel  => sub ($self) { Regent::Service::Sentinel->new(cluster => $self->cluster) },
+    stall     => sub ($self) { Regent::Service::Stall->new(cluster => $self->cluster) },
+    receivers =>
+        sub ($self) { Regent::Service::Receivers->new(cluster => $self->cluster, manager => $self->watcher->manager) },
+    repairs => sub ($self) {
         Regent::Service::Repairs->new(
             cluster  => $self->cluster,
             manager  => $self->watcher->manager,
@@ -41,35 +49,39 @@ sub cluster ($self) { return $self->watcher->cluster }
 async sub round ($self) {
     my ($watcher, $cluster) = ($self->watcher, $self->cluster);
     my $manager = $watcher->manager;
-    return if $manager->is_moving_primary || !await $self->_take_charge;
+    return if $manager->is_moving_primary || !await $self->charge->take;
 
     my $generation = $manager->generation;
+    my $is_stale   = sub { $generation != $manager->generation || $watcher->stopping };
     my $snapshot   = await $cluster->snapshot;
-    return                                         if $generation != $manager->generation || $watcher->stopping;
-    return $self->_stand_by($cluster->lock->rival) if $cluster->lock->rival;
-    $self->_keep($snapshot);
+    return                                                if $is_stale->();
+    return $self->charge->stand_by($cluster->lock->rival) if $cluster->lock->rival;
+    $self->keep($snapshot);
     $watcher->election->tell_fitness($snapshot, idle => !$manager->operation && !$watcher->doubt) if $watcher->election;
-    $self->_start_helpers($snapshot);
+    $self->start_helpers($snapshot);
 
     my ($primary, $why) = find_primary($snapshot);
     $cluster->alert(topology => $why && "cannot tell which server is the primary: $why");
     $self->_watch($primary && $primary->{id});
-    return if !$primary;
+    return if (await $self->charge->has_given_way($snapshot, $primary)) || !$primary || $is_stale->();
 
     $self->sentinel->review($snapshot, $primary, $manager->operation && $manager->operation->record->{server})
         if $self->_may_act;
     await $self->_check_for_stall($snapshot, $primary);
-    return if !is_up($primary) || $generation != $manager->generation || await $self->_is_closed($snapshot, $primary);
+    return                                                 if $is_stale->();
+    return await $self->_note_contest($snapshot, $primary) if !is_up($primary);
+    return if await $self->comeback->is_pending($snapshot, $primary, may_act => $self->_may_act);
 
-    await $self->_list_events($primary);
-    return if $generation != $manager->generation;
-    $cluster->memory->remember($snapshot, $primary);
-    $self->_tell_troubles($snapshot, $primary);
-
+    await Future->needs_all($self->_list_events($primary), $self->_judge_restarts($snapshot, $primary));
+    return if $is_stale->();
+    $self->_learn($snapshot, $primary);
     return if $cluster->policy->{observe};
-    if    (!$self->_may_act) { await $self->guard->disarm }
-    elsif (!$watcher->doubt) { await $self->_mend($snapshot, $primary) }
+    await($self->_may_act ? $self->_mend($snapshot, $primary) : $self->guard->disarm);
     return await $cluster->memory->save_if_due;
+}
+
+sub keep ($self, $snapshot) {
+    return $self->{kept} = { snapshot => $snapshot, at => now, generation => $self->watcher->manager->generation };
 }
 
 sub recent_snapshot ($self) {
@@ -86,74 +98,15 @@ sub fresh_snapshot ($self) {
     return $self->{reading}->without_cancel;
 }
 
-sub _keep ($self, $snapshot) {
-    return $self->{kept} = { snapshot => $snapshot, at => now, generation => $self->watcher->manager->generation };
-}
-
-# With etcd, a manager tries for the servers' locks only while it is elected.
-async sub _is_elected ($self) {
-    my ($watcher, $cluster) = ($self->watcher, $self->cluster);
-    my $election = $watcher->election // return 1;
-    return 1 if $election->is_leader;
-    if ($cluster->lock->is_wanted) {
-        $watcher->manager->cancel('another manager takes over') if $watcher->manager->operation;
-        await $watcher->manager->when_idle;
-        $cluster->lock->release;
-    }
-    $self->sentinel->stop;
-    $watcher->state('standby');
-    await $cluster->memory->load;
-    $election->tell_fitness($self->_keep(await $cluster->snapshot)->{snapshot});
-    $election->on_change(sub { $watcher->wake });
-    $self->_start_helpers({ servers => [] });
-    return 0;
-}
-
 async sub finish ($self) {
     $self->sentinel->stop;
     return if $self->watcher->state ne 'watching' || $self->cluster->policy->{observe};
+    $self->cluster->memory->set(alarm => undef);
     await $self->guard->disarm;
     return await $self->cluster->memory->save;
 }
 
 sub _may_act ($self) { return !$self->cluster->policy->{observe} && !$self->cluster->memory->is_paused }
-
-async sub _take_charge ($self) {
-    my ($watcher, $cluster) = ($self->watcher, $self->cluster);
-    return 1 if $cluster->policy->{observe};
-    return 0 if !await $self->_is_elected;
-    if (!$cluster->lock->is_wanted) {
-        await delay(rand $watcher->setting('ping_interval'))
-            if $watcher->state eq 'standby' && !$watcher->election;    # two rivals must not keep colliding
-        my $error = await failure_of($cluster->lock->acquire);
-        return $self->_stand_by(error_text($error)) if $error;
-        $cluster->alert(standby => undef);
-        $cluster->log->is_news(watching => undef);
-        $watcher->state('starting');
-
-        # Whoever held the locks until now may have written since the election.
-        if ($watcher->election) {
-            await value_within(3, $watcher->election->store->reconcile);
-            await $cluster->memory->load;
-            $watcher->manager->has_journal(1);
-        }
-    }
-    my $record = (await $watcher->manager->finish_journal) // return 1;
-    $watcher->note_outcome($record)         if $record->{outcome} ne 'interrupted';
-    $watcher->stop(20)                      if $record->{mismatch};
-    $self->_stand_by($cluster->lock->rival) if $cluster->lock->rival;
-    return !$watcher->manager->has_journal && !$watcher->stopping;
-}
-
-sub _stand_by ($self, $why) {
-    my ($watcher, $cluster) = ($self->watcher, $self->cluster);
-    $self->sentinel->stop;
-    $cluster->lock->release;
-    $watcher->state('standby');
-    $cluster->alert(standby => $why =~ s/ on .*//r . '; standing by');
-    $watcher->stop(1) if !$cluster->policy->{stands_by};
-    return 0;
-}
 
 sub _watch ($self, $id) {
     my $watcher = $self->watcher;
@@ -166,23 +119,6 @@ sub _watch ($self, $id) {
     return $watcher->wake;
 }
 
-sub _start_helpers ($self, $snapshot) {
-    my $cluster = $self->cluster;
-    if (now > ($self->{ssh_tried_at} // -SSH_RETRY_SECONDS) + SSH_RETRY_SECONDS) {
-        $self->{ssh_tried_at} = now;
-        background($_->start->else_done) for grep { !$_->is_ready } $cluster->all_nodes;
-    }
-    for my $row (grep { is_up($_) && $_->{helper} } $snapshot->{servers}->@*) {
-        next if ($self->{identified}{ $row->{id} } // 0) == $row->{started_at};
-        $self->{identified}{ $row->{id} } = $row->{started_at};
-
-        # The former process tells whether the host has rebooted, until the restart has been judged.
-        background(identify_process($cluster, $row)->else_done)
-            if !has_restarted($row) || !delete $self->{identified}{ $row->{id} };
-    }
-    return;
-}
-
 async sub _check_for_stall ($self, $snapshot, $primary) {
     my $watcher = $self->watcher;
     return if $watcher->doubt && $watcher->doubt->{name} ne 'stalled';
@@ -190,62 +126,13 @@ async sub _check_for_stall ($self, $snapshot, $primary) {
     return if $watcher->doubt && $watcher->doubt->{name} ne 'stalled';
     $watcher->doubt($stall && { $stall->%{qw(name reason)} });
     $self->cluster->alert(stall => $stall && "$primary->{id}: stalled: $stall->{reason}", 'error');
-    return $stall && $stall->{fail_over} && await $self->_replace_live_primary($snapshot, $primary, $stall);
-}
-
-# True while a primary that restarted, or that an operation left closed, is not yet back in service. Until then,
-# what was remembered of it is kept.
-async sub _is_closed ($self, $snapshot, $primary) {
-    my ($watcher, $cluster) = ($self->watcher, $self->cluster);
-    my $memory = $cluster->memory->data;
-    return 0 if ($memory->{primary} // '') ne $primary->{id} || !$memory->{closed} && !has_restarted($primary);
-
-    $cluster->memory->set(guard => undef) if has_restarted($primary);
-    my $restart = diagnose_restart($snapshot, $primary, await $cluster->server($primary->{id})->binlog_sizes);
-    if ($restart->{fail_over}) {
-        $cluster->alert(restart => "$primary->{id}: rewound: $restart->{reason}", 'error');
-        await $self->_replace_live_primary($snapshot, $primary, $restart);
-        return 1;
-    }
-    my $lost_semisync = $primary->{remembered}{semisync}{enabled} && !$primary->{semisync}{enabled};
-    if (  !$cluster->policy->{reopens}
-        || $cluster->policy->{observe}
-        || !$memory->{closed} && !($memory->{was_open} && ($primary->{read_only} || $lost_semisync)))
-    {
-        $cluster->log->warning("$primary->{id} restarted in place") if has_restarted($primary);
-        return 0;
-    }
-    return 1 if !$self->_may_act;
-
-    my $record = await $watcher->manager->perform($watcher->manager->create(reopen => primary => $primary->{id}));
-    $cluster->alert(restart => $record->{error} // "$primary->{id} was reopened at $record->{id}");
-    $cluster->memory->remember_restart($primary) if !$record->{error};
-    $watcher->wake;
-    return 1;
+    return $stall && $stall->{fail_over} && await $watcher->replace_live_primary($snapshot, $primary, $stall);
 }
 
 async sub _list_events ($self, $primary) {
     return if now < ($self->{events_listed_at}{ $primary->{id} } // -EVENT_SECONDS) + EVENT_SECONDS;
     $self->{events_listed_at} = { $primary->{id} => now };
     return $primary->{events} = await value_within(1, $self->cluster->server($primary->{id})->enabled_events);
-}
-
-sub _replace_live_primary ($self, $snapshot, $primary, $diagnosis) {
-    my $examination = Regent::Observe::Examination->new(cluster => $self->cluster, id => $primary->{id});
-    return $self->watcher->fail_over($examination, { %$diagnosis, snapshot => $snapshot, answers => 1 });
-}
-
-async sub _mend ($self, $snapshot, $primary) {
-    my $cluster = $self->cluster;
-    if (!$self->{announced}++ && !$primary->{read_only} && $cluster->policy->{announces}) {
-        my $is_certain = !grep { !is_up($_) || $_ != $primary && !$_->{channel} } $snapshot->{servers}->@*;
-        my $change =
-            { to => $cluster->server($primary->{id})->config, number => $cluster->number, is_certain => $is_certain };
-        background(Regent::Act::Gate->new(cluster => $cluster)->announce($change)
-                ->else(sub { $cluster->alert(announce => error_text($_[0]), 'error'); Future->done }));
-    }
-    $self->guard->keep($snapshot, $primary);
-    return await $self->repairs->start_due($snapshot, $primary, sub { $self->watcher->note_outcome(@_) });
 }
 
 sub _tell_troubles ($self, $snapshot, $primary) {
@@ -265,6 +152,65 @@ sub _tell_troubles ($self, $snapshot, $primary) {
     my %plan    = rehearse($snapshot, $primary);
     my $blocker = first { $_->{code} ne 'paused' } $plan{crash}{refusals}->@*;
     return $cluster->alert(blocked => $blocker && "a failover would be refused now: $blocker->{text}");
+}
+
+sub start_helpers ($self, $snapshot) {
+    my $cluster = $self->cluster;
+    if (now > ($self->{ssh_tried_at} // -SSH_RETRY_SECONDS) + SSH_RETRY_SECONDS) {
+        $self->{ssh_tried_at} = now;
+        background($_->start->else_done) for grep { !$_->is_ready } $cluster->all_nodes;
+    }
+    for my $row (grep { is_up($_) && $_->{helper} } $snapshot->{servers}->@*) {
+        next if ($self->{identified}{ $row->{id} } // 0) == $row->{started_at};
+        $self->{identified}{ $row->{id} } = $row->{started_at};
+
+        # The former process tells whether the host has rebooted, until the restart has been judged.
+        background(identify_process($cluster, $row)->else_done)
+            if !has_restarted($row) || !delete $self->{identified}{ $row->{id} };
+    }
+    return;
+}
+
+sub _note_contest ($self, $snapshot, $primary) {
+    my $memory = $self->cluster->memory;
+    return Future->done
+        if $self->cluster->policy->{observe} || $memory->data->{contested} || !usurpers($snapshot, $primary->{id});
+    $memory->set(contested => 1);
+    return $memory->save;
+}
+
+# Before a replica that has restarted is remembered anew, what it was before tells whether a crash can have left holes.
+async sub _judge_restarts ($self, $snapshot, $primary) {
+    my $cluster = $self->cluster;
+    for my $row (grep { $_ != $primary && has_restarted($_) && $_->{channel} } $snapshot->{servers}->@*) {
+        my $boot_id = ($snapshot->{memory}{processes}{ $row->{id} } // {})->{boot_id};
+        my $doubt =
+            doubt_about_tables($snapshot, $row, await examine_restart($cluster, $row, $row->{remembered}, $boot_id))
+            // next;
+        $cluster->memory->mark(doubted => $row->{id}, $doubt);
+        $cluster->alert(
+            "holes $row->{id}" => "$row->{id} is promoted only as a last resort: $doubt. See 'regent check'");
+    }
+    return;
+}
+
+sub _learn ($self, $snapshot, $primary) {
+    my $cluster = $self->cluster;
+    my $former  = $cluster->memory->data->{primary} // $primary->{id};
+    $cluster->learning->learn($snapshot, $primary);
+    $cluster->alert(adoption => "$primary->{id} has been made the primary in place of $former, and not by this manager")
+        if $former ne $primary->{id};
+    return $self->_tell_troubles($snapshot, $primary);
+}
+
+# A primary that is stalled may only be waiting for the receivers that a manager had stopped.
+async sub _mend ($self, $snapshot, $primary) {
+    my $doubt = $self->watcher->doubt;
+    await $self->receivers->put_right($snapshot, $primary) if !$doubt || $doubt->{name} eq 'stalled';
+    return                                                 if $doubt  || $primary->{is_blocked};
+    $self->announcer->announce_due($snapshot, $primary);
+    $self->guard->keep($snapshot, $primary);
+    return await $self->repairs->start_due($snapshot, $primary, sub { $self->watcher->note_outcome(@_) });
 }
 
 1;

@@ -36,6 +36,7 @@ sub setting ($self, $name) { return $self->cluster->config->get($name) }
 async sub run ($self) {
     my $cluster = $self->cluster;
     await $cluster->memory->load;
+    $cluster->watch->inherit($cluster->memory->data->{alarm}, $cluster->memory->data->{primary} // '');
     $self->manager->before_switch(sub { $self->upkeep->guard->disarm });
     await value_within(1, $cluster->start_nodes);
     my $upkeep = background($self->_repeat(sub {
@@ -100,6 +101,11 @@ async sub fail_over ($self, $examination, $diagnosis) {
     $self->{retry_at} = now + RETRY_SECONDS if $record->{winner} && !$record->{opened};
     $self->note_outcome($record);
     return !!$record->{opened};
+}
+
+sub replace_live_primary ($self, $snapshot, $primary, $diagnosis) {
+    my $examination = Regent::Observe::Examination->new(cluster => $self->cluster, id => $primary->{id});
+    return $self->fail_over($examination, { %$diagnosis, snapshot => $snapshot, answers => 1 });
 }
 
 sub _say_what_would_happen ($self, $operation, $diagnosis) {
@@ -188,12 +194,24 @@ async sub _investigate ($self, $id, $pulse) {
         return await $self->_rest(min $interval, 0.1) if $diagnosis->{answers};
 
         $self->_diagnosed($id, $diagnosis);
-        return if $diagnosis->{fail_over} && await $self->fail_over($examination, $diagnosis);
+        await $self->_store_alarm if !$diagnosis->{fail_over};
+        return                    if $diagnosis->{fail_over} && await $self->fail_over($examination, $diagnosis);
         $left = $examination->quiet_since + $timeout - now;
         await $self->_rest($diagnosis->{fail_over}
                 || $left < 0 ? min($interval, 0.01 + (now - $started) / 5) : min 0.05, $left);
     }
     return;
+}
+
+# So that a manager which is restarted in mid-diagnosis still knows what it had seen.
+sub _store_alarm ($self) {
+    my ($cluster, $memory) = ($self->cluster, $self->cluster->memory);
+    my $evidence = $cluster->watch->evidence;
+    return Future->done
+        if $cluster->policy->{observe}
+        || $memory->data->{alarm} && !$memory->data->{alarm}{until} == !$evidence->{until};
+    $memory->set(alarm => $evidence);
+    return failure_of($memory->save);
 }
 
 sub _diagnosed ($self, $id, $diagnosis) {

@@ -54,6 +54,7 @@ my @FIELDS = (
     wanted_semisync     => [lock    => 'the settings that the winner is to have'],
     last_seen           => [lock    => 'the old primary, as it was last read'],
     had_channel         => [lock    => 'it was a replica too, in a ring'],
+    read_only_since     => [lock    => 'the replicas that were read-only, with the start time of each'],
     source_id           => [lock    => 'its server id'],
     boot_id             => [lock    => q{its host's boot id}],
     host                => [lock    => 'what can be done on that host; see Regent::Observe::Examination'],
@@ -75,6 +76,8 @@ my @FIELDS = (
     owed                => [promote => 'semi-sync settings that had to be lowered'],
     opened              => [open    => 'the phase is open'],
     opened_after        => [open    => 'seconds from the start until then'],
+    published           => [open    => 'the routes have told the clients'],
+    winner_lost         => [open    => 'the winner died when there was no way back'],
     unpublished         => [open    => 'a route failed to tell the clients'],
     attached            => [repoint => 'the servers that follow the winner'],
     left                => [repoint => 'those that do not, and why'],
@@ -86,12 +89,17 @@ my @FIELDS = (
     votes        => [lock     => 'how many of them are needed'],
     lease        => [lock     => q{the lease of the old primary's guard}],
     guard_voters => [lock     => 'the replicas that the guard asks'],
-    assured_from => [lock     => 'where the present semi-sync arrangement began'],
+    assured      => [lock     => 'where the present semi-sync arrangement began'],
+    assured_from => [lock     => 'the position of that'],
+    watched      => [lock     => 'the evidence that what is remembered of the old primary was current'],
     semisync     => [decide   => 'what semi-sync proves; see Regent::Decide::SemiSync'],
+    holes        => [decide   => q{why the winner's tables may lack what it counts as applied}],
     lossy        => [decide   => 'no replica could catch up, and the loss is accepted'],
     fences       => [fence    => 'the fences that hold'],
     withdrawn    => [fence    => 'the address has been withdrawn'],
     irreversible => [fence    => 'the old primary was killed or powered off'],
+    foreign      => [collect  => q{replicas that follow another history of the binlog than the winner}],
+    beyond_end   => [catch_up => 'the winner has fetched by GTID what has no known place in that binlog'],
     excluded     => [catch_up => 'winners that failed, and why'],
     short        => [catch_up => 'those of them that only lacked transactions'],
     peer         => [catch_up => 'the server from which the winner is fetching by GTID'],
@@ -137,6 +145,8 @@ sub declared ($record, %options) {
 
 sub reopened ($record) {
     declared($record, stored => 1);
+    $record->{published} = $record->{opened} && !$record->{unpublished} && $record->{step} ne 'open'
+        if !$record->{phase};
     my $implied = _implied_phase($record);
     $record->{phase} = $implied if !$record->{phase} || !has_reached($record, $implied);
     return $record;
@@ -146,7 +156,7 @@ sub reopened ($record) {
 sub enter ($record, $phase) {
     $record->{phase}       = $phase;
     $record->{withdrawing} = 1 if $phase eq 'closing';
-    $record->{opened}      = 1 if $phase eq 'open';
+    $record->{opened}      = 1 if $phase eq 'open' && $record->{winner};
     delete $record->{opening};
     $record->{opening} = 1 if $record->{kind} eq 'switch' && has_reached($record, 'promoting');
     return;
@@ -160,7 +170,7 @@ sub _rank ($phase) {
 
 # For a journal that the first release wrote, or wrote last.
 sub _implied_phase ($record) {
-    return 'open' if $record->{opened};
+    return 'open' if $record->{opened} || $record->{kind} eq 'reopen';
     return 'promoting' if $record->{kind} eq 'failover' ? $record->{position} : $record->{opening};
     return $record->{withdrawing} ? 'closing' : 'preparing';
 }

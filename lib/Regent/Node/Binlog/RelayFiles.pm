@@ -70,6 +70,22 @@ sub locate ($self, $position) {
     return { $head->%{qw(index format log)}, offset => $offset };
 }
 
+# When the source began the binlog file from which the last transactions here came: { file, time }.
+sub birth ($self) {
+    my $name = ($self->{received} // {})->{file};
+    for my $file (grep { defined } (reverse $self->{files}->@*)[0 .. 4]) {
+        my $head = eval { $self->_head($file) } // return;
+        if (!$head->{first_pos}) {
+            undef $name if $head->{log};    # earlier files that name no binlog may be of the one before
+            next;
+        }
+        $name = $head->{log} // $name;
+        return if !$name || !$head->{format} || !$self->_is_from_source($head);
+        return { file => $name, time => unpack 'V', $head->{format} };
+    }
+    return;
+}
+
 # The last file, up to the given one, that names the source's binlog.
 sub naming_file ($self, $index) {
     return (first { $self->_head($self->{files}[$_])->{log} } reverse 0 .. $index) // 0;

@@ -17,7 +17,8 @@ use Regent::Util::Error 'fail';
 our @EXPORT_OK = qw(feed roll_back_fragment);
 
 # Resolves to the end of the last transaction that the replica has now received, or undef if it needed none.
-async sub feed ($replica, $channel, $extracts) {
+# $grounds are the gate's, for discarding its relay log.
+async sub feed ($replica, $channel, $extracts, $grounds = { drained => 1 }) {
     my @extracts = @$extracts;
     shift @extracts
         while @extracts
@@ -27,7 +28,7 @@ async sub feed ($replica, $channel, $extracts) {
 
     my $node = $replica->node;
     await $node->start;
-    my $sent_to = eval { await _send($replica, $channel, \@extracts) };
+    my $sent_to = eval { await _send($replica, $channel, \@extracts, $grounds) };
     my $error   = $@;
     $error ||= await failure_of(_await_receipt($replica, $sent_to));
     my $now = await $replica->channel;
@@ -75,7 +76,7 @@ async sub _listen ($replica, %more) {
     return ($listener->{port}, $token);
 }
 
-async sub _send ($replica, $channel, $extracts) {
+async sub _send ($replica, $channel, $extracts, $grounds) {
     my ($server, $node, $saved) = ($replica->server, $replica->node, $replica->saved);
 
     # If the feed starts after the replica's position, an extract without transactions has vouched for the stretch between.
@@ -84,8 +85,8 @@ async sub _send ($replica, $channel, $extracts) {
     my ($port, $token) = await _listen($replica, applied => $saved->{by_gtid} ? $progress->{gtid_applied} : undef);
     my %options =
         (SSL => 0, SSL_VERIFY_SERVER_CERT => 0, CONNECT_RETRY => 1, $saved->{options}{BIND} ? (BIND => '') : ());
-    await $replica->gate->point_at(
-        $replica->id, $channel, { drained => 1 },
+    await $replica->point_at(
+        $grounds,
         host     => '127.0.0.1',
         port     => $port,
         user     => $token,
@@ -100,7 +101,7 @@ async sub _send ($replica, $channel, $extracts) {
         await $node->send_extract(@$extract{qw(path growing)});
     }
     my $final = $extracts->[-1]{growing} ? await $extracts->[-1]{growing} : $extracts->[-1];
-    return (await $node->call(feed_finish => to => $final->{to}))->{sent_to};
+    return (await $node->call(feed_finish => to => $final->{to}))->{sent_to} // $from;
 }
 
 async sub _await_receipt ($replica, $sent_to) {

@@ -8,7 +8,7 @@ use Future::AsyncAwait;
 # Moves one replica from the old primary to the new one.
 
 use Exporter 'import';
-use Regent::Decide::Failover 'holders_of_more';
+use Regent::Decide::Containment qw(applied_by containment holding_of);
 use Regent::Operation::Part::Feed 'feed';
 use Regent::Operation::Part::Replica;
 use Regent::Position::File qw(compare_positions position_text reaches);
@@ -22,31 +22,31 @@ use constant STILL_SECONDS => 10;
 # By the record of the promotion. Fails with `deferred` for a replica that only needs more time; it is tried again later.
 async sub follow ($replica, $rescue, %limit) {
     my ($record, $server) = ($rescue->record, $replica->server);
-    my $winner  = $replica->cluster->server($record->{winner})->config;
     my $by_gtid = $replica->saved->{by_gtid};
     my $row     = await _look($replica);
     my $channel = $row->{channel};
-    return await $replica->start($record->{winner}) if points_at($channel, $winner);
+    return await $replica->start($record->{winner})
+        if points_at($channel, $replica->cluster->server($record->{winner})->config);
 
     my $error = $channel->{applier} eq 'stopped' && $channel->{applier_error};
-    fail(applier => "its applier stopped with error $error->{code}: $error->{text}")
-        if $error && !$limit{retry_applier};
+    fail(applier => "its applier stopped with error $error->{code}: $error->{text}") if $error && !$limit{ordered};
+    fail(diverged => q{it follows another history of the old primary's binlog than the new primary})
+        if ($record->{foreign} // {})->{ $replica->id };
 
-    my $must_drain =
-           Regent::Operation::Part::Replica::is_stuck_on_fragments($row)
-        && $replica->held
-        && ((await $replica->goal) // {})->{fragment};
-    if ($by_gtid && $record->{winner_logs_updates}) {
+    # By GTID it can ask the winner for whatever it lacks, if the winner is there to be asked.
+    my $can_ask = $by_gtid && $record->{winner_logs_updates};
+    my $grounds = { drained => 1 };
+    if ($can_ask && (!$record->{winner_lost} || !$record->{end} || $record->{beyond_end} || $channel->{delay})) {
+        my $must_drain =
+               Regent::Operation::Part::Replica::is_stuck_on_fragments($row)
+            && $replica->held
+            && ((await $replica->goal) // {})->{fragment};
         await $replica->drain(await($replica->goal), %limit) if $must_drain && !$channel->{delay};
         await $server->stop_replication($channel);
-        _refuse_if_ahead(await(_look($replica)), $replica->saved, $record);
+        $grounds = _grounds_for(await(_look($replica)), $replica->saved, $record, $limit{ordered});
     }
     else { await _bring_level($replica, $rescue, $channel, %limit) }
-    return await $replica->attach(
-        $record->{winner}, { drained => 1 },
-        by_gtid  => $by_gtid,
-        position => $record->{position}
-    );
+    return await $replica->attach($record->{winner}, $grounds, by_gtid => $by_gtid, position => $record->{position});
 }
 
 # For a replica without GTIDs whose source, $middle, now replicates from the primary itself. While the applier of
@@ -92,11 +92,14 @@ async sub _reach ($replica, $what, $goal, %limit) {
 
 async sub _bring_level ($replica, $rescue, $channel, %limit) {
     my $record = $rescue->record;
-    _refuse_if_beyond($channel->{executed}, $record);
+    fail(diverged => q{without GTIDs it cannot be given what the new primary fetched from a replica})
+        if $record->{beyond_end};
+    _refuse_if_beyond($channel->{executed}, $record) if $channel->{executed};
     if (!$replica->has_goal || $channel->{receiver} ne 'stopped') {
         await $replica->freeze($channel, source_hangs => 1);
         $replica->hold(await _look($replica));
     }
+    $replica->place((await $rescue->place_of($replica->row)) // $replica->place) if $replica->is_adrift;
     my $goal = await $replica->goal;
     _refuse_if_beyond($goal->{whole}, $record) if $goal;
 
@@ -132,8 +135,9 @@ sub points_at ($channel, $source) {
 }
 
 sub _refuse_if_beyond ($position, $record) {
-    fail(refused => 'its position in the old primary\'s binlog is not known') if !$position;
-    return                                                                    if reaches($record->{end}, $position);
+    fail(refused  => 'its position in the old primary\'s binlog is not known')     if !$position;
+    fail(diverged => 'without GTIDs, no place on the new primary is known for it') if !$record->{end};
+    return if reaches($record->{end}, $position);
     return fail(diverged => 'it has reached '
             . position_text($position)
             . ', past '
@@ -141,18 +145,21 @@ sub _refuse_if_beyond ($position, $record) {
             . ' where the new primary took over');
 }
 
-# What it has only received is discarded with the relay log, so only what it has applied counts. A feed, parking or
-# a restart leaves the channel without its GTID mode or the identity of its source.
-sub _refuse_if_ahead ($row, $saved, $record) {
-    my $channel = {
-        $row->{channel}->%*,
-        $saved->%{ 'by_gtid', $row->{channel}{source_id} ? () : qw(source_id source_uuid) },
-        gtid_received => '',
-        received      => $row->{channel}{executed}
-    };
-    my $winner = { id => $record->{winner}, flavor => $record->{flavor}, gtids => $record->{gtids} };
-    return if !holders_of_more([+{ %$row, channel => $channel }], $winner, $record->{end}, {});
-    return fail(diverged => 'it has applied transactions of the old primary that the new one lacks');
+# What it has applied, the winner must have. What it has only received may go if no client was told of it, or if the
+# loss is on record. A feed, parking or a restart leaves the channel without its GTID mode.
+sub _grounds_for ($row, $saved, $record, $is_ordered) {
+    my $old    = $saved->{source};
+    my $own    = { %$row, channel => { $row->{channel}->%*, $saved->%{qw(source by_gtid)} } };
+    my $source = { server_id => $saved->{source_id}, uuid => $saved->{source_uuid} };
+    my $winner = { $record->%{qw(flavor gtids)}, position => $record->{end}, complete => 1 };
+    fail(diverged => 'it has applied transactions of the old primary that the new one lacks')
+        if containment($winner, applied_by($own, $old), $source)->{answer} eq 'no';
+
+    my $is_written_off =
+           $is_ordered
+        || ($record->{missing} // [])->@*
+        || ($record->{verdict} // {})->{name} && $record->{verdict}{name} ne 'unknown';
+    return { copy => $winner, relay => holding_of($own, $old), primary => $source, written_off => $is_written_off };
 }
 
 1;

@@ -11,9 +11,11 @@ use parent 'Regent::Operation::Part';
 
 # `failures` says why a replica is not frozen; `since` is when the others were.
 use List::Util 'any';
-use Regent::Decide::Topology qw(row_of source_of);
-use Regent::Util::Async      qw(now settle_all within);
-use Regent::Util::Error      qw(error_kind error_text);
+use Regent::Decide::Containment qw(outdated_histories progress_of);
+use Regent::Decide::Topology    qw(row_of source_of);
+use Regent::Observe::Histories  qw(binlog_births survey_relay_logs);
+use Regent::Util::Async         qw(background now settle_all within);
+use Regent::Util::Error         qw(error_kind error_text);
 
 use Class::Tiny qw(since), { failures => sub { {} } };
 
@@ -27,6 +29,12 @@ async sub freeze ($self, $snapshot) {
     my @errors = await settle_all(map { within(FREEZE_SECONDS, $_, 'it was not frozen') } @stops);
     $self->failures({ map { $rows[$_]{id} => error_text($errors[$_]) } grep { $errors[$_] } 0 .. $#rows });
     $self->since(now);
+
+    my @binlog = (directories => $record->{host}{directories}, server_id => $record->{source_id});
+    $self->{births} =
+        $record->{host}{reachable}
+        ? background(binlog_births($self->cluster, $record->{primary}, \@rows, @binlog))
+        : Future->done([]);
     return;
 }
 
@@ -34,6 +42,7 @@ async sub freeze ($self, $snapshot) {
 async sub look ($self) {
     my ($old, $operation) = ($self->record->{primary}, $self->operation);
     my $snapshot = await $self->cluster->snapshot(quick => 1, skip => $old);
+    await survey_relay_logs($self->cluster, $snapshot, $old);
     my @frozen;
     for my $row (grep { source_of($_) eq $old } $snapshot->{servers}->@*) {
         if (my $trouble = $self->_trouble_with($row)) {
@@ -51,6 +60,23 @@ sub _trouble_with ($self, $row) {
     my $is_part = any { $_ eq $row->{id} } $self->record->{replicas}->@*;
     return $self->failures->{ $row->{id} } if $self->failures->{ $row->{id} };
     return $is_part && $row->{channel}{receiver} eq 'stopped' ? undef : 'it was not frozen';
+}
+
+# Compares the histories of the frozen replicas and of the old primary's binlog, and marks those of an earlier one.
+# Resolves to whether the winner has only now turned out to be among them.
+async sub find_stranded ($self) {
+    my ($record, $memory) = ($self->record, $self->cluster->memory);
+    my @replicas  = $self->operation->rescue->replicas->@*;
+    my @births    = ((await $self->{births})->@*, await Future->needs_all(map { $_->birth } @replicas));
+    my $was_known = $memory->data->{stranded}{ $record->{winner} };
+    $memory->mark(stranded => $_, { at => progress_of($self->operation->replicas->get($_)->row) })
+        for outdated_histories(@births);
+
+    my $stranded    = $memory->data->{stranded};
+    my $is_stranded = $stranded->{ $record->{winner} };
+    $record->{foreign} = { map { $_ => 1 } grep { !$stranded->{$_} != !$is_stranded } keys $record->{channels}->%* };
+    $record->{host}->@{qw(binlog replaced)} = (0, 1) if $is_stranded && $was_known;
+    return $is_stranded && !$was_known;
 }
 
 sub holds_majority_of ($self, @ids) {

@@ -9,13 +9,15 @@ use Future::AsyncAwait;
 
 use parent 'Regent::Operation::Part';
 
-my @LAST_SEEN = qw(flavor server_id uuid binlog gtids sync_binlog flush_at_commit started_at events event_scheduler);
+my @LAST_SEEN =
+    qw(flavor gtid_mode server_id uuid binlog gtids sync_binlog flush_at_commit started_at events event_scheduler);
 
 use List::Util 'first';
-use Regent::Decide::Topology qw(is_up known row_of source_of);
+use Regent::Decide::Containment 'mark_of';
+use Regent::Decide::Topology qw(followers is_up known row_of source_of);
 use Regent::Position 'gtids';
-use Regent::Util::Async 'failure_of';
-use Regent::Util::Error qw(error_kind error_text fail);
+use Regent::Util::Async qw(failure_of now within);
+use Regent::Util::Error qw(error_kind error_text);
 
 # Everything that undoing or finishing needs to know. $seen is the old primary's row, as it was last read.
 sub record_settings ($self, $snapshot, $seen) {
@@ -25,32 +27,54 @@ sub record_settings ($self, $snapshot, $seen) {
         $record->{channels}{ $row->{id} }  = _own_channel($snapshot, $row, $old) // next;
         $record->{semisyncs}{ $row->{id} } = known($row)->{semisync};
     }
-    $record->{last_seen}   = { $seen->%{@LAST_SEEN} };
-    $record->{had_channel} = $seen->{channel} ? 1 : 0;
-    $record->{source_id}   = $seen->{server_id} // first { $_ } map { $_->{source_id} } values $record->{channels}->%*;
+    my @read_only = grep { is_up($_) && $_->{read_only} } $snapshot->{servers}->@*;
+    $record->{read_only_since} = { map { $_->{id} => $_->{started_at} } @read_only };
+    $record->{last_seen}       = { $seen->%{@LAST_SEEN} };
+    $record->{had_channel}     = $seen->{channel} ? 1 : 0;
+    $record->{source_id} = $seen->{server_id} // first { $_ } map { $_->{source_id} } values $record->{channels}->%*;
     $record->{semisyncs}{$old} = $seen->{semisync};
-    $record->{wanted_semisync} = $memory->{owed} // $seen->{semisync};
+    $record->{wanted_semisync} = $memory->{owed} // $seen->{semisync} // _inferred_semisync($snapshot, $old);
     $record->{boot_id}         = ($memory->{processes}{$old} // {})->{boot_id};
+
+    # A replica that has not connected since it started does not know who its source is.
+    for my $channel (values $record->{channels}->%*) {
+        $channel->{source_id}   = $record->{source_id};
+        $channel->{source_uuid} = $seen->{uuid} // $channel->{source_uuid};
+    }
     return;
+}
+
+# Of a primary that this manager has never read, its replicas tell: they acknowledge, and each has the settings with
+# which it would be the source.
+sub _inferred_semisync ($snapshot, $old) {
+    my @able  = map { $_->{semisync} } grep { $_->{semisync}{available} } followers($snapshot, $old);
+    my $model = first { $_->{acknowledges} } @able;
+    return $model && { %$model, enabled => 1, active => 1 };
 }
 
 sub _own_channel ($snapshot, $row, $source) {
     my @views   = grep { defined } $row->{channel}, ($row->{remembered} // {})->{channel};
     my $channel = first { !$_->{on_feed} && $_->{source} eq $source } @views;
-    return $channel if $channel || source_of($row) ne $source;
+    return {%$channel} if $channel;
+    return             if source_of($row) ne $source;
 
     # Another manager left this replica on its feed, and took the knowledge of its account with it.
     my $model = first { $_ && !$_->{on_feed} } map { $_->{channel} } $snapshot->{servers}->@*;
     return { $row->{channel}->%*, $model ? $model->%{qw(host port user options by_gtid)} : () };
 }
 
-# Servers that should have been moved but could not be reached.
+# Servers that should have been moved, but cannot be reached or have lost their channel.
 sub record_absent ($self, $snapshot) {
     my $record  = $self->record;
-    my %is_part = map  { $_ => 1 } $record->{primary}, $record->{replicas}->@*, keys $snapshot->{memory}{deposed}->%*;
-    my @absent  = grep { !$is_part{ $_->{id} } && !$_->{locked} } $snapshot->{servers}->@*;
-    $record->{absent} =
-        { map { $_->{id} => 'it could not be reached: ' . ($_->{error} // 'its lock is held elsewhere') } @absent };
+    my %is_part = map { $_ => 1 } $record->{primary}, $record->{replicas}->@*, keys $snapshot->{memory}{deposed}->%*;
+    $record->{absent} = {};
+    for my $row (grep { !$is_part{ $_->{id} } } $snapshot->{servers}->@*) {
+        my $id = $row->{id};
+        if (!$row->{locked}) {
+            $record->{absent}{$id} = 'it could not be reached: ' . ($row->{error} // 'its lock is held elsewhere');
+        }
+        elsif (!$row->{channel} && $record->{channels}{$id}) { $record->{absent}{$id} = 'it is no longer a replica' }
+    }
     return;
 }
 
@@ -75,6 +99,7 @@ sub change ($self, %extra) {
 
 async sub open_winner ($self) {
     my ($record, $operation, $policy) = ($self->record, $self->operation, $self->policy);
+    await $self->gate->clear_to_open($record->{winner});
     $self->adopt_winner;
     await $self->_publish                             if $policy->{publishes_first};
     await $self->gate->open_server($record->{winner}) if $policy->{opens_winner};
@@ -85,16 +110,39 @@ async sub open_winner ($self) {
     return "$record->{winner} takes writes";
 }
 
+# A winner that has restarted has begun to follow the old primary again.
+async sub stop_old_channel ($self, $snapshot) {
+    my $row = row_of($snapshot, $self->record->{winner});
+    return
+        if source_of($row) ne $self->record->{primary} || $row->{channel}{receiver} eq 'stopped' || !$row->{read_only};
+    return await $self->winner->stop_replication($row->{channel});
+}
+
+# Once it may have taken writes, a winner that dies cannot simply be replaced. The others are brought level and made
+# its replicas all the same, so that it is a primary that has failed, and is reopened or failed over like any other.
+async sub is_winner_lost ($self) {
+    my $record = $self->record;
+    return 1 if $record->{winner_lost};
+    return 0 if !await failure_of(within(2, $self->winner->confirm_lock, 'no answer'));
+    await $self->cluster->lock->confirm_term;
+    $record->{winner_lost} = 1;
+    $self->note(
+        "$record->{winner} was lost as it became the primary; it is now reopened or failed over like any primary");
+    $self->adopt_winner;
+    return 1;
+}
+
 async sub _publish ($self) {
-    my $error = (await failure_of($self->gate->publish($self->change))) // return;
-    die $error if error_kind($error) eq 'lock';
-    $self->record->{unpublished} = 1;
-    return $self->note('clients may not find the new primary: ' . error_text($error));
+    my $record = $self->record;
+    my $error  = await failure_of($self->gate->publish($self->change));
+    die $error if $error && error_kind($error) eq 'lock';
+    @$record{qw(published unpublished)} = $error ? (0, 1) : (1, undef);
+    return $error && $self->note('clients may not find the new primary: ' . error_text($error));
 }
 
 async sub drop_old_channel ($self) {
     my ($record, $winner) = ($self->record, $self->winner);
-    return if $winner->config->{skip_reset_slave} || $record->{skip_repoint};
+    return if $winner->config->{skip_reset_slave} || $record->{skip_repoint} || $record->{winner_lost};
     my $name    = $record->{channels}{ $record->{winner} }{name};
     my $channel = (first { $_->{name} eq $name } (await $winner->channels)->@*) // return;
     return await $self->gate->forget_source($winner->id, $channel, { drained => 1 });
@@ -102,21 +150,25 @@ async sub drop_old_channel ($self) {
 
 # From here on the winner is the primary, whatever else happens.
 sub adopt_winner ($self) {
-    my ($record, $memory) = ($self->record, $self->cluster->memory);
-    $self->_mark_unattached;
+    my ($record, $cluster) = ($self->record, $self->cluster);
+    my $memory  = $cluster->memory;
     my @earlier = $record->{flavor} eq 'mariadb' ? $memory->data->{inherited} : ();
+    my $is_owed = $record->{opened} && !$record->{published} && $self->policy->{announces};
+    my $start =
+        mark_of({ $record->%{qw(flavor gtids)}, binlog => $record->{position}, $record->{last_seen}->%{'gtid_mode'} });
+    $cluster->learning->begin_reign($record->{winner});
     $memory->set(
-        primary      => $record->{winner},
-        inherited    => gtids($record, $record->{gtids}, @earlier)->text,
-        owed         => $record->{owed},
-        closed       => $record->{opened} ? undef : $self->closure,
-        was_open     => 1,
-        samples      => [],
-        guard        => undef,
-        arrangement  => undef,
-        assured_from => undef
+        inherited   => gtids($record, $record->{gtids}, @earlier)->text,
+        owed        => $record->{owed},
+        closed      => $record->{opened} ? undef                          : $self->closure,
+        unpublished => $is_owed          ? { from => $record->{primary} } : undef,
+        promised    => $start,
+        was_open    => 1,
+        took_over   => undef,
     );
-    return $self->_remember_as_primary;
+    $self->_mark_unattached;
+    $self->_remember_roles;
+    return $self->winner->is_locked && $cluster->watch->read_at($record->{winner}, now);
 }
 
 # What a monitor needs to reopen a primary that this operation leaves closed.
@@ -134,17 +186,19 @@ sub _mark_unattached ($self) {
     return $memory->mark(deposed => $old, $is_attached{$old} ? undef : \%mark);
 }
 
-# What was remembered of the winner as a replica must not pass for knowledge of it as a primary.
-sub _remember_as_primary ($self) {
-    my $record     = $self->record;
-    my $remembered = $self->cluster->memory->server($record->{winner}) // return;
-    my %row        = (%$remembered, binlog => $record->{position}, gtids => $record->{gtids});
+# What was remembered of each in its old role must not pass for knowledge of it in its new one.
+sub _remember_roles ($self) {
+    my ($record, $memory) = ($self->record, $self->cluster->memory);
+    my $old = $memory->server($record->{primary});
+    $memory->set_server($record->{primary}, { %$old, read_only => 1 }) if $old;
+
+    my $remembered = $memory->server($record->{winner}) // return;
+    my %row        = (%$remembered, binlog => $record->{position}, gtids => $record->{gtids}, read_only => 0);
     @row{qw(events event_scheduler)} = $record->{last_seen}->@{qw(events event_scheduler)};
     $row{channel}                    = undef if !$record->{old_channel} && !$self->winner->config->{skip_reset_slave};
-    $row{semisync}                   = { $record->{wanted_semisync}->%*, $record->{owed} ? (active => 0) : () }
+    $row{semisync} = { $record->{wanted_semisync}->%*, strangers => 0, $record->{owed} ? (active => 0) : () }
         if $self->operation->ackers->are_wanted;
-    $self->cluster->memory->data->{servers}{ $record->{winner} } = \%row;
-    return;
+    return $memory->set_server($record->{winner}, \%row);
 }
 
 sub moves_scheduler ($self) {
@@ -156,7 +210,7 @@ sub moves_scheduler ($self) {
 # it on the old primary when it replicates.
 async sub move_events ($self) {
     my $winner = $self->record->{winner};
-    return if !$self->policy->{moves_events};
+    return if !$self->policy->{moves_events} || $self->record->{winner_lost};
     my $count = eval { await $self->_enable_events };
     $self->note("the scheduled events were not enabled on $winner: " . error_text($@)) if !defined $count;
     return $count ? "$count scheduled events run on $winner" : undef;
@@ -172,25 +226,6 @@ async sub _enable_events ($self) {
     await $winner->enable_events(@$events);
     await $winner->set_scheduler(1) if $self->moves_scheduler;
     return scalar @$events;
-}
-
-# A journal is acted on only if no server has since been made a primary, or given another source, by someone else.
-sub check_journal_against ($self, $snapshot, $may_be_open) {
-    my $record     = $self->record;
-    my %is_planned = map { $_ => 1 } grep { defined } @$record{qw(primary winner peer)};
-    for my $id ($record->{replicas}->@*) {
-        my $row = row_of($snapshot, $id) // fail(mismatch => "$id is in the journal, but no longer in the config");
-        next if !is_up($row);
-        my $is_winner = $id eq ($record->{winner} // '');
-        next
-            if $row->{channel}
-            ? $is_planned{ source_of($row) } && !($is_winner && $may_be_open && $row->{channel}{receiver} ne 'stopped')
-            : $is_winner && $may_be_open;
-        fail(     mismatch => "the servers do not match the unfinished $record->{kind} $record->{id}: $id "
-                . ($row->{channel} ? 'replicates from ' . source_of($row) : 'is no longer a replica')
-                . q{. Nothing was changed, and Regent is paused: look at 'regent status', then run 'regent resume'});
-    }
-    return;
 }
 
 1;

@@ -41,6 +41,7 @@ async sub _restore_replicas ($self, $unsealed) {
     return await $self->operation->replicas->put_back(
         source_alive => $self->old->is_connected,
         position     => $record->{end},
+        attached_at  => $record->{position},
         after        => $unsealed
     );
 }

@@ -8,16 +8,18 @@ use Future::AsyncAwait;
 # One replica in the course of an operation: freezing it, letting it apply what it has, feeding it what it
 # lacks, attaching it, and putting it back. Every method can be repeated.
 
+use Regent::Decide::Containment 'holding_of';
+use Regent::Observe::Histories;
 use Regent::Observe::Snapshot 'FEED_USER';
 use Regent::Operation::Part::Feed 'roll_back_fragment';
 use Regent::Position 'gtids';
 use Regent::Position::File qw(compare_positions position_text reaches);
-use Regent::Util::Async    qw(background delay now poll);
+use Regent::Util::Async    qw(background delay now poll value_within);
 use Regent::Util::Error 'fail';
 
 # `saved` is the channel as it was before the operation; `row` is from a snapshot.
-# `abandoned` ends its waits, when the operation is being undone.
-use Class::Tiny qw(gate id saved row held abandoned);
+# `abandoned` ends its waits, when the operation is being undone. `place` is where a replica that is adrift stands.
+use Class::Tiny qw(gate id saved row held abandoned place);
 
 use constant { CONNECT_SECONDS => 10, PROGRESS_SECONDS => 2, EARLY_STOPS => 3 };
 
@@ -48,6 +50,8 @@ sub hold ($self, $row) {
     my $channel = $self->{frozen} = $row->{channel};
     $self->{row} = $row;
     delete $self->{goal};
+    delete $self->{was_pointed};
+    $self->place($self->_shown_place($row));
     $self->{held} =
            $self->node->is_ready
         && $channel->{received}
@@ -55,9 +59,42 @@ sub hold ($self, $row) {
         && background($self->node->call(
         hold_relay_logs => directory => $row->{relay_dir},
         applier         => $channel->{relay},
-        $channel->%{qw(executed received source_id)}
+        source_id       => $self->saved->{source_id},
+        $channel->%{qw(executed received)}
         ));
     return;
+}
+
+# Its applier cannot be trusted with its relay log, which is read from the disk like any other's. That ends when it is
+# pointed somewhere.
+sub is_adrift ($self) {
+    return $self->{frozen} && !$self->{was_pointed} && Regent::Observe::Histories::is_adrift($self->row);
+}
+
+# The place that it shows is never ahead of tables that are durable.
+sub _shown_place ($self, $row) { return $row->{flush_at_commit} == 0 ? undef : $row->{channel}{executed} }
+
+async sub _stop_in_place ($self) {
+    await $self->server->stop_replication($self->saved);
+    return { (await $self->channel)->%*, executed => $self->place };
+}
+
+# What it has, whole, of the primary's transactions; see Regent::Decide::Containment.
+async sub holding ($self, $primary_id) {
+    my $goal = !$self->is_adrift && await $self->goal;
+    return holding_of($self->row, $primary_id, placed => 0, $goal ? (position => $goal->{whole}) : ());
+}
+
+# When its source began the binlog that its relay log comes from.
+async sub birth ($self) {
+    my $held  = $self->held && await value_within(1, $self->held->without_cancel);
+    my $birth = $held       && $held->{birth};
+    return $birth ? { %$birth, id => $self->id } : ();
+}
+
+async sub point_at ($self, $grounds, %source) {
+    await $self->gate->point_at($self->id, $self->saved, $grounds, %source);
+    return $self->{was_pointed} = 1;
 }
 
 # For a replica that is known to have received whole transactions up to exactly this position.
@@ -68,6 +105,7 @@ sub has_goal ($self) { return $self->{goal} || $self->{frozen} }
 # Resolves to { whole, fragment }: where its last whole transaction ends. Undef if only applying can tell.
 sub goal ($self) {
     my $channel = $self->{frozen};
+    return Future->done($self->place && { whole => $self->place }) if $self->is_adrift && !$self->{goal};
     $self->{goal} //= background(
           reaches($channel->{executed}, $channel->{received}) ? Future->done({ whole => $channel->{executed} })
         : $self->held ? $self->held->then(sub (@) { $self->node->call('relay_end') })->else_done(undef)
@@ -80,6 +118,7 @@ sub goal ($self) {
 # %limit: check (dies to give up), patience (seconds without progress).
 async sub drain ($self, $goal, %limit) {
     my ($channel, $tries);
+    return await $self->_stop_in_place if $self->is_adrift;
     until ($channel && (!$goal || reaches($channel->{executed}, $goal->{whole}))) {
         $channel = await $self->_await_applier($goal, ++$tries > EARLY_STOPS, %limit);
         last if $channel->{applier} eq 'stopped' && $channel->{receiver} eq 'stopped';
@@ -96,7 +135,7 @@ async sub _await_applier ($self, $goal, $is_exact, %limit) {
     my ($moved,   $told,    $idle_since,  $position)      = ($started, $started);
     while (1) {
         $channel = await $self->channel;
-        $must_see_idle ||= $self->_may_overstate($channel);
+        $must_see_idle ||= $self->_may_overstate($channel) || $self->_may_understate($channel);
         last
             if reaches($channel->{executed}, $goal ? $goal->{whole} : $channel->{received})
             && (!$must_see_idle || $channel->{applier} eq 'running' && await $self->server->applier_is_idle($channel));
@@ -135,6 +174,9 @@ sub _may_overstate ($self, $channel) {
         && ($channel->{applier} eq 'stopped' || $self->saved->{by_gtid});
 }
 
+# After a restart, what it shows as received may be less than its relay log holds.
+sub _may_understate ($self, $channel) { return !$channel->{source_id} && $channel->{user} eq $self->saved->{user} }
+
 # With MySQL's workers the executed position is up to 300 ms late. If the goal is known and no fragment follows,
 # an idle applier is stopped at once, which updates the position, and drain() checks it: it may only not have woken
 # yet. If the goal is not known, only an applier that stays idle past that delay has nothing but a fragment left.
@@ -161,8 +203,8 @@ async sub park ($self, $seconds) {
     my $check = sub { fail(deferred => 'it is still applying its relay log') if $saved->{delay} || now > $deadline };
     $channel = await $self->drain(await($self->goal), check => $check, patience => 60);
     fail(deferred => 'its position is not known') if !$channel->{executed};
-    await $self->gate->point_at(
-        $self->id, $saved, { drained => 1 }, $saved->%{qw(host port options)},
+    await $self->point_at(
+        { drained => 1 }, $saved->%{qw(host port options)},
         user     => FEED_USER . 'parked',
         position => $channel->{executed}
     );
@@ -174,8 +216,9 @@ async sub park ($self, $seconds) {
 # $grounds are the gate's, for discarding its relay log. %place: position, by_gtid, password (if the stored one will not do).
 async sub attach ($self, $source_id, $grounds, %place) {
     my ($saved, $source) = ($self->saved, $self->cluster->server($source_id)->config);
-    await $self->gate->point_at(
-        $self->id, $saved, $grounds,
+    await $self->gate->clear_to_receive($self->id, $source_id);
+    await $self->point_at(
+        $grounds,
         host     => $source->{repl_host} // ($saved->{host} =~ /\A[\d.]+\z|:/ ? $source->{ip} : $source->{hostname}),
         port     => $source->{repl_port} // $source->{port},
         user     => $source->{repl_user} // $saved->{user},
@@ -192,28 +235,34 @@ async sub start ($self, $source_id) {
         fail(cancelled => 'the operation is being undone') if $self->abandoned;
         my $channel = await $self->channel;
         my $error   = $channel->{receiver_error} // $channel->{applier_error};
-        fail(replication => "its replication failed with error $error->{code}: $error->{text}") if $error;
+        my $kind =
+            $error && $channel->{receiver} eq 'connecting' && !$channel->{applier_error} ? 'connection' : 'replication';
+        fail($kind => "its replication failed with error $error->{code}: $error->{text}") if $error;
         return $channel->{receiver} eq 'running' && $channel->{received} && $channel->{source_id};
     };
-    await poll(CONNECT_SECONDS, $connected) or fail(timeout => 'its receiver did not connect');
+    await poll(CONNECT_SECONDS, $connected) or fail(connection => 'its receiver did not connect');
     return;
 }
 
 # Makes the stopped replica follow its former source again, from $position in that source's binlog.
 sub point_back ($self, $position, $grounds) {
     my $saved = $self->saved;
-    return $self->gate->point_at(
-        $self->id, $saved, $grounds,
-        $saved->%{qw(host port user options by_gtid)},
-        position => $position
-    );
+    return $self->point_at($grounds, $saved->%{qw(host port user options by_gtid)}, position => $position);
 }
 
-# Undoes whatever the operation did to this replica. %undo: source_alive, position (if it was attached elsewhere).
+# Undoes whatever the operation did to this replica. %undo: source_alive; and, if it may have been attached to the
+# winner, `attached_at`, the place in that one's binlog which is the same as `position` in its source's.
 async sub put_back ($self, %undo) {
     my ($saved, $server, $gate) = ($self->saved, $self->server, $self->gate);
-    my $channel    = await $self->channel;
-    my $is_moved   = "@$channel{qw(host port user)}" ne "@$saved{qw(host port user)}";
+    my $channel         = await $self->channel;
+    my $is_moved        = "@$channel{qw(host port user)}" ne "@$saved{qw(host port user)}";
+    my $followed_winner = $is_moved && index($channel->{user}, FEED_USER) != 0;
+    await $gate->clear_to_receive($self->id, $saved->{source}) if $saved->{receiver} ne 'stopped';
+    fail(diverged => 'it has gone on replicating through another server')
+        if $followed_winner
+        && !$saved->{by_gtid}
+        && $undo{attached_at}
+        && !reaches($undo{attached_at}, $channel->{executed});
     my $is_idle    = $channel->{read_all} || $channel->{applier} eq 'stopped';
     my $is_drained = $is_idle && reaches($channel->{executed}, $channel->{received});
 
@@ -223,7 +272,6 @@ async sub put_back ($self, %undo) {
     if ($is_moved || $may_discard && $channel->{by_gtid} ne $saved->{by_gtid}) {
         await $server->stop_replication($channel);
         $channel = await $self->channel;
-        my $followed_winner = $is_moved && index($channel->{user}, FEED_USER) != 0;
         await $self->point_back($followed_winner && $undo{position} || $channel->{executed}, $grounds);
         $channel = await $self->channel;
     }

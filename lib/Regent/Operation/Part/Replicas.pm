@@ -42,7 +42,16 @@ async sub _follow ($self, $id, $seconds) {
             if now > $deadline;
     };
     await $self->before_move->($id) if $self->before_move;
-    return await follow($self->get($id), $operation->rescue, check => $check, patience => $seconds);
+    my $replica = $self->get($id);
+    return await $self->allow_for_lost_winner(
+        follow($replica, $operation->rescue, check => $check, patience => $seconds));
+}
+
+# A replica that cannot connect because the winner has died follows it none the less.
+async sub allow_for_lost_winner ($self, $move) {
+    my $error = (await failure_of($move)) // return;
+    return if error_kind($error) eq 'connection' && await $self->operation->promotion->is_winner_lost;
+    die $error;
 }
 
 async sub repoint ($self) {

@@ -66,6 +66,23 @@ async sub extracts_from ($self, $position) {
     return [@$lead_in, $record->{extracts}->@*];
 }
 
+# Where a replica stands in the old primary's binlog, going by its GTIDs.
+sub place_of ($self, $row) {
+    my $record = $self->record;
+    my $file   = ($record->{last_seen}{binlog} // $record->{host}{newest} // {})->{file};
+    return Future->done(undef) if !$record->{host}{binlog} || !$file;
+    my $gtids = $row->{channel}{by_gtid} eq 'slave_pos' ? $row->{gtid_applied} : $row->{gtids};
+    return $self->cluster->node($record->{primary})->call(
+        place_of  => directories => $record->{host}{directories},
+        server_id => $record->{source_id},
+        file      => $file,
+        flavor    => $row->{flavor},
+        gtids     => $gtids
+    )->then(sub ($found) {
+        Future->done($found->{position});
+    })->else_done(undef);
+}
+
 sub problems ($self) { return ($self->{problems} // [])->@* }
 
 # A source that has a gap may still serve after another has bridged it, so all are tried again after each gain.
@@ -90,10 +107,11 @@ async sub _gather ($self, $from, $until) {
 sub _sources ($self) {
     my ($cluster, $record) = ($self->cluster, $self->record);
     my @binlog     = (server_id => $record->{source_id});
-    my %known_size = map { $_->{file} => $_->{pos} } sort { compare_positions($a, $b) }
-        grep { defined } map { $_->row->{channel}{received} } $self->replicas->@*;
+    my @replicas   = grep { !$record->{foreign}{ $_->id } } $self->replicas->@*;
+    my %known_size = map  { $_->{file} => $_->{pos} } sort { compare_positions($a, $b) }
+        grep { defined } map { $_->row->{channel}{received} } @replicas;
     my @donors = sort { compare_positions($b->row->{channel}{received}, $a->row->{channel}{received}) }
-        grep { $_->held } $self->replicas->@*;
+        grep { $_->held } @replicas;
     return (
         $record->{host}{binlog}
         ? {

@@ -55,7 +55,10 @@ async sub _stop_at_end ($self, $replica) {
 }
 
 # Starts once.
-sub retire ($self) { return ($self->{retiring} //= background($self->_make_replica))->without_cancel }
+sub retire ($self) {
+    return ($self->{retiring} //= background($self->operation->replicas->allow_for_lost_winner($self->_make_replica)))
+        ->without_cancel;
+}
 
 # Resolves when no statement of the retirement is left to run.
 sub abandon ($self) {

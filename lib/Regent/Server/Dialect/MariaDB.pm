@@ -12,6 +12,7 @@ sub flavor        ($self)        { return 'mariadb' }
 sub status_schema ($self)        { return 'information_schema' }
 sub channels_sql  ($self)        { return 'SHOW ALL SLAVES STATUS' }
 sub binlog_sql    ($self)        { return 'SHOW MASTER STATUS' }
+sub replicas_sql  ($self)        { return 'SHOW SLAVE HOSTS' }
 sub option_name   ($self, $name) { return "MASTER_$name" }
 sub can_persist   ($self)        { return 0 }
 

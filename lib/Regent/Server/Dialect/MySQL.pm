@@ -10,6 +10,7 @@ sub flavor        ($self) { return 'mysql' }
 sub status_schema ($self) { return 'performance_schema' }
 sub channels_sql  ($self) { return 'SHOW ' . $self->_replica . ' STATUS' }
 sub binlog_sql    ($self) { return $self->release >= 80_200 ? 'SHOW BINARY LOG STATUS' : 'SHOW MASTER STATUS' }
+sub replicas_sql  ($self) { return $self->_has_new_words    ? 'SHOW REPLICAS'          : 'SHOW SLAVE HOSTS' }
 sub can_persist   ($self) { return $self->release >= 80_000 }
 
 sub option_name ($self, $name) {

@@ -21,6 +21,9 @@ sub is_silent           ($self)    { return $self->{silent} }
 sub is_connected        ($self)    { return ($self->{session} // -1) == $self->{host}{sessions} }
 sub is_locked           ($self)    { return $self->is_connected && ($self->{host}{lock} // 0) == $self->{actor} }
 sub busy_for            ($self)    { return $self->{busy_since} ? $self->{world}->now - $self->{busy_since} : 0 }
+sub silent_for          ($self)    { return $self->busy_for }
+sub lock_session        ($self)    { return $self->is_locked ? $self->{locks_taken} : 0 }
+sub address             ($self)    { return { host => $self->{host}{ip} } }
 sub is_busy             ($self)    { return $self->busy_for }
 sub dialect             ($self)    { return $self }
 sub dangerous           ($self)    { return $self }
@@ -89,6 +92,7 @@ sub take_lock ($self) {
         return 'another Regent manager' if !$is_gone;
         $self->{session} = ++$host->{sessions} if $holder;
         $host->{lock}    = $self->{actor};
+        $self->{locks_taken}++;
         return;
     });
 }

@@ -1,0 +1,47 @@
+package Regent::Decide::Writers;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# Tells a replica that someone has made a primary from one that merely has read_only=0.
+
+use Exporter 'import';
+
+use List::Util 'all';
+use Regent::Position 'gtids';
+
+our @EXPORT_OK = qw(was_opened_by_hand has_own_writes);
+
+# Since it was last remembered. Without GTIDs this cannot be told.
+sub has_own_writes ($row) {
+    my $before = $row->{remembered} // return 0;
+    return 0 if ($before->{flavor} // '') ne $row->{flavor};
+    return !gtids($row, $row->{gtids})->written_by($row)->minus(gtids($row, $before->{gtids}))->is_empty;
+}
+
+# $replicas are the rows of all that have a channel, for when nothing is remembered of this one.
+sub was_opened_by_hand ($row, $replicas) {
+    return 0 if $row->{state} ne 'up' || $row->{read_only};
+    my $before = $row->{remembered} // {};
+    return _stands_out($row, $replicas) if !defined $before->{read_only};
+    return !!$before->{channel}         if !$row->{channel};
+
+    # It may be writable only because that is how it starts.
+    my $has_restarted = $row->{started_at} != $before->{started_at};
+    return 1 if $before->{read_only} && !$has_restarted;
+    return !$before->{writes_own} && !$row->{no_master} && has_own_writes($row);
+}
+
+sub _stands_out ($row, $replicas) {
+    return 0 if !$row->{channel} || $row->{no_master};
+    my @others    = grep { $_->{id} ne $row->{id} } @$replicas;
+    my $only_here = gtids($row, $row->{gtids})->written_by($row)
+        ->minus(gtids($row, map { $_->{gtids} } grep { $_->{flavor} eq $row->{flavor} } @others));
+    my $is_odd     = @others && all { $_->{read_only} } @others;
+    my $is_stopped = $row->{channel}{receiver} eq 'stopped';
+    my $has_writes = @others && !$only_here->is_empty;
+    return 2 <= grep { $_ } $is_odd, $is_stopped, $has_writes;
+}
+
+1;

@@ -1,0 +1,60 @@
+package Regent::Service::Receivers;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# Starts again the receivers that a manager stopped and then could not start, and stops one that must not run.
+
+use Regent::Act::Gate;
+use Regent::Decide::Topology qw(is_deposed source_of);
+use Regent::Operation::Part::Replica;
+use Regent::Util::Async 'failure_of';
+use Regent::Util::Error 'error_text';
+
+use Class::Tiny qw(cluster manager), { gate => sub ($self) { Regent::Act::Gate->new(cluster => $self->cluster) } };
+
+async sub put_right ($self, $snapshot, $primary) {
+    my $cluster = $self->cluster;
+    await $self->_stop_leftover($snapshot, $primary);
+    for my $row (grep { $_->{locked} && $_ != $primary } $snapshot->{servers}->@*) {
+        last if $self->manager->operation;
+        my $work  = $self->_resume($row, $primary) // next;
+        my $error = await failure_of($work);
+        $cluster->alert("receiver $row->{id}" => $error && "$row->{id} is left stopped: " . error_text($error));
+        next if $error;
+        $cluster->memory->mark($_ => $row->{id}, undef) for qw(witnessing unsettled);
+    }
+    return;
+}
+
+sub _resume ($self, $row, $primary) {
+    my ($memory, $channel) = ($self->cluster->memory->data, $row->{channel});
+    my $is_stray = $channel && $channel->{on_feed};
+    my $saved    = $memory->{unsettled}{ $row->{id} } // ($is_stray ? ($row->{remembered} // {})->{channel} : undef);
+    return $self->_put_back($row, $saved)
+        if $saved && $saved->{source} eq $primary->{id} && source_of($row) eq $primary->{id};
+    return if !$memory->{witnessing}{ $row->{id} } && !$memory->{unsettled}{ $row->{id} };
+
+    # It was stopped to test the primary, by a manager that died before it had started it again.
+    my $is_halted = source_of($row) eq $primary->{id} && $channel->{receiver} eq 'stopped';
+    return $is_halted ? $self->gate->start_receiver($row->{id}, $channel, $primary->{id}) : Future->done;
+}
+
+# It was frozen, parked or on the feed, and out of reach when that operation was undone.
+async sub _put_back ($self, $row, $saved) {
+    my $replica = Regent::Operation::Part::Replica->new(gate => $self->gate, id => $row->{id}, saved => $saved);
+    await $replica->put_back(source_alive => 1);
+    return $self->cluster->log->info("$row->{id} follows $saved->{source} again");
+}
+
+# Through its old channel, the primary would take in whatever its deposed source has, and acknowledge its commits.
+async sub _stop_leftover ($self, $snapshot, $primary) {
+    my ($channel, $source) = ($primary->{channel} // return, source_of($primary));
+    return if $channel->{receiver} eq 'stopped' || $self->manager->operation || !is_deposed($snapshot, $source);
+    await $self->cluster->server($primary->{id})->stop_receiver($channel, source_hangs => 1);
+    return $self->cluster->log->warning("$primary->{id} was receiving from the deposed $source, and has been stopped");
+}
+
+1;

@@ -1,0 +1,177 @@
+package Regent::State::Learning;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# Puts what a snapshot shows into the memory. Only while the primary answers: after its failure, what matters is
+# how things stood before.
+
+use List::Util                  qw(any max min);
+use Regent::Decide::Containment qw(mark_of progress_of);
+use Regent::Decide::SemiSync 'has_lost_relay_log';
+use Regent::Decide::Topology qw(has_restarted is_receiving is_up known row_of source_of usurpers);
+use Regent::Decide::Writers 'has_own_writes';
+use Regent::Position::File qw(compare_positions reaches);
+use Regent::Util::Json 'to_json';
+
+use Class::Tiny qw(memory watch policy);
+
+my @FACTS = qw(
+    flavor version release server_id uuid started_at gtid_mode log_bin log_updates sync_binlog flush_at_commit
+    datadir binlog_dir pid_file encrypted_logs binlog_filters semisync events event_scheduler read_only writes_own
+);
+
+# The connection of a replica that has gone lasts until the primary has sent it something.
+use constant ROUNDS_WITH_WRITES => 3;
+
+sub learn ($self, $snapshot, $primary) {
+    my ($memory, $id) = ($self->memory, $primary->{id});
+    my $is_same = $id eq ($memory->data->{primary} // '');
+    $self->follow_change($snapshot, $primary) if !$is_same;
+    $primary = { %$primary, semisync => $self->_with_strangers($primary) };
+    $primary->{binlog} //= ($primary->{remembered} // {})->{binlog} if $primary->{is_blocked};
+
+    $self->_note_history($snapshot, $primary)  if $is_same;
+    $self->_note_promises($snapshot, $primary) if $is_same;
+    $self->remember($_) for $primary, _replicas_to_remember($snapshot, $primary);
+    $self->_sample($snapshot, $primary);
+    $self->_note_arrangement($primary);
+
+    # A guard that closes a primary is not the operator's wish.
+    $memory->set(was_open => $primary->{read_only} ? 0 : 1) if !$primary->{read_only} || !$memory->data->{guard};
+    $memory->set(alarm    => undef, contested => undef, took_over => undef);
+    return $self->watch->read_at($id, $snapshot->{taken_at});
+}
+
+sub remember ($self, $row) {
+    my $before = $self->memory->server($row->{id}) // {};
+    my %after  = $row->%{ @FACTS, qw(id binlog gtids channel) };
+    $after{channel} = $before->{channel} if $row->{channel} && $row->{channel}{on_feed};
+    $after{events} //= $before->{events};
+    $after{writes_own} =
+        $row->{channel} && !$row->{read_only} && ($before->{writes_own} || has_own_writes($row)) ? 1 : 0;
+    return $self->memory->set_server($row->{id}, \%after, _signature($before) ne _signature(\%after));
+}
+
+# Forgets all that was true only of the former primary.
+sub begin_reign ($self, $id) {
+    return $self->memory->set(
+        primary => $id,
+        samples => [],
+        map({ $_ => {} } qw(stranded unsettled)),
+        map { $_ => undef } qw(owed closed guard arrangement assured assured_from promised alarm contested unpublished),
+    );
+}
+
+# The primary was changed by a person, or by another manager.
+sub follow_change ($self, $snapshot, $primary) {
+    my $memory = $self->memory;
+    my $former = row_of($snapshot, $memory->data->{primary} // '');
+    my $wanted = $former && ($memory->data->{owed} // ($former->{remembered} // {})->{semisync});
+    $self->begin_reign($primary->{id});
+    return if !$former;
+
+    my $semisync = $primary->{semisync};
+    my $is_short = $wanted && $wanted->{enabled} && !($semisync->{enabled} && $semisync->{acks} >= $wanted->{acks});
+    $memory->set(owed => $wanted) if $is_short && $semisync->{available} && $self->policy->{moves_semisync};
+    $memory->set(unpublished => { from => $former->{id} }) if $memory->data->{took_over} && $self->policy->{announces};
+    return is_receiving($former) || $self->_depose($snapshot, $former, $primary);
+}
+
+# One that someone has closed, and is still at work on, is spared everything but being kept read-only.
+sub _depose ($self, $snapshot, $former, $primary) {
+    my $memory    = $self->memory;
+    my $is_spared = is_up($former) && !has_restarted($former) && !$memory->data->{took_over};
+    my $before    = $former->{remembered} // {};
+    $memory->mark(
+        deposed => $former->{id},
+        {
+            spared    => $is_spared ? 1 : 0,
+            boot_id   => ($memory->data->{processes}{ $former->{id} } // {})->{boot_id},
+            last_seen => { $before->%{qw(started_at binlog sync_binlog flush_at_commit)} },
+            channel   => ($primary->{remembered} // {})->{channel},
+        }
+    );
+    my @followers = grep { $_ != $primary && source_of(known($_)) eq $former->{id} } $snapshot->{servers}->@*;
+    $memory->mark(behind => $_->{id}, { spared => $is_spared ? 1 : 0 }) for @followers;
+    return;
+}
+
+# Beside a closed primary, a replica that was made writable may be its successor. How it was before shows that.
+sub _replicas_to_remember ($snapshot, $primary) {
+    my %is_left_out = map { $_->{id} => 1 } $primary, $primary->{read_only} ? usurpers($snapshot, $primary->{id}) : ();
+    return grep { is_up($_) && !$is_left_out{ $_->{id} } } $snapshot->{servers}->@*;
+}
+
+sub _signature ($row) { return to_json([@$row{@FACTS}, $row->{channel} && $row->{channel}{source}]) }
+
+# An acker that cannot be accounted for is a stranger if it is new, or outlasts several rounds of writes.
+sub _with_strangers ($self, $primary) {
+    my ($semisync, $before) = ($primary->{semisync}, $primary->{remembered});
+    my $counted = $semisync->{strangers} // 0;
+    my $earlier = $before && $self->watch->holds($primary->{id}) && $before->{semisync};
+    my $new     = $earlier ? max 0, $semisync->{clients} - $earlier->{clients} : $counted;
+    my $certain = min $counted, $new + ($earlier && $earlier->{strangers} || 0);
+
+    $self->{outlasted} = 0 if $counted == $certain;
+    $self->{outlasted}++   if $counted > $certain && compare_positions($primary->{binlog}, $before->{binlog}) > 0;
+    return { %$semisync, strangers => ($self->{outlasted} // 0) >= ROUNDS_WITH_WRITES ? $counted : $certain };
+}
+
+# A binlog that has gone backwards was reset. A replica is stranded until it is seen to receive the new one.
+sub _note_history ($self, $snapshot, $primary) {
+    my ($memory, $end) = ($self->memory, $primary->{binlog});
+    my $was_reset = $end && !reaches($end, ($primary->{remembered} // {})->{binlog});
+    $memory->set(samples => [], promised => undef, arrangement => undef) if $was_reset;
+    return if !$was_reset && !$memory->data->{stranded}->%*;
+
+    for my $row (grep { source_of(known($_)) eq $primary->{id} } $snapshot->{servers}->@*) {
+        my ($place, $mark) = (progress_of(known($row)), $memory->data->{stranded}{ $row->{id} });
+        my $is_within = is_receiving($row) && reaches($end, $place);
+        my $has_moved = !$mark || compare_positions($place, $mark->{at}) || !compare_positions($place, $end);
+        if    ($is_within && $has_moved) { $memory->mark(stranded => $row->{id}, undef) }
+        elsif ($was_reset)               { $memory->mark(stranded => $row->{id}, { at => $place }) }
+    }
+    return;
+}
+
+# What an acker alone has acknowledged is lost with its relay log, or out of sight if it is a stranger.
+sub _note_promises ($self, $snapshot, $primary) {
+    my $before = ($primary->{remembered} // {})->{semisync} // {};
+    return if !$before->{active};
+    my @ackers =
+        grep { is_up($_) && $_->{id} ne $primary->{id} && $_->{remembered} && $_->{remembered}{semisync}{acknowledges} }
+        $snapshot->{servers}->@*;
+    my $has_left = ($before->{strangers} // 0) > $primary->{semisync}{strangers};
+    return
+        if !$has_left
+        && !any { source_of($_->{remembered}) eq $primary->{id} && has_lost_relay_log($_, $primary->{id}) } @ackers;
+    return $self->memory->set(promised => mark_of($primary), arrangement => undef);
+}
+
+# Semi-sync vouches only for what was written since it last fell back or changed.
+sub _note_arrangement ($self, $primary) {
+    my @settings    = $primary->{semisync}->@{qw(active timeout waits_alone acks fallbacks)};
+    my $arrangement = join ' ', map { $_ // '' } @$primary{qw(id started_at)}, @settings;
+    my $is_unbroken = $arrangement eq ($self->memory->data->{arrangement} // '') && $self->watch->holds($primary->{id});
+    return $is_unbroken || $self->memory->set(
+        arrangement  => $arrangement,
+        assured      => mark_of($primary),
+        assured_from => $primary->{binlog}
+    );
+}
+
+# The newest position of the primary that is older than max_loss, and a few since.
+sub _sample ($self, $snapshot, $primary) {
+    my ($data, $time, $limit) = ($self->memory->data, $snapshot->{time}, $snapshot->{settings}{max_loss});
+    my $samples = $data->{samples};
+    $data->{last_contact} = $time;
+    return if $limit eq 'off' || !$primary->{binlog};
+    push @$samples, [$time, $primary->{binlog}, mark_of($primary)]
+        if !@$samples || $time - $samples->[-1][0] >= $limit / 20;
+    shift @$samples while @$samples > 1 && $samples->[1][0] <= $time - $limit;
+    return;
+}
+
+1;

@@ -1,0 +1,64 @@
+package Regent::State::Watch;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# Whether what is remembered of the primary still describes it when it fails. It does if the primary was read just
+# before it fell silent, was not heard of afterwards, and has not been left to itself for long since.
+
+use List::Util 'sum0';
+use Regent::Decide::Evidence 'still_holds';
+use Regent::Node::Process;
+use Regent::Util::Async 'now';
+
+use Class::Tiny qw(config), { clock => sub { Regent::Node::Process::boot_id() } };
+
+# A round takes a second longer when a server hangs, and a late pulse is noticed after half a second.
+use constant { ROUND_SECONDS => 2, MARGIN_SECONDS => 5 };
+
+# $time is when the reading began.
+sub read_at ($self, $id, $time) {
+    delete @$self{qw(alarm was_dead)};
+    $self->{reading} = $self->_evidence($id, $time + $self->config->get('ping_interval') + ROUND_SECONDS);
+    return;
+}
+
+# From now on, the evidence stands for as long as a diagnosis, and a standby's takeover, can take.
+sub missed ($self, $id) {
+    return if $self->{alarm};
+    return $self->{alarm} =
+        $self->_is_valid($self->{reading}, $id) ? $self->_evidence($id, now + $self->_patience) : {};
+}
+
+# Nobody can change the settings of a server that is not running.
+sub seen_dead ($self, $id) {
+    $self->{was_dead} = 1;
+    return $self->holds($id) && ($self->{alarm} = $self->_evidence($id, now + $self->_patience));
+}
+
+sub heard_of ($self, $id) { return ($self->{was_dead} || !$self->_is_valid($self->{reading}, $id)) && $self->lapse }
+
+sub lapse ($self) { return $self->{alarm} = {} }
+
+sub holds ($self, $id) { return $self->_is_valid($self->evidence, $id) }
+
+sub evidence ($self) { return $self->{alarm} // $self->{reading} }
+
+# For evidence that an earlier process on this host has stored.
+sub inherit ($self, $evidence, $id) {
+    return $self->_is_valid($evidence, $id) && !$self->holds($id) && ($self->{alarm} = $evidence);
+}
+
+sub _patience ($self) {
+    return MARGIN_SECONDS + sum0 map { $self->config->get($_) }
+        qw(failure_timeout failover_grace lock_timeout ping_interval);
+}
+
+sub _evidence ($self, $id, $until) { return { subject => $id, clock => $self->clock, until => $until } }
+
+sub _is_valid ($self, $evidence, $id) {
+    return still_holds($evidence, { subject => $id, clock => $self->clock, time => now });
+}
+
+1;
