@@ -31,7 +31,9 @@ sub scenario ($name, $code) {
     return Test::More->builder->skip('not selected by ONLY') if $name !~ ($ENV{ONLY} // qr//);
     my $play = sub {
         my $error = eval { $code->(); 1 } ? undef : $@;
-        fail 'it came to an early end: ' . $error =~ s/\n.*//sr if $error;
+        my ($cause, @details) = split /\n/, $error // '';
+        fail "it came to an early end: $cause" if $error;
+        diag $_ for @details;
         _show_logs($_) for Test::More->builder->is_passing ? () : @BOXES;
     };
     my $passed = subtest $name => $play;

@@ -1,0 +1,27 @@
+package Regent::Test::Rival;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# Another manager of a sandbox's cluster: the same servers and cluster name, with a config and a workdir of its own.
+
+use parent 'Regent::Test::Sandbox';
+
+sub of ($class, $box, %sections) {
+    state $count = 0;
+    my $home = $box->directory->child('manager' . ++$count);
+    $home->mkpath;
+    my $self = bless { %$box, home => $home, commands => [], sections => { $box->sections->%*, %sections } }, $class;
+    return $self->write_config(manager_workdir => "$home/work");
+}
+
+sub config    ($self) { return $self->{home}->child($self->name . '.cnf') }
+sub state_dir ($self) { return $self->{home}->child('work', $self->name . '.regent') }
+
+sub standby ($self) { return $self->start_regent('monitor')->await_output(qr/standing by/) }
+
+# The servers are the sandbox's to stop.
+sub stop ($self) { return delete $self->{commands} }
+
+1;
