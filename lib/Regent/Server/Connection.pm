@@ -46,7 +46,7 @@ sub query ($self, $sql, @values) {
 # must have no other use. An idle monitor does this five times a second, so a turn makes no future and no handle.
 async sub repeat ($self, $sql, $go_on) {
     my $dbh  = $self->{dbh} // fail(unreachable => 'the connection is closed');
-    my $send = sub () { $self->{waiting} = !$self->{closed} && $dbh->do($sql, { async => 1 }) };
+    my $send = sub () { $self->{waiting} = !$self->{closed} && $dbh->do($sql, { async => 1 }) && !$dbh->err };
     my $turn = sub () {
         $self->{waiting} = 0;
         return defined $dbh->mysql_async_result && $go_on->() && $send->();
@@ -70,7 +70,9 @@ async sub _send ($self, $sql, @values) {
     my $dbh       = $self->{dbh} // fail(unreachable => 'the connection is closed');
     my $statement = $dbh->prepare($sql, { async => 1 });
     $self->{used_at} = now;
-    my $sent = $statement && $statement->execute(@values);
+
+    # When the server has hung up, the driver closes the socket and sets an error, but still returns true.
+    my $sent = $statement && $statement->execute(@values) && !$statement->err;
     if ($sent) {
         $self->{waiting} = 1;
         await readable($self->{socket});

@@ -7,19 +7,19 @@ use Future::AsyncAwait;
 
 use Exporter 'import';
 use Future;
-use IO::Async::Loop::Poll;
 use List::Util 'min';
-use Time::HiRes qw(CLOCK_MONOTONIC clock_gettime);
+use Time::HiRes ();
 use Regent::Util::Error;
+use Regent::Util::Loop;
 
 our @EXPORT_OK = qw(loop now wall_time delay within value_within failure_of settle_all poll readable background);
 
 # The simulation puts a modelled clock here: an object with now, wall_time and delay.
 our $CLOCK;
 
-sub loop : prototype() { return $IO::Async::Loop::ONE_TRUE_LOOP //= IO::Async::Loop::Poll->new }
+sub loop : prototype() { return $IO::Async::Loop::ONE_TRUE_LOOP //= Regent::Util::Loop->new }
 
-sub now : prototype()       { return $CLOCK ? $CLOCK->now       : clock_gettime(CLOCK_MONOTONIC) }
+sub now : prototype()       { return $CLOCK ? $CLOCK->now       : Regent::Util::Loop::Timers::clock() }
 sub wall_time : prototype() { return $CLOCK ? $CLOCK->wall_time : Time::HiRes::time() }
 
 sub delay ($seconds) {
@@ -87,6 +87,10 @@ only the code that awaits it. Work is never cancelled: a statement that was sent
 would hide it.
 
 =over
+
+=item C<now>, C<wall_time>
+
+Deadlines use C<now>, which never steps and which counts a suspend of the machine. C<wall_time> is for people.
 
 =item C<within($seconds, $work, $what)>
 

@@ -1,0 +1,29 @@
+package Regent::Util::Loop;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# IO::Async's loop, on a clock that nobody can set. The stock timers run on the wall clock: a step forward fires
+# every deadline at once, and a step back holds them all up.
+
+use parent 'IO::Async::Loop::Poll';
+
+use IO::Poll qw(POLLERR POLLNVAL);
+use Regent::Util::Loop::Timers;
+
+sub new ($class) {
+    my $self = $class->SUPER::new;
+    $self->{timequeue} = Regent::Util::Loop::Timers->new;
+    return $self;
+}
+
+sub time ($self) { return Regent::Util::Loop::Timers::clock() }
+
+# A library may close a descriptor that is being watched. The stock loop tells nobody, and so spins for ever.
+sub post_poll ($self) {
+    $_ |= POLLERR for grep { $_ & POLLNVAL } values $self->{pollevents}->%*;
+    return $self->SUPER::post_poll;
+}
+
+1;
