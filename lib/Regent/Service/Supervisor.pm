@@ -19,6 +19,7 @@ use Regent::Config;
 use Regent::Util::Async qw(loop now);
 use Regent::Util::Error qw(error_kind error_text fail);
 use Regent::Util::Json  qw(from_json to_json);
+use Regent::Util::Log::Outlet;
 
 # `files` lists the config files; `watch` takes one and the socket, and `web`, if set, the socket; each returns an exit code.
 use Class::Tiny qw(files watch web log), { children => sub { {} } };
@@ -48,6 +49,7 @@ sub run ($self) {
             sort keys $self->children->%*;
         $self->_tell_web;
         $self->_listen;
+        Regent::Util::Log::Outlet::flush_all();
         notify('WATCHDOG=1');
     }
     return 0;
@@ -111,7 +113,9 @@ sub _start ($self, $name) {
     my $pid = fork // return $self->log->error("cannot start $name: $!");
     if (!$pid) {
         close $_ for $own, map { $_->{socket} // () } values $self->children->%*;
-        _exit($self->_be_child($name, $child->{file}, $other));
+        my $exit = $self->_be_child($name, $child->{file}, $other);
+        Regent::Util::Log::Outlet::drain_all();
+        _exit($exit);
     }
     $own->blocking(0);
     @$child{qw(pid socket heard_at started_at told buffer)} = ($pid, $own, now, now, '', '');

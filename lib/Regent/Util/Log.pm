@@ -6,17 +6,32 @@ use experimental 'signatures';
 
 # The log of one cluster. A command that is waiting for an operation listens in on it.
 
-use Log::Dispatch;
 use Path::Tiny 'path';
 use POSIX 'strftime';
 use Regent::Util::Async 'wall_time';
 use Regent::Util::Error 'fail';
 use Regent::Util::Json 'public_json';
+use Regent::Util::Log::File;
+use Regent::Util::Log::Stderr;
+use Regent::Util::Log::Syslog;
+
+my %RANK = (
+    debug   => 0,
+    info    => 1,
+    notice  => 2,
+    warning => 3,
+    warn    => 3,
+    error   => 4,
+    err     => 4,
+    map { $_ => 5 } qw(critical crit alert emergency emerg)
+);
 
 # %args: file (stderr without one), syslog, level, name (put before each line), silent, format (a sub).
 sub new ($class, %args) {
     my $self = bless { format => \&plain_line, %args, listeners => {}, said => {} }, $class;
-    $self->{dispatch} = Log::Dispatch->new(outputs => [$args{silent} ? () : _output(%args)]);
+    my ($format, $name) = @$self{qw(format name)};
+    $self->{outlet} = _outlet(%args) if !$args{silent};
+    $self->{notice} = sub ($text) { $format->(warning => $name, $text) };
     return $self;
 }
 
@@ -55,30 +70,28 @@ sub is_news ($self, $topic, $text) {
 sub add_listener    ($self, $listener) { return $self->{listeners}{$listener} = $listener }
 sub remove_listener ($self, $listener) { return delete $self->{listeners}{$listener} }
 
-# A log that cannot be written, on a full disk say, must not stop a failover.
+# Why lines do not reach the log now, if they don't; and how many this process has dropped.
+sub trouble ($self) { return $self->{outlet} && $self->{outlet}->trouble }
+sub dropped ($self) { return $self->{outlet} ? $self->{outlet}->dropped : 0 }
+
 sub _write ($self, $level, $text) {
     $text =~ tr/\x00-\x08\x0b-\x1f\x7f/?/;
     $_->($level, $text) for $level eq 'debug' ? () : values $self->{listeners}->%*;
-    return if !$self->{dispatch}->would_log($level);
-    my $line = $self->{format}->($level, $self->{name}, $text);
-    eval { $self->{dispatch}->log(level => $level, message => $line); 1 } or print {*STDERR} "$line\n";
-    return;
+    return if !$self->{outlet} || $RANK{$level} < $RANK{ $self->{level} // 'info' };
+    return $self->{outlet}->put($level, $self->{format}->($level, $self->{name}, $text), $self->{notice});
 }
 
-sub _output (%args) {
-    my @common = (min_level => $args{level} // 'info', newline => 1);
-    return [
-        'Syslog', @common,
-        ident    => 'regent',
-        facility => 'daemon',
-        logopt   => 'pid',
-        socket   => { type => 'unix', path => $args{syslog} }
-        ]
-        if $args{syslog};
-    return ['Screen', @common, stderr => 1] if !$args{file};
-    eval { path($args{file})->touchpath; 1 }
-        or fail(usage => "cannot write the log $args{file}: $!. Set manager_log to a file that this user may write.");
-    return ['File', @common, filename => $args{file}, mode => 'append', close_after_write => 1];
+sub _outlet (%args) {
+    my $stderr = Regent::Util::Log::Stderr->outlet;
+    return Regent::Util::Log::Syslog->to($args{syslog}, $stderr) if $args{syslog};
+    return $stderr                                               if !$args{file} || $args{file} eq '/dev/stderr';
+
+    # A full disk is no reason to leave a cluster unwatched.
+    my $file        = path($args{file});
+    my $is_writable = -p $file || eval { $file->parent->mkpath; $file->opena_raw } || $!{ENOSPC};
+    fail(usage => "cannot write the log $file: $!. Set manager_log to a file that this user may write.")
+        if !$is_writable;
+    return Regent::Util::Log::File->to($args{file}, $stderr);
 }
 
 1;
