@@ -3,54 +3,66 @@ package Regent::Config;
 use v5.26;
 use warnings;
 use experimental 'signatures';
+use Future::AsyncAwait;
 
 # A cluster's settings. From highest to lowest precedence: a server's section, init_conf_load_script,
 # [server default], the global file, the built-in defaults.
 
 use File::Basename 'basename';
-use List::Util qw(all first);
+use List::Util qw(all first uniq);
 use Path::Tiny 'path';
-use Socket qw(NI_NUMERICHOST NIx_NOSERV SOCK_STREAM getaddrinfo getnameinfo);
+use Socket   qw(NI_NUMERICHOST NIx_NOSERV SOCK_STREAM getaddrinfo getnameinfo);
+use Storable qw(freeze thaw);
 use Regent::Config::File;
 use Regent::Config::Parameters qw(defaults parameter);
-use Regent::Util::Error 'fail';
+use Regent::Util::Error        qw(error_text fail);
 use Regent::Util::Json 'to_json';
+use Regent::Util::Program 'output_of';
 
 use Class::Tiny qw(file name servers binlog_servers warnings unused options);
 
 use constant GLOBAL_FILE => '/etc/masterha_default.cnf';
+use constant { LOAD_SECONDS => 30, LARGEST_RESULT => 64 * 1024 * 1024 };
 
 # Each may come from a file instead, named by NAME_file.
 my @SECRETS = qw(password repl_password etcd_password consul_token webhook_url);
 
 # %options: global (a file), defaults and overrides (hashes of parameters; a default may be a sub of the others).
-sub load ($class, $file, %options) {
-    my $self = $class->new(
-        file     => $file,
-        name     => name_of($file),
-        options  => \%options,
-        warnings => [],
-        unused   => {},
-    );
-    my $global   = $options{global} // (-e GLOBAL_FILE ? GLOBAL_FILE : undef);
-    my @sections = $self->_sections_of(Regent::Config::File->read_file($file));
-    my @layers   = grep { $_->{name} eq 'server default' }
-        ($global ? $self->_sections_of(Regent::Config::File->read_file($global)) : ()), @sections;
-    push @layers, $self->_script_layer(@layers);
-    $self->_drop_own_parameters($_) for @layers;
+sub load ($class, $file, %options) { return $class->loading($file, %options)->get }
 
-    $self->servers([map { $self->_server($_, @layers) } _in_order(grep { $_->{name} =~ /\Aserver\S/ } @sections)]);
-    $self->binlog_servers([map { $self->_server($_, @layers) } grep { $_->{name} =~ /\Abinlog/ } @sections]);
-    $self->_validate;
-    return $self;
+# The same, as a Future.
+async sub loading ($class, $file, %options) {
+    my $self     = $class->_blank($file, \%options);
+    my $sections = await $self->_read_sections;
+    return $self->_adopt($self->_resolve($sections));
+}
+
+# For a process that is watching meanwhile: a child waits for the name service and for the files of secrets.
+async sub reloaded ($self, $abort = undef) {
+    my $fresh    = ref($self)->_blank($self->file, $self->options);
+    my $sections = await $fresh->_read_sections($abort);
+    my $resolve  = sub () {
+        my $result = eval { $fresh->_resolve($sections) } // { error => error_text($@) };
+        return syswrite(STDOUT, freeze $result) ? 0 : 1;
+    };
+    my $frozen = await output_of(
+        name       => 'the look-up of host names and secrets',
+        code       => $resolve,
+        seconds    => LOAD_SECONDS,
+        most_bytes => LARGEST_RESULT,
+        abort      => $abort
+    );
+    my $result = thaw $frozen;
+    fail(usage => $result->{error}) if $result->{error};
+    return $fresh->_adopt($result);
 }
 
 sub name_of ($file) { return basename($file) =~ s/(?<=.)\.[^.]*\z//r }
 
-sub reloaded ($self) { return ref($self)->load($self->file, $self->options->%*) }
+sub is_like ($self, $other) { return $self->{fingerprint} eq $other->{fingerprint} }
 
-sub is_like ($self, $other) {
-    return to_json([$self->servers, $self->binlog_servers]) eq to_json([$other->servers, $other->binlog_servers]);
+sub secrets ($self) {
+    return uniq grep { length } map { @$_{@SECRETS} } $self->servers->@*;
 }
 
 # A setting of the whole cluster: as in MHA, the first server's value governs.
@@ -89,6 +101,43 @@ sub addresses_of ($host) {
 
 sub _id ($host, $port) { return $host =~ /:/ ? "[$host]:$port" : "$host:$port" }
 
+sub _blank ($class, $file, $options) {
+    return $class->new(file => $file, name => name_of($file), options => $options, warnings => [], unused => {});
+}
+
+# Resolves to the file's own sections, and the layers of defaults under them.
+async sub _read_sections ($self, $abort = undef) {
+    my $global = $self->options->{global} // (-e GLOBAL_FILE ? GLOBAL_FILE : undef);
+    my @own    = $self->_sections_of(Regent::Config::File->read_file($self->file));
+    my @global = $global ? $self->_sections_of(Regent::Config::File->read_file($global)) : ();
+    my @layers = grep { $_->{name} eq 'server default' } @global, @own;
+    push @layers, await $self->_script_layer($abort, @layers);
+    $self->_drop_own_parameters($_) for @layers;
+    return { own => \@own, layers => \@layers };
+}
+
+sub _resolve ($self, $sections) {
+    my @servers        = _in_order(grep { $_->{name} =~ /\Aserver\S/ } $sections->{own}->@*);
+    my @binlog_servers = grep { $_->{name} =~ /\Abinlog/ } $sections->{own}->@*;
+    return {
+        servers        => [map { $self->_server($_, $sections->{layers}->@*) } @servers],
+        binlog_servers => [map { $self->_server($_, $sections->{layers}->@*) } @binlog_servers],
+    };
+}
+
+sub _adopt ($self, $resolved) {
+    $self->$_($resolved->{$_}) for qw(servers binlog_servers);
+    $self->{fingerprint} = to_json([map { _meaning_of($_) } $self->servers->@*, $self->binlog_servers->@*]);
+    $self->_validate;
+    return $self;
+}
+
+# As text, since using a value can turn it from a string into a number; and without the lines where things stand.
+sub _meaning_of ($server) {
+    my @names = grep { defined $server->{$_} && !/\A(?:where|places)\z/ } keys %$server;
+    return { map { $_ => "$server->{$_}" } @names };
+}
+
 sub _sections_of ($self, $parsed) {
     push $self->warnings->@*, $parsed->{warnings}->@*;
     for my $section ($parsed->{sections}->@*) {
@@ -97,15 +146,17 @@ sub _sections_of ($self, $parsed) {
     return $parsed->{sections}->@*;
 }
 
-sub _script_layer ($self, @layers) {
-    my $layer  = first { exists $_->{values}{init_conf_load_script} } reverse @layers;
-    my $script = ($layer // return)->{values}{init_conf_load_script} // return;
-    open my $output, '-|', 'timeout', 30, '/bin/sh', '-c', $script
-        or fail(usage => "cannot run init_conf_load_script: $!");
-    my $text = do { local $/ = undef; <$output> };
-    close $output
-        or
-        fail(usage => "$layer->{places}{init_conf_load_script}: init_conf_load_script failed with status " . ($? >> 8));
+async sub _script_layer ($self, $abort, @layers) {
+    my $layer   = first { exists $_->{values}{init_conf_load_script} } reverse @layers;
+    my $script  = ($layer // return)->{values}{init_conf_load_script} // return;
+    my $running = output_of(
+        name       => 'init_conf_load_script',
+        command    => ['/bin/sh', '-c', $script],
+        seconds    => LOAD_SECONDS,
+        most_bytes => Regent::Config::File::LARGEST,
+        abort      => $abort
+    );
+    my $text = eval { await $running } // fail(usage => "$layer->{places}{init_conf_load_script}: " . error_text($@));
     return $self->_sections_of(
         Regent::Config::File->read_text("[server default]\n$text", 'the output of init_conf_load_script,'));
 }

@@ -149,7 +149,7 @@ sub _run ($self, $name, $owner, $change, @arguments) {
         seconds   => $owner->{hook_timeout},
         abort     => $change->{abort},
         log       => $cluster->log,
-        secrets   => [map { @$_{qw(password repl_password)} } $cluster->config->servers->@*],
+        secrets   => [$cluster->config->secrets],
     );
 }
 
