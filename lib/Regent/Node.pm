@@ -7,6 +7,7 @@ use Future::AsyncAwait;
 
 # The manager's end of SSH: starts the helper on a database host, keeps it warm, and calls its verbs.
 
+use File::Basename 'dirname';
 use File::Temp;
 use IO::Async::Stream;
 use Net::OpenSSH;
@@ -17,6 +18,7 @@ use Regent::Position::File 'compare_positions';
 use Regent::Util::Async qw(background delay loop now poll within);
 use Regent::Util::Error 'fail';
 use Regent::Util::Json qw(from_json to_json);
+use Regent::Util::Reserve;
 
 use Class::Tiny qw(config failure), { highest_number => 0, answered_at => 0 };
 
@@ -59,19 +61,18 @@ async sub save_extract ($self, $path, %what) {
     my $reply = await $self->call(extract => %what);
     return $reply->{summary} if $reply->{summary} && !compare_positions($reply->{summary}->@{qw(from to)});
 
-    open my $file, '>:raw', $path or fail(store => "cannot write $path: $!");    ## no critic (BriefOpen)
+    my $reserve = Regent::Util::Reserve->new(directory => dirname $path);
+    my $file    = $reserve->create($path) // _cannot_write($path);
     while (1) {
         my $next = !$reply->{summary} && $self->call(extract_more => id => $reply->{id});
-        print {$file} $reply->{payload} // '' or fail(store => "cannot write $path: $!");
-        last       if !$next;
-        $check->() if $check;
-        $file->flush;
+        $reserve->append($file, $reply->{payload} // '') or _cannot_write($path);
+        last            if !$next;
+        $check->()      if $check;
         $on_growing->() if $on_growing;
         undef $on_growing;
         $reply = await $next;
     }
-    ($file->flush && (!$reply->{summary}{transactions} || $file->sync) && close $file)
-        or fail(store => "cannot write $path: $!");
+    ((!$reply->{summary}{transactions} || $file->sync) && close $file) or _cannot_write($path);
     return $reply->{summary};
 }
 
@@ -88,10 +89,23 @@ async sub send_extract ($self, $path, $growing = undef) {
     return;
 }
 
+# Half an extract is of no use, and its room is needed for the journal.
+sub _cannot_write ($path) {
+    my $why = "$!";
+    unlink $path;
+    return fail(store => "cannot write $path: $why. Make room on the manager's disk");
+}
+
+# A temporary file or directory. On a full disk, memory serves.
+sub _temporary ($method) {
+    my @template = (TEMPLATE => 'regent-XXXXXX');
+    return eval { File::Temp->$method(@template, TMPDIR => 1) } // File::Temp->$method(@template, DIR => '/dev/shm');
+}
+
 async sub _start ($self) {
     my $config = $self->config;
     fail(unreachable => $self->failure('SSH is turned off (ssh=0)')) if !$config->{ssh};
-    my $errors = File::Temp->new;
+    my $errors = _temporary('new');
     my $hello  = eval {
         await $self->_open_session($errors);
         my $program = Regent::Node::Bundle::program();
@@ -116,7 +130,7 @@ async sub _start ($self) {
 
 async sub _open_session ($self, $errors) {
     my $config    = $self->config;
-    my $directory = File::Temp->newdir('regent-XXXXXX', TMPDIR => 1);
+    my $directory = _temporary('newdir');
     my $seconds   = int($config->{ssh_connection_timeout} + 0.999);
 
     # The first value that ssh is given for an option counts, so the user's come before the defaults.

@@ -10,58 +10,127 @@ use experimental 'signatures';
 use Fcntl qw(LOCK_EX LOCK_NB O_RDONLY);
 use IO::Handle;
 use Path::Tiny 'path';
+use POSIX 'strftime';
+use Regent::State::Shape 'flaw_in';
 use Regent::Util::Error 'fail';
 use Regent::Util::Json qw(from_json to_json);
+use Regent::Util::Reserve 'is_disk_full';
 
-use Class::Tiny 'directory';
+use Class::Tiny 'directory', { reserve => sub ($self) { Regent::Util::Reserve->new(directory => $self->directory) } };
 
-use constant FORMAT => 1;
+use constant { FORMAT => 1, LARGEST => 64 * 1024 * 1024, PROBE_BYTES => 16 * 1024, SPARES_FOR_THE_JOURNAL => 3 };
 
-sub decode_document ($text, $origin) {
-    my $document = eval { from_json($text) };
-    fail(usage => "$origin is damaged. Move it away; Regent then learns the cluster from the servers again.")
-        if ref $document ne 'HASH';
-    fail(usage => "$origin has format $document->{format}, from a later Regent. Upgrade this one.")
-        if ($document->{format} // 0) > FORMAT;
-    return $document;
+# What a damaged document takes with it.
+my %HELD = (
+    state   => 'any pause, cooldown and scheduled switch, and the list of deposed primaries',
+    journal => 'an unfinished operation, which may have moved the address or changed settings on the servers',
+    history => 'the record of one past operation',
+);
+
+sub held_in ($name) { return $HELD{ $name =~ s/-.*//sr } // 'nothing that matters' }
+
+# The error's code is 'damaged'.
+sub fail_as_damaged ($name, $origin, $flaw) {
+    my $remedy = $name =~ /\Ahistory/ ? '' : '. Restore it; or check the servers by hand, and then move it away';
+    return fail(usage => "$origin is damaged: $flaw. It held ${\ held_in($name)}$remedy", code => 'damaged');
+}
+
+# A later format may have any shape.
+sub decode_document ($name, $text, $origin) {
+    my $document = eval { from_json($text) } // fail_as_damaged($name, $origin, 'it is not valid JSON, or is empty');
+    my $format   = ref $document eq 'HASH' && $document->{format} || 0;
+    fail(usage => "$origin has format $format, from a later Regent. Upgrade this one.")
+        if $format =~ /\A[\d.]+\z/a && $format > FORMAT;
+    my $flaw = flaw_in($name, $document) // return $document;
+    return fail_as_damaged($name, $origin, $flaw);
 }
 
 sub encode_document ($document) { return to_json({ %$document, format => FORMAT }) . "\n" }
 
+sub file_of ($self, $name) { return $self->directory . "/$name.json" }
+
 sub get ($self, $name) {
-    my $file = $self->_file($name);
-    return Future->done(undef) if !-e $file && $!{ENOENT};
     return Future->call(sub () {
-        my $text = eval { path($file)->slurp_raw }
-            // fail(usage => "cannot read $file: $!. Run Regent as the user who owns it.");
-        Future->done(decode_document($text, $file));
+        my $text = $self->text_of($name);
+        Future->done(defined $text ? decode_document($name, $text, $self->file_of($name)) : undef);
     });
+}
+
+sub text_of ($self, $name) {
+    my $file = $self->file_of($name);
+    return if !-e $file && $!{ENOENT};
+
+    # Reading a FIFO would never end.
+    fail_as_damaged($name, $file, 'it is not a plain file') if -e _ && !-f _;
+    fail_as_damaged($name, $file, 'it is far too large')    if (-s _ // 0) > LARGEST;
+    return
+        eval { path($file)->slurp_raw } // fail(usage => "cannot read $file: $!. Run Regent as the user who owns it.");
 }
 
 sub put ($self, $name, $document) {
-    return Future->call(sub () {
-        my $file = $self->_file($name);
-        open my $handle, '>:raw', "$file.new" or fail(store => "cannot write $file: $!");
-        print {$handle} encode_document($document);
-        ($handle->flush && $handle->sync && close($handle) && rename "$file.new", $file)
-            or fail(store => "cannot write $file: $!");
-        $self->_sync_directory;
-        Future->done;
-    });
+    return Future->call(sub () { $self->put_text($name, encode_document($document)) });
+}
+
+sub put_text ($self, $name, $text) {
+    my $file    = $self->file_of($name);
+    my $written = $self->_write_aside($name, $text);
+    my $is_put  = $written && $self->reserve->recycling($file, sub () { rename $written, $file });
+    $self->{failure} = $is_put ? undef : "cannot write $file: $!";
+    if (!$is_put) {
+        unlink "$file.new";
+        fail(store => $self->{failure});
+    }
+    $self->_sync_directory;
+    return Future->done;
 }
 
 sub remove ($self, $name) {
-    unlink $self->_file($name);
+    my $file = $self->file_of($name);
+    $self->reserve->recycling($file, sub () { unlink $file });
     $self->_sync_directory;
     return Future->done;
+}
+
+# Keeps a damaged document under another name, to which it resolves.
+sub set_aside ($self, $name) {
+    my $file = $self->file_of($name);
+    my $kept = "$file.damaged-" . strftime '%Y%m%d-%H%M%S', gmtime;
+    $kept .= '+' while -e $kept;
+    rename $file, $kept or return Future->fail(Regent::Util::Error->new(store => "cannot rename $file: $!"));
+    return Future->done($kept);
+}
+
+sub files_set_aside ($self) {
+    return map { $self->directory . "/$_" } grep { /\.json\.damaged-/ } $self->_listing;
+}
+
+# Resolves to whether a good copy has taken the place of a damaged document. Files have none.
+sub restore ($self, $name) { return Future->done(0) }
+
+# Why the directory cannot be written, or only by using up the reserve. Tries it, so the answer is fresh.
+sub write_trouble ($self) {
+    my $directory = $self->directory;
+    return if !-d $directory && !$self->{claim};
+
+    # Whoever has the claim can try the very name that a failover will need.
+    my $probe      = $self->{claim} ? $self->file_of('journal') . '.new' : "$directory/probe-$$";
+    my $handle     = _created($probe);
+    my $is_written = $handle && print({$handle} ' ' x PROBE_BYTES) && $handle->flush;
+    my ($why, $is_full) = ("$!", is_disk_full());
+    close $handle if $handle;
+    unlink $probe;
+    return $self->{failure} if $is_written;
+    return "cannot write in $directory: $why. No failover can start without its journal. Make the directory writable"
+        if !$is_full;
+    return
+        sprintf q{cannot write in %s: %s. A failover has only the reserve, with %d kB for rescued transactions.}
+        . q{ Make room on the manager's disk}, $directory, $why, $self->reserve->bytes_left / 1024;
 }
 
 sub has_file ($self, $path) { return -s $path }
 
 sub names ($self, $prefix) {
-    my $directory = path($self->directory);
-    return Future->done(sort map { $_->basename('.json') }
-            $directory->is_dir ? $directory->children(qr/\A\Q$prefix\E.*\.json\z/) : ());
+    return Future->done(sort map { /\A(\Q$prefix\E.*)\.json\z/s } $self->_listing);
 }
 
 # Makes the directory, and keeps every other Regent out of it for as long as this process lives.
@@ -80,7 +149,33 @@ sub claim ($self) {
     return !!($self->{claim} = $claim);
 }
 
-sub _file ($self, $name) { return $self->directory . "/$name.json" }
+sub _listing ($self) {
+    opendir my $listing, $self->directory or return;
+    return readdir $listing;
+}
+
+sub _created ($path) {
+    open my $handle, '>:raw', $path or return;
+    return $handle;
+}
+
+# Returns the path of a synced file that holds the text. History is never rewritten, so it would not give a spare back.
+sub _write_aside ($self, $name, $text) {
+    my ($path, $reserve) = ($self->file_of($name) . '.new', $self->reserve);
+    my $handle = _created($path);
+    my $length = $handle && syswrite $handle, $text;
+    return $path if ($length // 0) == length $text && $handle->sync && close $handle;
+
+    # A short write is how a disk fills up, and sets no error.
+    my $is_short = $length && $length < length $text;
+    return if !$is_short && !is_disk_full();
+    unlink $path;
+    my $spare = $reserve->write_spare($text, $name =~ /\Ahistory-/ ? SPARES_FOR_THE_JOURNAL : 0);
+    return $spare if $spare;
+
+    $handle = $reserve->create($path);
+    return $handle && $reserve->append($handle, $text) && $handle->sync && close($handle) && $path;
+}
 
 sub _sync_directory ($self) {
     sysopen my $handle, $self->directory, O_RDONLY or fail(store => 'cannot open ' . $self->directory . ": $!");
