@@ -14,6 +14,7 @@ use Regent::Node;
 use Regent::Observe::Snapshot;
 use Regent::Route;
 use Regent::Server;
+use Regent::State::History;
 use Regent::State::Memory;
 use Regent::State::Store;
 use Regent::Util::Async qw(background settle_all);
@@ -56,11 +57,8 @@ sub start_nodes ($self) {
     return settle_all(map { $_->start } $self->all_nodes);
 }
 
-async sub history ($self, $most = undef) {
-    my @names = await $self->store->names('history-');
-    splice @names, 0, -$most if $most && @names > $most;
-    return await Future->needs_all(map { $self->store->get($_) } @names);
-}
+sub history        ($self)      { return Regent::State::History->new(store => $self->store, log => $self->log) }
+sub past_operation ($self, $id) { return $self->history->find($id) }
 
 # The highest promotion number that this manager or any helper knows of.
 sub number ($self) {

@@ -111,6 +111,7 @@ sub _monitor ($self) {
         IO::Async::Timer::Periodic->new(
             first_interval => 0.1,
             interval       => $interval < 1 ? $interval : 1,
+            reschedule     => 'drift',
             on_tick        => sub (@) { $self->_tick($monitor) }
         )->start
     );

@@ -18,7 +18,7 @@ use Regent::Util::Async qw(background delay failure_of now settle_all value_with
 use Regent::Util::Error qw(error_kind error_text);
 
 # `primary` is the id that is being watched; `doubt` is its diagnosis, while it is not plainly well.
-use Class::Tiny qw(cluster election primary doubt stopping),
+use Class::Tiny qw(cluster election primary doubt stopping has_memory),
     {
     state   => 'starting',
     manager => sub ($self) { Regent::Operation::Manager->new(cluster => $self->cluster) },
@@ -34,7 +34,7 @@ sub setting ($self, $name) { return $self->cluster->config->get($name) }
 # Resolves to an exit code.
 async sub run ($self) {
     my $cluster = $self->cluster;
-    await $cluster->memory->load;
+    await $cluster->memory->load if !$self->has_memory;
     $self->manager->before_switch(sub { $self->upkeep->guard->disarm });
     await value_within(1, $cluster->start_nodes);
     my $upkeep = background($self->_repeat(sub {

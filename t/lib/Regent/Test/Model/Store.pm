@@ -17,6 +17,10 @@ sub get ($self, $name) {
     return Future->done($text && from_json($text));
 }
 
+sub names ($self, $prefix) {
+    return Future->done(sort grep { /\A\Q$prefix/ } keys $self->documents->%*);
+}
+
 sub put ($self, $name, $document) {
     my $text = to_json($document);
     return $self->world->act($self->actor, sub { $self->documents->{$name} = $text; Future->done });
