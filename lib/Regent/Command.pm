@@ -10,6 +10,7 @@ use Getopt::Long ();
 use Regent::Cluster;
 use Regent::Config;
 use Regent::Operation::Manager;
+use Regent::Operation::Manager::Ticket;
 use Regent::Operation::Report qw(plan_lines report_subject summary_lines);
 use Regent::Service::Control;
 use Regent::Util::Async qw(loop);
@@ -76,7 +77,8 @@ sub config_files ($self) {
 
 sub is_fleet ($self) { return $self->option('conf-dir') || ($self->option('conf') // [])->@* > 1 }
 
-sub load_config ($self, $file) { return Regent::Config->load($file, global => $self->option('global-conf')) }
+sub loading_config ($self, $file) { return Regent::Config->loading($file, global => $self->option('global-conf')) }
+sub load_config    ($self, $file) { return $self->loading_config($file)->get }
 
 sub server_id ($self, $name) { return defined $name ? $self->config->find_server($name)->{id} : undef }
 
@@ -93,7 +95,6 @@ sub manager ($self) {
             ? Regent::Util::Log->new(file   => $file, level => $self->config->get('log_level'))
             : Regent::Util::Log->new(silent => 1);
         my $cluster = Regent::Cluster->new(config => $self->config, log => $log);
-        $cluster->memory->load->get;
         Regent::Operation::Manager->new(cluster => $cluster);
     };
 }
@@ -102,17 +103,29 @@ sub changes_cluster ($self) { return 0 }
 
 # Hands the request to the monitor if one is running, and otherwise carries it out here.
 sub request ($self, %request) {
-    my $show    = sub ($level, $text) { say { $self->option('json') ? *STDERR : *STDOUT } $text if $level ne 'error' };
+    my $is_told;
+    my $show = sub ($level, $text) {
+        $is_told ||= $text =~ /\Atoo late/;
+        say { $self->option('json') ? *STDERR : *STDOUT } $text if $level ne 'error';
+    };
     my $monitor = Regent::Service::Control->reach($self->config->state_directory);
-    my $target  = $monitor // $self->_local_manager(%request);
-    my %signals = map {
-        $_ => loop->attach_signal($_ => sub { $target->cancel('interrupted by a signal') })
-    } $request{dry_run} ? () : qw(INT TERM HUP);
-    $target->cluster->log->add_listener($show) if !$monitor && !$request{dry_run};
+    my $manager = $monitor ? undef : $self->_local_manager(%request);
+    my $ticket  = Regent::Operation::Manager::Ticket->new;
 
-    my $result =
-        ($monitor ? $monitor->ask(\%request, $request{dry_run} ? undef : $show) : $target->handle(\%request))->get;
-    $target->when_reported->get if !$monitor;
+    my $is_interrupted;
+    my $cancel = sub (@) {
+        $is_interrupted = 1;
+        $monitor ? $monitor->cancel : $show->(warning => $ticket->cancel('interrupted by a signal'));
+    };
+    my %signals = map { $_ => loop->attach_signal($_ => $cancel) } $request{dry_run} ? () : qw(INT TERM HUP);
+    $manager->cluster->log->add_listener($show) if $manager && !$request{dry_run};
+
+    my $answer =
+        $monitor ? $monitor->ask(\%request, $request{dry_run} ? undef : $show) : $manager->handle(\%request, $ticket);
+    my $result       = $answer->get;
+    my $has_happened = ($result->{outcome} // 'done') =~ /\A(?:done|attention)\z/;
+    $show->(warning => 'too late to cancel: it has been carried out') if $is_interrupted && $has_happened && !$is_told;
+    $manager->when_reported->get                                      if $manager;
     loop->detach_signal($_, $signals{$_}) for keys %signals;
     return $result;
 }
@@ -143,11 +156,11 @@ sub confirm ($self, $question, @lines) {
 
 sub _local_manager ($self, %request) {
     my $cluster = $self->manager->cluster;
-    return $self->manager if $request{dry_run};
-    $cluster->store->claim
+    $request{dry_run}
+        or $cluster->store->claim
         or fail(refused => 'another Regent command is working on this cluster; try again when it has finished');
     $cluster->memory->load->get;
-    $cluster->lock->acquire->get if $self->changes_cluster;
+    $cluster->lock->acquire->get if $self->changes_cluster && !$request{dry_run};
     return $self->manager;
 }
 

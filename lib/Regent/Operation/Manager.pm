@@ -9,12 +9,15 @@ use Future::AsyncAwait;
 # is running; a monitor's watcher uses it for its own decisions and for the requests that are handed to it.
 
 use Regent::Operation::Failover;
+use Regent::Operation::Manager::Ticket;
 use Regent::Operation::Rejoin;
 use Regent::Operation::Reopen;
 use Regent::Operation::Repair;
 use Regent::Operation::Report qw(report_lines report_subject);
 use Regent::Operation::Reseed;
 use Regent::Operation::Switch;
+use Regent::State::History;
+use Regent::State::Store;
 use Regent::Util::Async qw(background wall_time);
 use Regent::Util::Error 'fail';
 
@@ -27,21 +30,25 @@ sub is_moving_primary ($self) { return $self->operation && $self->operation->mov
 
 sub when_idle ($self) { return $self->{running} ? $self->{running}->without_cancel : Future->done }
 
-sub handle ($self, $request) {
+# Whoever holds the ticket can cancel the request. Each request_* passes it on to `perform`.
+sub handle ($self, $request, $ticket = Regent::Operation::Manager::Ticket->new) {
     my $action = $self->can("request_$request->{action}")
         // return Future->fail(Regent::Util::Error->new(usage => "unknown request $request->{action}"));
-    return Future->call(sub { $self->$action(%$request) });
+    return Future->call(sub { $self->$action(%$request, ticket => $ticket) });
 }
 
 # A repair gives way to any other operation; a failover or switch to none.
-async sub perform ($self, $operation) {
+async sub perform ($self, $operation, $ticket = undef) {
+    $ticket->check if $ticket;
     while (my $current = $self->operation) {
         fail(refused => 'a ' . $current->kind . ' is in progress')
             if $current->kind =~ /failover|switch/
             || !$operation->moves_primary && ($current->record->{manual} || !$operation->record->{manual});
         $current->cancel('a ' . $operation->kind . ' comes first');
         await $self->when_idle;
+        $ticket->check if $ticket;
     }
+    $ticket->operation($operation) if $ticket;
     $self->operation($operation);
     $self->{generation}++ if $self->is_moving_primary;
     $self->{running} = background($self->_run($operation));
@@ -51,10 +58,16 @@ async sub perform ($self, $operation) {
 # Resolves to the record of the operation that a dead manager left, once that is finished or undone.
 async sub finish_journal ($self) {
     return if !$self->has_journal || $self->operation;
-    my $record = await $self->cluster->store->get('journal');
+    my $record = await read_journal($self->cluster->store);
     $self->has_journal(!!$record);
     return if !$record;
     return await $self->perform($CLASS{ $record->{kind} }->new(cluster => $self->cluster, record => $record));
+}
+
+async sub read_journal ($store) {
+    my $record = await $store->get('journal');
+    return $record if !$record || $CLASS{ $record->{kind} };
+    return Regent::State::Store::fail_as_damaged(journal => $store->file_of('journal'), 'its kind is unknown');
 }
 
 sub cancel ($self, $why) { return $self->operation && $self->operation->cancel($why) }
@@ -62,10 +75,11 @@ sub cancel ($self, $why) { return $self->operation && $self->operation->cancel($
 sub create ($self, $kind, %record) { return $CLASS{$kind}->create($self->cluster, %record) }
 
 async sub request_failover ($self, %request) {
-    my $cluster = $self->cluster;
+    my ($cluster, $ticket) = ($self->cluster, delete $request{ticket});
     await Future->needs_all($cluster->start_nodes, $self->_settle_first(%request));
+    $ticket->check if $ticket;
     my $operation = await Regent::Operation::Failover->for_operator($cluster, %request);
-    return $request{dry_run} ? { plan => $operation->first_plan } : await $self->perform($operation);
+    return $request{dry_run} ? { plan => $operation->first_plan } : await $self->perform($operation, $ticket);
 }
 
 async sub request_switch ($self, %request) {
@@ -76,13 +90,13 @@ async sub request_switch ($self, %request) {
         %request{qw(primary to kill_blockers wait detach_old skip_lock blocker_age)}
     );
     return { plan => await $operation->plan } if $request{dry_run};
-    return await $self->perform($operation);
+    return await $self->perform($operation, $request{ticket});
 }
 
 async sub request_rejoin ($self, %request) {
     await $self->_settle_first(%request);
     my $operation = $self->create(rejoin => manual => 1, server => $request{server});
-    return await $self->perform($operation) if !$request{dry_run};
+    return await $self->perform($operation, $request{ticket}) if !$request{dry_run};
     my $role    = await $operation->plan;
     my $refusal = $role ne 'replica' && (await $operation->judge)->{refusal};
     return {
@@ -93,33 +107,35 @@ async sub request_rejoin ($self, %request) {
     };
 }
 
-sub request_reseed ($self, %request) { return $self->_plan_or_perform(reseed => %request{qw(server dry_run)}) }
-sub request_repair ($self, %request) { return $self->_plan_or_perform(repair => %request{qw(errant dry_run)}) }
+sub request_reseed ($self, %request) { return $self->_plan_or_perform(reseed => %request{qw(server dry_run ticket)}) }
+sub request_repair ($self, %request) { return $self->_plan_or_perform(repair => %request{qw(errant dry_run ticket)}) }
 
 async sub _plan_or_perform ($self, $kind, %request) {
+    my $ticket = delete $request{ticket};
     await $self->_settle_first(%request);
     my $operation = $self->create($kind => manual => 1, %request);
-    return $request{dry_run} ? { plan => await $operation->plan } : await $self->perform($operation);
+    return $request{dry_run} ? { plan => await $operation->plan } : await $self->perform($operation, $ticket);
 }
 
 async sub request_pause ($self, %request) {
     my $paused = { until => $request{seconds} && wall_time + $request{seconds} };
-    await $self->_store(paused => $paused) if !$request{dry_run};
+    await $self->_store($request{ticket}, paused => $paused) if !$request{dry_run};
     return { paused => $paused };
 }
 
 async sub request_resume ($self, %request) {
-    await $self->_store(paused => undef, last_failover => undef) if !$request{dry_run};
+    await $self->_store($request{ticket}, paused => undef, last_failover => undef) if !$request{dry_run};
     return { paused => undef };
 }
 
 async sub request_schedule ($self, %request) {
     my $previous = $self->cluster->memory->data->{schedule};
-    await $self->_store(schedule => $request{schedule}) if !$request{dry_run};
+    await $self->_store($request{ticket}, schedule => $request{schedule}) if !$request{dry_run};
     return { schedule => $request{schedule}, previous => $previous };
 }
 
-sub _store ($self, %values) {
+sub _store ($self, $ticket, %values) {
+    $ticket->commit if $ticket;
     $self->cluster->memory->set(%values);
     return $self->cluster->memory->save;
 }
@@ -136,7 +152,8 @@ async sub _settle_first ($self, %request) {
 }
 
 async sub _run ($self, $operation) {
-    await $self->before_switch->() if $self->before_switch && $operation->kind eq 'switch';
+    await $self->_keep_in_order($operation->record) if !$operation->record->{step};
+    await $self->before_switch->()                  if $self->before_switch && $operation->kind eq 'switch';
     my $record = await($operation->record->{step} ? $operation->resume : $operation->run);
     $self->has_journal($record->{outcome} eq 'interrupted');
     $self->{generation}++ if $self->is_moving_primary;
@@ -144,6 +161,11 @@ async sub _run ($self, $operation) {
     $self->{reporting} = background($self->_report($record))
         if $record->{kind} =~ /failover|switch/ && $record->{replicas};
     return $record;
+}
+
+async sub _keep_in_order ($self, $record) {
+    my $history = Regent::State::History->new(store => $self->cluster->store);
+    return $record->{id} = await $history->id_not_before($record->{id});
 }
 
 # A command waits for this before it exits.

@@ -7,16 +7,18 @@ use Future::AsyncAwait;
 
 # The socket over which commands hand their requests to a running monitor. It lies in the cluster's private
 # directory, which is all the protection it needs. A request is a line of JSON; the answer is lines of
-# { log }, then one { result } or { error }. A further line from the command cancels the operation.
+# { log }, then one { result } or { error }. A further line from the command cancels that command's request,
+# and is answered with a { log } that says whether it could.
 
 use IO::Async::Listener;
 use IO::Async::Stream;
 use IO::Socket::UNIX;
-use Regent::Util::Async qw(background loop);
+use Regent::Operation::Manager::Ticket;
+use Regent::Util::Async qw(background delay loop);
 use Regent::Util::Error qw(error_kind error_text fail);
 use Regent::Util::Json  qw(from_json to_json);
 
-use constant LONGEST_REQUEST => 65_536;
+use constant { LONGEST_REQUEST => 65_536, CANCEL_SECONDS => 5 };
 
 # A socket's address is limited to about 100 bytes, so the directory is named by an open descriptor.
 sub socket_in ($directory, $role, %options) {
@@ -43,6 +45,7 @@ sub stop ($self) {
 
 sub _accept ($self, $connection) {
     my $answering;
+    my $ticket = Regent::Operation::Manager::Ticket->new;
     $connection->configure(
         close_on_read_eof => 1,
         autoflush         => 1,
@@ -50,22 +53,25 @@ sub _accept ($self, $connection) {
             my $watcher = $self->{watcher}->();
             $stream->close_now if length $$buffer > LONGEST_REQUEST;
             $$buffer =~ s/\A(.*)\n// or return 0;
-            if    (!$answering)           { $answering = background(_answer($watcher, $stream, "$1")) }
-            elsif (!$answering->is_ready) { $watcher->manager->cancel('interrupted by the operator') }
+            if    (!$answering) { $answering = background(_answer($watcher, $stream, "$1", $ticket)) }
+            elsif (!$answering->is_ready) {
+                _send($stream, log => [warning => $ticket->cancel('interrupted by the operator')]);
+            }
             return 1;
         }
     );
     return loop->add($connection);
 }
 
-async sub _answer ($watcher, $stream, $line) {
-    my $send     = sub { $stream->write(to_json({@_}) . "\n") if $stream->write_handle };
-    my $listener = sub { $send->(log => [@_]) };
+sub _send ($stream, %message) { return $stream->write_handle && $stream->write(to_json(\%message) . "\n") }
+
+async sub _answer ($watcher, $stream, $line, $ticket) {
+    my $listener = sub { _send($stream, log => [@_]) };
     my $log      = $watcher->cluster->log;
     my $request  = eval { from_json($line) };
     $log->add_listener($listener) if ref $request eq 'HASH' && $request->{follow};
-    my $result = eval { await $watcher->desk->handle($request) };
-    $result ? $send->(result => $result) : $send->(error => [error_kind($@), error_text($@)]);
+    my $result = eval { await $watcher->desk->handle($request, $ticket) };
+    _send($stream, $result ? (result => $result) : (error => [error_kind($@), error_text($@)]));
     $log->remove_listener($listener);
     return $stream->write_handle && $stream->close_when_empty;
 }
@@ -77,10 +83,12 @@ sub reach ($class, $directory) {
 }
 
 sub ask ($self, $request, $on_log = undef) {
-    my $answer = loop->new_future;
+    my $answer = $self->{answer} = loop->new_future;
     my $take   = sub ($, $buffer, $at_end) {
         while ($$buffer =~ s/\A(.*)\n//) {
             my $message = from_json($1);
+            $self->{messages}++;
+            next if $answer->is_ready;
             if    ($message->{log})    { $on_log->($message->{log}->@*) }
             elsif ($message->{result}) { $answer->done($message->{result}) }
             else                       { $answer->fail(Regent::Util::Error->new($message->{error}->@*)) }
@@ -98,6 +106,18 @@ sub ask ($self, $request, $on_log = undef) {
     return $answer;
 }
 
-sub cancel ($self, @) { return $self->{stream}->write("cancel\n") }
+# A monitor that hangs must not keep the operator's terminal.
+sub cancel ($self, @) {
+    my ($answer, $heard) = ($self->{answer}, $self->{messages} // 0);
+    return if $answer->is_ready;
+    $self->{stream}->write("cancel\n");
+    my $give_up = sub (@) {
+        return if $answer->is_ready || ($self->{messages} // 0) > $heard;
+        my $text = q{the monitor does not answer, so the request may not be cancelled; look at 'regent status'};
+        $answer->fail(Regent::Util::Error->new(failed => $text));
+    };
+    background(delay(CANCEL_SECONDS)->on_done($give_up));
+    return;
+}
 
 1;
