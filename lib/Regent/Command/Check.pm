@@ -11,12 +11,15 @@ use Regent::Decide::Outlook 'outlook';
 use Regent::Decide::Status 'rehearse';
 use Regent::Decide::Topology qw(find_primary is_up);
 use Regent::Observe::Survey 'survey';
+use Regent::Service::Storage qw(load_memory_if_whole storage_blockers storage_warnings);
 use Regent::Util::Json 'boolean';
 
 sub flags ($self) { return 'json' }
 
 sub run ($self) {
-    my $result = examine($self->manager->cluster);
+    my $cluster = $self->manager->cluster;
+    load_memory_if_whole($cluster)->get;
+    my $result = examine($cluster);
     $self->print_result($result, _lines($result));
     return $result->{ok} ? 0 : 1;
 }
@@ -36,7 +39,7 @@ sub examine ($cluster) {
             outlook  => is_up($primary) ? outlook($survey, $primary, \%plans) : undef,
         );
     }
-    push $result{findings}->@*, _about_config($cluster->config);
+    push $result{findings}->@*, _about_storage($cluster->store), _about_config($cluster->config);
     return { %result, ok => boolean(!grep { $_->{severity} eq 'error' } $result{findings}->@*) };
 }
 
@@ -55,6 +58,12 @@ sub _without_primary ($survey, $why) {
         text     => "it cannot be reached: $_->{error}",
         remedy   => 'Check hostname, port, user and password.'
         } } grep { !is_up($_) } $survey->{servers}->@*;
+}
+
+sub _about_storage ($store) {
+    my %plain = (server => undef, remedy => '');
+    return map({ +{ %plain, %$_, severity => 'error' } } storage_blockers($store)->get),
+        map { +{ %plain, %$_, severity => 'warning' } } storage_warnings($store);
 }
 
 sub _about_config ($config) {

@@ -18,7 +18,7 @@ sub flags ($self) { return qw(conf-dir=s@ observe etcd=s listen=s token-file=s l
 
 sub run ($self) {
     $self->_check_options;
-    return $self->_monitor($self->config)->run->get
+    return $self->_monitor($self->single_conf)->run->get
         if !$self->is_fleet && !$self->option('listen') && !$ENV{NOTIFY_SOCKET};
 
     # What is loaded before the fork is shared by all watchers.
@@ -26,14 +26,14 @@ sub run ($self) {
     require $_
         for
         qw(Regent/Server/Dialect/MariaDB.pm Regent/Server/Dialect/MySQL.pm Regent/Route/Hooks.pm IO/Async/Timer/Periodic.pm IO/Async/Future.pm
-        IO/Async/Process.pm IO/Async/Internals/TimeQueue.pm IO/Async/Internals/ChildManager.pm Log/Dispatch/File.pm
+        IO/Async/Process.pm IO/Async/Internals/ChildManager.pm
         Net/OpenSSH/ShellQuoter/POSIX.pm);
     DBI->install_driver('mysql');
     Regent::Node::Bundle::program();
 
     my $watch = sub ($file, $socket) {
         close $self->{listener} if $self->{listener};
-        my $monitor = $self->_monitor($self->load_config($file));
+        my $monitor = $self->_monitor($file);
         Regent::Service::Supervisor::report_to($socket, $monitor);
         $monitor->run->get;
     };
@@ -64,15 +64,21 @@ sub _logging ($self) {
     );
 }
 
-sub _monitor ($self, $config) {
+# A HUP while the config is first read must neither end the monitor nor be lost.
+sub _monitor ($self, $file) {
+    my $is_stale;
+    $SIG{HUP} = sub { $is_stale = 1 };    ## no critic (RequireLocalizedPunctuationVars)
+    my $config  = $self->load_config($file);
     my %logging = $self->_logging;
     $logging{name} = $config->name if $self->is_fleet || %logging;
-    return Regent::Service::Monitor->new(
+    my $monitor = Regent::Service::Monitor->new(
         config  => $config,
         policy  => { observe => $self->option('observe') },
         logging => \%logging,
         etcd    => $self->option('etcd')
     )->obey_signals;
+    kill HUP => $$ if $is_stale;
+    return $monitor;
 }
 
 # The port is opened here, so that a mistake stops the service at its start.
@@ -112,7 +118,7 @@ regent monitor - watch clusters, and fail over when a primary dies
 Runs in the foreground. After a failover it watches the new primary, demotes the old one at first contact, and rejoins it
 if that is safe. Each cluster has a process of its own, which is restarted if it dies.
 
-HUP adds, changes and drops clusters; a bad file leaves the old settings in force. TERM stops it, once a failover in
+HUP adds, changes and drops clusters; a bad file leaves the old settings in force, and an unchanged one does nothing. TERM stops it, once a failover in
 progress has finished.
 
 =head1 OPTIONS

@@ -13,8 +13,9 @@ use Regent::Config::Time 'time_text';
 use Regent::Decide::Status qw(status_of trouble_first trouble_of unknown_status);
 use Regent::Operation::Report 'table';
 use Regent::Service::Control;
-use Regent::Util::Async qw(value_within);
-use Regent::Util::Error qw(error_text fail);
+use Regent::Service::Storage qw(load_memory_if_whole storage_blockers storage_warnings);
+use Regent::Util::Async      qw(value_within);
+use Regent::Util::Error      qw(error_text fail);
 use Regent::Util::Json 'boolean';
 
 sub flags ($self) { return qw(json conf-dir=s@) }
@@ -29,7 +30,9 @@ sub run ($self) {
 sub _fleet ($self) {
     my @files = $self->config_files or fail(usage => 'there is no *.cnf file in that directory');
     my $one   = sub ($file) {
-        Future->call(sub { $self->status($self->load_config($file)) })->else(
+        $self->loading_config($file)->then(sub ($config) {
+            $self->status($config);
+        })->else(
             sub ($error, @) {
                 Future->done(unknown_status(Regent::Config::name_of($file), 'misconfigured', error_text($error)));
             }
@@ -49,15 +52,17 @@ async sub status ($self, $config) {
     return $status if $status;
 
     my $cluster = Regent::Cluster->new(config => $config);
-    await $cluster->memory->load;
+    await load_memory_if_whole($cluster);
     $status = status_of(await $cluster->snapshot(patience => 3));
-    my $journal = await $cluster->store->get('journal');
+    my $journal = await $cluster->store->get('journal')->else_done(undef);
     unshift $status->{blockers}->@*,
         {
         code => 'unfinished',
         text => "the $journal->{kind} $journal->{id} is unfinished; a monitor finishes or undoes it"
         }
         if $journal;
+    unshift $status->{blockers}->@*, await storage_blockers($cluster->store);
+    $status->{warnings} = [($status->{warnings} // [])->@*, storage_warnings($cluster->store)];
     $cluster->shut_down;
     return {
         %$status,
@@ -90,6 +95,7 @@ sub _lines ($status) {
         : "Failover:  would promote $status->{candidate}" . ($monitor->{pid} ? '' : ', if a monitor were running'),
         map({ "Blocked:   $_->{text}" } $status->{blockers}->@*),
         map({ "Blocked if the primary's host is lost: $_->{text}" } $status->{host_loss_blockers}->@*),
+        map({ "Warning:   $_->{text}" } ($status->{warnings} // [])->@*),
         $schedule
         ? 'Scheduled: a switch' . ($schedule->{to} ? " to $schedule->{to}" : '') . ' at ' . time_text($schedule->{at})
         : (),

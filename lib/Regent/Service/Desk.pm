@@ -8,21 +8,29 @@ use Future::AsyncAwait;
 # Answers what commands and the web ask of a watcher.
 
 use Regent::Decide::Status qw(roles_during roles_in status_of);
+use Regent::Operation::Manager::Ticket;
+use Regent::Service::Storage qw(storage_blockers storage_warnings);
+use Regent::Util::Async 'background';
 use Regent::Util::Error 'fail';
 use Regent::Util::Json 'boolean';
 
 use Class::Tiny 'watcher';
 
-async sub handle ($self, $request) {
+async sub handle ($self, $request, $ticket = Regent::Operation::Manager::Ticket->new) {
     my $watcher = $self->watcher;
-    return await $self->status(%$request)                                         if $request->{action} eq 'status';
-    return await $self->roles                                                     if $request->{action} eq 'roles';
-    return { operations => [await $watcher->cluster->history($request->{most})] } if $request->{action} eq 'history';
+    return await $self->status(%$request)                             if $request->{action} eq 'status';
+    return await $self->roles                                         if $request->{action} eq 'roles';
+    return await $watcher->cluster->history->latest($request->{most}) if $request->{action} eq 'history';
     fail(refused => 'this monitor is standing by; ask the one in charge'
             . ($watcher->election ? ', ' . ($watcher->election->leader // 'once there is one') : ''))
         if $watcher->state eq 'standby' && !$request->{dry_run};
     fail(refused => 'the monitor is stopping') if $watcher->stopping;
-    my $result = await $watcher->manager->handle($request);
+    fail(refused => join '; also, ', map { $_->{text} } await storage_blockers($watcher->cluster->store))
+        if $watcher->state eq 'damaged';
+
+    # A request that is withdrawn is answered at once; what it was waiting for is not its own, and goes on.
+    my $work   = background($watcher->manager->handle($request, $ticket));
+    my $result = await Future->wait_any($work->without_cancel, $ticket->withdrawal->without_cancel);
     return $result                        if $request->{dry_run};
     await $watcher->upkeep->guard->disarm if $request->{action} eq 'pause';
     $watcher->note_outcome($result);
@@ -36,7 +44,11 @@ async sub status ($self, %request) {
           $request{recent}
         ? $watcher->upkeep->recent_snapshot // await $watcher->upkeep->fresh_snapshot
         : await $watcher->cluster->snapshot;
-    my $status    = status_of($snapshot);
+    my $status = status_of($snapshot);
+    my ($store, $log) = ($watcher->cluster->store, $watcher->cluster->log);
+    unshift $status->{blockers}->@*, await storage_blockers($store);
+    $status->{warnings} = [($status->{warnings} // [])->@*, storage_warnings($store), _about_log($log)];
+
     my $operation = $watcher->manager->operation;
     my $state     = $watcher->manager->is_moving_primary ? $operation->kind : $watcher->state;
     my $is_well =
@@ -49,14 +61,21 @@ async sub status ($self, %request) {
         cluster => $watcher->cluster->name,
         ok      => boolean($is_well && !$status->{blockers}->@*),
         monitor => {
-            state     => $state,
-            pid       => $$,
-            diagnosis => $watcher->doubt,
-            guard     => boolean($snapshot->{memory}{guard}),
-            step      => $operation         && $operation->record->{step},
-            leader    => $watcher->election && $watcher->election->leader
+            state             => $state,
+            pid               => $$,
+            diagnosis         => $watcher->doubt,
+            guard             => boolean($snapshot->{memory}{guard}),
+            dropped_log_lines => $log->dropped,
+            step              => $operation         && $operation->record->{step},
+            leader            => $watcher->election && $watcher->election->leader
         },
     };
+}
+
+sub _about_log ($log) {
+    my $text = $log->trouble
+        // ($log->dropped ? $log->dropped . ' log lines were dropped while the log was not read' : undef);
+    return $text ? { code => 'log', text => $text } : ();
 }
 
 async sub roles ($self) {

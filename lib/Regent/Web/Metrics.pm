@@ -28,6 +28,17 @@ my @METRICS = (
             map { [reason => $_->{code}] => 1 } $status->{blockers}->@*;
         }
     ],
+    [
+        file_damaged => 'A stored file that cannot be used, or that was damaged and has been set aside.',
+        sub ($status) {
+            map { [file => $_->{file}] => 1 } grep { $_->{file} } $status->{blockers}->@*,
+                ($status->{warnings} // [])->@*;
+        }
+    ],
+    [
+        log_lines_dropped => 'Lines that this watcher dropped because its log was not read.',
+        sub ($status) { [] => $status->{monitor}{dropped_log_lines} }
+    ],
     [promotion_number => 'Rises with each operation.', sub ($status) { [] => $status->{promotion} }],
     [
         last_failover_timestamp_seconds => 'When the last automatic failover opened its primary.',

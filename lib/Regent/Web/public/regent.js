@@ -56,6 +56,7 @@ function readiness(cluster) {
     diagnosis && line('bad', `The primary is ${diagnosis.name}: ${diagnosis.reason}.`),
     cluster.blockers.length ? cluster.blockers.map((blocker) => line('bad', `No: ${blocker.text}.`))
       : line('good', `Yes, to ${cluster.candidate}.`),
+    (cluster.warnings || []).map((warning) => line('warn', `Warning: ${warning.text}.`)),
     cluster.host_loss_blockers.map((blocker) => line('warn', `Not if the primary's host is lost: ${blocker.text}.`)),
     state === 'standby' && faint(`This manager stands by${leader ? ` for ${leader}` : ''}.`),
     cluster.schedule && faint(`A switch is scheduled for ${localTime(cluster.schedule.at)}.`),
