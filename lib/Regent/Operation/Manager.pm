@@ -18,8 +18,8 @@ use Regent::Operation::Reseed;
 use Regent::Operation::Switch;
 use Regent::State::History;
 use Regent::State::Store;
-use Regent::Util::Async qw(background wall_time);
-use Regent::Util::Error 'fail';
+use Regent::Util::Async qw(background failure_of wall_time);
+use Regent::Util::Error qw(error_kind error_text fail);
 
 # `generation` rises whenever an operation that moves the primary starts or ends: what was read before is stale.
 use Class::Tiny qw(cluster operation before_switch), { generation => 0, has_journal => 1 };
@@ -61,6 +61,12 @@ async sub finish_journal ($self) {
     my $record = await read_journal($self->cluster->store);
     $self->has_journal(!!$record);
     return if !$record;
+
+    # A shared store refuses a manager that has been replaced and does not know it yet. Its journal is out of date.
+    my $error = await failure_of($self->cluster->store->put(journal => $record));
+    return { %$record, outcome => 'interrupted', exit => 20, error => error_text($error) }
+        if $error && error_kind($error) eq 'lock';
+    return if $self->operation;
     return await $self->perform($CLASS{ $record->{kind} }->new(cluster => $self->cluster, record => $record));
 }
 
