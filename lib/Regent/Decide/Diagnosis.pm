@@ -80,7 +80,10 @@ sub diagnose_restart ($snapshot, $primary, $restart) {
     return $holes ? { _act(rewound => $holes)->%*, is_suspicion => 1 } : _wait(restarted => 'it restarted in place');
 }
 
+# One that a reset has stranded has less than the primary, whatever its numbers say.
 sub _is_astray ($snapshot, $row) {
+    return 1 if ($snapshot->{memory}{stranded}{ $row->{id} } // {})->{by_reset};
+
     return is_deposed($snapshot, $row->{id}) || $snapshot->{memory}{behind}{ $row->{id} };
 }
 

@@ -9,14 +9,12 @@ use Future::AsyncAwait;
 # is running; a monitor's watcher uses it for its own decisions and for the requests that are handed to it.
 
 use Regent::Operation::Failover;
-use Regent::Operation::Rejoin;
-use Regent::Operation::Reopen;
-use Regent::Operation::Repair;
+use Regent::Operation::Manager::Ticket;
 use Regent::Operation::Report qw(report_lines report_subject);
-use Regent::Operation::Reseed;
-use Regent::Operation::Switch;
-use Regent::Util::Async qw(background wall_time);
-use Regent::Util::Error 'fail';
+use Regent::State::History;
+use Regent::State::Store;
+use Regent::Util::Async qw(background failure_of wall_time);
+use Regent::Util::Error qw(error_kind error_text fail);
 
 # `generation` rises whenever an operation that moves the primary starts or ends: what was read before is stale.
 use Class::Tiny qw(cluster operation before_switch), { generation => 0, has_journal => 1 };
@@ -25,23 +23,29 @@ my %CLASS = map { lc() => "Regent::Operation::$_" } qw(Failover Switch Rejoin Re
 
 sub is_moving_primary ($self) { return $self->operation && $self->operation->moves_primary }
 
+sub is_watched ($self) { return $self->before_switch && !$self->cluster->memory->is_paused }
+
 sub when_idle ($self) { return $self->{running} ? $self->{running}->without_cancel : Future->done }
 
-sub handle ($self, $request) {
+# Whoever holds the ticket can cancel the request. Each request_* passes it on to `perform`.
+sub handle ($self, $request, $ticket = Regent::Operation::Manager::Ticket->new) {
     my $action = $self->can("request_$request->{action}")
         // return Future->fail(Regent::Util::Error->new(usage => "unknown request $request->{action}"));
-    return Future->call(sub { $self->$action(%$request) });
+    return Future->call(sub { $self->$action(%$request, ticket => $ticket) });
 }
 
 # A repair gives way to any other operation; a failover or switch to none.
-async sub perform ($self, $operation) {
+async sub perform ($self, $operation, $ticket = undef) {
+    $ticket->check if $ticket;
     while (my $current = $self->operation) {
         fail(refused => 'a ' . $current->kind . ' is in progress')
             if $current->kind =~ /failover|switch/
             || !$operation->moves_primary && ($current->record->{manual} || !$operation->record->{manual});
         $current->cancel('a ' . $operation->kind . ' comes first');
         await $self->when_idle;
+        $ticket->check if $ticket;
     }
+    $ticket->operation($operation) if $ticket;
     $self->operation($operation);
     $self->{generation}++ if $self->is_moving_primary;
     $self->{running} = background($self->_run($operation));
@@ -51,10 +55,22 @@ async sub perform ($self, $operation) {
 # Resolves to the record of the operation that a dead manager left, once that is finished or undone.
 async sub finish_journal ($self) {
     return if !$self->has_journal || $self->operation;
-    my $record = await $self->cluster->store->get('journal');
+    my $record = await read_journal($self->cluster->store);
     $self->has_journal(!!$record);
     return if !$record;
+
+    # A shared store refuses a manager that has been replaced and does not know it yet. Its journal is out of date.
+    my $error = await failure_of($self->cluster->store->put(journal => $record));
+    return { %$record, outcome => 'interrupted', exit => 20, error => error_text($error) }
+        if $error && error_kind($error) eq 'lock';
+    return if $self->operation;
     return await $self->perform($CLASS{ $record->{kind} }->new(cluster => $self->cluster, record => $record));
+}
+
+async sub read_journal ($store) {
+    my $record = await $store->get('journal');
+    return $record if !$record || $CLASS{ $record->{kind} };
+    return Regent::State::Store::fail_as_damaged(journal => $store->file_of('journal'), 'its kind is unknown');
 }
 
 sub cancel ($self, $why) { return $self->operation && $self->operation->cancel($why) }
@@ -62,10 +78,11 @@ sub cancel ($self, $why) { return $self->operation && $self->operation->cancel($
 sub create ($self, $kind, %record) { return $CLASS{$kind}->create($self->cluster, %record) }
 
 async sub request_failover ($self, %request) {
-    my $cluster = $self->cluster;
+    my ($cluster, $ticket) = ($self->cluster, delete $request{ticket});
     await Future->needs_all($cluster->start_nodes, $self->_settle_first(%request));
+    $ticket->check if $ticket;
     my $operation = await Regent::Operation::Failover->for_operator($cluster, %request);
-    return $request{dry_run} ? { plan => $operation->first_plan } : await $self->perform($operation);
+    return $request{dry_run} ? { plan => $operation->first_plan } : await $self->perform($operation, $ticket);
 }
 
 async sub request_switch ($self, %request) {
@@ -76,13 +93,37 @@ async sub request_switch ($self, %request) {
         %request{qw(primary to kill_blockers wait detach_old skip_lock blocker_age)}
     );
     return { plan => await $operation->plan } if $request{dry_run};
-    return await $self->perform($operation);
+    my $record = await $self->perform($operation, $request{ticket});
+    return $record->{winner_lost} && !$self->is_watched ? await $self->_replace_lost_winner($record) : $record;
+}
+
+# With no monitor to do it, a switch does not end on a primary that is dead or closed.
+async sub _replace_lost_winner ($self, $switch) {
+    my ($cluster, $id) = ($self->cluster, $switch->{winner});
+    await $cluster->start_nodes;
+    my $is_back = (await $cluster->server($id)->probe(1))->{answer} eq 'alive';
+    my $sequel  = eval {
+        await $self->perform(
+              $is_back
+            ? $self->create(reopen => manual => 1, primary => $id)
+            : await Regent::Operation::Failover->for_operator($cluster, primary => $id)
+        );
+    } // { error => error_text($@) };
+    my $news =
+        $sequel->{error}
+        ? "there is no primary: $sequel->{error}"
+        : ($sequel->{winner} // $id) . " is the primary now; see 'regent history $sequel->{id}'";
+    return {
+        %$switch,
+        notes => [$switch->{notes}->@*, $news],
+        $sequel->{error} ? () : (outcome => 'attention', exit => 10)
+    };
 }
 
 async sub request_rejoin ($self, %request) {
     await $self->_settle_first(%request);
     my $operation = $self->create(rejoin => manual => 1, server => $request{server});
-    return await $self->perform($operation) if !$request{dry_run};
+    return await $self->perform($operation, $request{ticket}) if !$request{dry_run};
     my $role    = await $operation->plan;
     my $refusal = $role ne 'replica' && (await $operation->judge)->{refusal};
     return {
@@ -93,33 +134,35 @@ async sub request_rejoin ($self, %request) {
     };
 }
 
-sub request_reseed ($self, %request) { return $self->_plan_or_perform(reseed => %request{qw(server dry_run)}) }
-sub request_repair ($self, %request) { return $self->_plan_or_perform(repair => %request{qw(errant dry_run)}) }
+sub request_reseed ($self, %request) { return $self->_plan_or_perform(reseed => %request{qw(server dry_run ticket)}) }
+sub request_repair ($self, %request) { return $self->_plan_or_perform(repair => %request{qw(errant dry_run ticket)}) }
 
 async sub _plan_or_perform ($self, $kind, %request) {
+    my $ticket = delete $request{ticket};
     await $self->_settle_first(%request);
     my $operation = $self->create($kind => manual => 1, %request);
-    return $request{dry_run} ? { plan => await $operation->plan } : await $self->perform($operation);
+    return $request{dry_run} ? { plan => await $operation->plan } : await $self->perform($operation, $ticket);
 }
 
 async sub request_pause ($self, %request) {
     my $paused = { until => $request{seconds} && wall_time + $request{seconds} };
-    await $self->_store(paused => $paused) if !$request{dry_run};
+    await $self->_store($request{ticket}, paused => $paused) if !$request{dry_run};
     return { paused => $paused };
 }
 
 async sub request_resume ($self, %request) {
-    await $self->_store(paused => undef, last_failover => undef) if !$request{dry_run};
+    await $self->_store($request{ticket}, paused => undef, last_failover => undef) if !$request{dry_run};
     return { paused => undef };
 }
 
 async sub request_schedule ($self, %request) {
     my $previous = $self->cluster->memory->data->{schedule};
-    await $self->_store(schedule => $request{schedule}) if !$request{dry_run};
+    await $self->_store($request{ticket}, schedule => $request{schedule}) if !$request{dry_run};
     return { schedule => $request{schedule}, previous => $previous };
 }
 
-sub _store ($self, %values) {
+sub _store ($self, $ticket, %values) {
+    $ticket->commit if $ticket;
     $self->cluster->memory->set(%values);
     return $self->cluster->memory->save;
 }
@@ -136,7 +179,8 @@ async sub _settle_first ($self, %request) {
 }
 
 async sub _run ($self, $operation) {
-    await $self->before_switch->() if $self->before_switch && $operation->kind eq 'switch';
+    await $self->_keep_in_order($operation->record) if !$operation->record->{step};
+    await $self->before_switch->()                  if $self->before_switch && $operation->kind eq 'switch';
     my $record = await($operation->record->{step} ? $operation->resume : $operation->run);
     $self->has_journal($record->{outcome} eq 'interrupted');
     $self->{generation}++ if $self->is_moving_primary;
@@ -144,6 +188,11 @@ async sub _run ($self, $operation) {
     $self->{reporting} = background($self->_report($record))
         if $record->{kind} =~ /failover|switch/ && $record->{replicas};
     return $record;
+}
+
+async sub _keep_in_order ($self, $record) {
+    my $history = Regent::State::History->new(store => $self->cluster->store);
+    return $record->{id} = await $history->id_not_before($record->{id});
 }
 
 # A command waits for this before it exits.

@@ -46,7 +46,7 @@ async sub plan ($self) {
     my $mark   = $memory->{deposed}{ $row->{id} } // $memory->{behind}{ $row->{id} };
     fail(refused => "a reseed of $row->{id} was interrupted. Run it again with --reseed")
         if $mark && $mark->{reseeding};
-    $self->{promotion} = $mark && $mark->{operation} && await $cluster->store->get("history-$mark->{operation}");
+    $self->{promotion} = $mark && $mark->{operation} && await $cluster->past_operation($mark->{operation});
     $self->{mark}      = $mark;
 
     # Its positions mean something only for the primary that it replaced, and for that one's replicas.

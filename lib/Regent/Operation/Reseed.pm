@@ -123,7 +123,7 @@ async sub step_keep ($self) {
     my $mark = $self->memory->data->{deposed}{ $row->{id} } // {};
     return if $mark->{reseeding};
 
-    my $promotion = $mark->{operation} && await $cluster->store->get("history-$mark->{operation}");
+    my $promotion = $mark->{operation} && await $cluster->past_operation($mark->{operation});
     my $sizes     = await $self->target->binlog_sizes;
     my ($oldest)  = sort { file_number($a) <=> file_number($b) } keys %$sizes;
     my $end       = $promotion && $promotion->{primary} eq $row->{id} && $promotion->{end};

@@ -131,7 +131,7 @@ sub _note_history ($self, $snapshot, $primary) {
         my $is_within = is_receiving($row) && reaches($end, $place);
         my $has_moved = !$mark || compare_positions($place, $mark->{at}) || !compare_positions($place, $end);
         if    ($is_within && $has_moved) { $memory->mark(stranded => $row->{id}, undef) }
-        elsif ($was_reset)               { $memory->mark(stranded => $row->{id}, { at => $place }) }
+        elsif ($was_reset)               { $memory->mark(stranded => $row->{id}, { at => $place, by_reset => 1 }) }
     }
     return;
 }

@@ -70,7 +70,7 @@ async sub find_stranded ($self) {
     my @births    = ((await $self->{births})->@*, await Future->needs_all(map { $_->birth } @replicas));
     my $was_known = $memory->data->{stranded}{ $record->{winner} };
     $memory->mark(stranded => $_, { at => progress_of($self->operation->replicas->get($_)->row) })
-        for outdated_histories(@births);
+        for grep { !$memory->data->{stranded}{$_} } outdated_histories(@births);
 
     my $stranded    = $memory->data->{stranded};
     my $is_stranded = $stranded->{ $record->{winner} };
