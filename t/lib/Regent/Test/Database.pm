@@ -8,9 +8,9 @@ use experimental 'signatures';
 
 use DBI;
 use Carp 'confess';
-use Regent::Test::Util qw(end_process free_port has_ended run_or_die wait_until);
+use Regent::Test::Util qw(end_process free_port has_ended patience run_or_die wait_until);
 
-use Class::Tiny qw(name software host options pid), { port => sub { free_port() } };
+use Class::Tiny qw(name software host disk options pid), { port => sub { free_port() } };
 
 use overload
     '""'     => sub ($self, @) { $self->id },
@@ -20,12 +20,19 @@ use overload
 sub ip        ($self) { return $self->host->ip }
 sub id        ($self) { return ($self->ip =~ /:/ ? '[' . $self->ip . ']' : $self->ip) . ':' . $self->port }
 sub directory ($self) { return $self->host->directory }
-sub datadir   ($self) { return $self->directory->child('data') }
+sub datadir   ($self) { return ($self->disk ? $self->disk->mount_point : $self->directory)->child('data') }
 sub socket    ($self) { return $self->directory . '/socket' }
 
-sub install ($self) {
+sub install ($self, $source = $self->software->template) {
     $self->datadir->remove_tree({ safe => 0 });
-    return run_or_die('cp', '-a', $self->software->template, $self->datadir);
+    run_or_die('cp', '-a', $source, $self->datadir);
+    return $self->sync;
+}
+
+# As if it had been left alone for some minutes.
+sub sync ($self) {
+    $self->disk->sync if $self->disk;
+    return $self;
 }
 
 sub launch ($self, %overrides) {
@@ -89,7 +96,7 @@ sub session ($self, $user = 'root', $password = '') {
             PrintError            => 0,
             AutoInactiveDestroy   => 1,
             mysql_connect_timeout => 5,
-            mysql_read_timeout    => 120
+            mysql_read_timeout    => 2 * patience
         }
     );
 }
@@ -136,6 +143,11 @@ sub replication ($self, $channel = undef) {
 sub binlog_position ($self) {
     my ($status) = $self->rows('SHOW MASTER STATUS');
     return { file => $status->{File}, pos => $status->{Position} };
+}
+
+sub reset_binlog ($self) {
+    my $has_new_words = $self->software->is_modern && $self->software->name > 8.1;
+    return $self->sql($has_new_words ? 'RESET BINARY LOGS AND GTIDS' : 'RESET MASTER');
 }
 
 sub is_writable ($self) { return !$self->value('SELECT @@read_only') }

@@ -7,10 +7,14 @@ use experimental 'signatures';
 # A database host: a directory, an address, and an sshd of its own. On loopback, unless a lab gives it a network namespace.
 
 use IO::Socket::IP;
+use Path::Tiny 'path';
 use Regent::Test::Util qw(end_process free_port program run_or_die spawn wait_until);
 
-use Class::Tiny qw(directory key_directory env ssh_ip),
+# `keeper` is the process that holds a lab host's namespaces.
+use Class::Tiny qw(directory key_directory env ssh_ip keeper),
     { ip => '127.0.0.1', prefix => sub { [] }, ssh_port => sub { free_port() } };
+
+use constant BOOT_ID => '/proc/sys/kernel/random/boot_id';
 
 sub start ($self, $command, %options) { return spawn([$self->prefix->@*, @$command], %options) }
 sub run   ($self, @command)           { return run_or_die($self->prefix->@*, @command) }
@@ -42,5 +46,30 @@ sub start_sshd ($self) {
 
 sub sshd_pid  ($self) { return $self->{sshd} }
 sub stop_sshd ($self) { return end_process(delete $self->{sshd}) }
+
+sub boot_id ($self) { return $self->run('cat', BOOT_ID) =~ s/\s+//r }
+
+# For a host with mounts of its own. The file is written in place, since the mount holds on to its inode.
+sub renew_boot_id ($self) {
+    my $file     = $self->directory->child('boot_id');
+    my $is_bound = $file->exists;
+    $file->append({ truncate => 1 }, path('/proc/sys/kernel/random/uuid')->slurp);
+    return $is_bound || $self->run(qw(mount --bind), $file, BOOT_ID);
+}
+
+# Ends all that runs on a lab host, a guard that has left its session too. Its kernel would go on sending what is in
+# the sockets, so they go as well.
+sub halt ($self) {
+    wait_until 'the host has halted', sub { !kill KILL => $self->processes };
+    return $self->run(program('ss'), qw(--kill --tcp state connected));
+}
+
+# Only what the test started on this host is in its network namespace.
+sub processes ($self) {
+    my $keeper    = $self->keeper                    // return;
+    my $namespace = readlink("/proc/$keeper/ns/net") // return;
+    my @pids      = map { m{(\d+)\z} } glob '/proc/[0-9]*';
+    return grep { $_ != $keeper && (readlink("/proc/$_/ns/net") // '') eq $namespace } @pids;
+}
 
 1;

@@ -9,13 +9,14 @@ use List::Util 'all';
 use Path::Tiny ();
 use Scalar::Util 'weaken';
 use Regent::Test::Database;
+use Regent::Test::Disk;
 use Regent::Test::Host;
 use Regent::Test::Process;
 use Regent::Test::Software;
 use Regent::Test::Util qw(run_or_die wait_until);
 use Regent::Test::Writer;
 
-use Class::Tiny qw(gtid semisync workers lab boots_writable ip port host_env ssh_ip ackers),
+use Class::Tiny qw(gtid semisync workers lab disks boots_writable ip port host_env ssh_ip ackers),
     {
     software      => 'mariadb',
     size          => 3,
@@ -55,6 +56,7 @@ sub BUILD ($self, $) {
     $primary->sql('CREATE DATABASE app', 'CREATE TABLE app.writes (id BIGINT PRIMARY KEY, body LONGBLOB)');
     $self->await_replicas($primary, @replicas);
     $self->enable_semisync($primary) if $self->semisync;
+    $_->sync for $self->databases;
     $self->write_config;
     return;
 }
@@ -64,6 +66,26 @@ sub databases ($self) { return $self->{databases}->@* }
 sub database ($self, $id) {
     return (grep { $_ eq $id } $self->databases)[0];
 }
+
+# The one writable server, and then the others.
+sub roles ($self) {
+    my @writable = grep { $_->is_writable } $self->databases;
+    die "not one server is writable, but: (@writable)\n" if @writable != 1;
+    return ($writable[0], $self->others($writable[0]));
+}
+
+sub others ($self, @but) {
+    my %is_out = map { $_ => 1 } @but;
+    return grep { !$is_out{$_} } $self->databases;
+}
+
+# The same config for a manager on a host of its own, which is another directory.
+sub config_for ($self, $home) {
+    my $config = $self->directory->child($home, $self->name . '.cnf');
+    $config->touchpath->spew_raw($self->config->slurp_raw =~ s{^(manager_workdir=.*)/work$}{$1/$home}mr);
+    return $config;
+}
+
 sub config    ($self) { return $self->directory->child($self->name . '.cnf') }
 sub state_dir ($self) { return $self->directory->child('work', $self->name . '.regent') }
 
@@ -104,18 +126,42 @@ sub attach ($self, $replica, $source, %more) {
     return wait_until "$replica follows $source", sub { $replica->follows($source, $channel) };
 }
 
+# A running, empty server that is not in Regent's config.
+sub add_stranger ($self) {
+    my $number   = $self->size + 1 + ($self->{strangers} //= [])->@*;
+    my $stranger = $self->_database($number, $self->directory->child('keys'));
+    push $self->{strangers}->@*, $stranger;
+    $stranger->install->start;
+    return $self->create_accounts($stranger);
+}
+
 # Empties a server, and fills it from a dump of the primary.
 sub rebuild ($self, $replica, $primary) {
-    my ($software, $dump) = ($primary->software, $self->directory->child('dump.sql'));
     $replica->crash;
-    $replica->install;
-    $replica->start;
+    $replica->install->start;
+    $self->create_accounts($replica);
+    return $self->_load_dump($replica, $primary);
+}
+
+# The same without a restart, for a server that is well enough to forget its past.
+sub refill ($self, $replica, $primary) {
+    $replica->sql('SET GLOBAL rpl_semi_sync_master_enabled = 0') if $self->semisync;
+    $replica->sql('SET GLOBAL tx_read_only = 0')                 if $replica->software->is_mariadb;
+    $replica->sql('STOP SLAVE', 'RESET SLAVE ALL')->reset_binlog;
+    return $self->_load_dump($replica, $primary);
+}
+
+# `infra` is where ping_type=INSERT writes.
+sub _load_dump ($self, $replica, $primary) {
+    my ($software, $dump) = ($primary->software, $self->directory->child('dump.sql'));
+    my @schemas = grep { /\A(?:app|infra)\z/ } $primary->column('SHOW DATABASES');
     run_or_die(
         $software->tool('mysqldump'),          '--no-defaults',
         '-uroot',                              '--socket=' . $primary->socket,
         '--single-transaction',                '--master-data=2',
         $software->is_mariadb ? '--gtid' : (), "--result-file=$dump",
-        '--databases',                         'app'
+        '--add-drop-database',                 '--databases',
+        @schemas
     );
     my $text = $dump->slurp_raw;
     $replica->sql('SET GLOBAL read_only = 0');
@@ -128,7 +174,6 @@ sub rebuild ($self, $replica, $primary) {
     );
     $replica->sql($text =~ /(SET GLOBAL gtid_slave_pos='.*')/,
         'SET GLOBAL ' . ($software->is_mariadb ? '' : 'super_') . 'read_only = 1');
-    $self->create_accounts($replica);
     my ($file, $pos) = $text =~ /_LOG_FILE='(.*?)', \w+_LOG_POS=(\d+)/;
     return $self->attach($replica, $primary, position => { file => $file, pos => $pos });
 }
@@ -263,10 +308,13 @@ sub _database ($self, $number, $keys) {
     my $software  = Regent::Test::Software->find(delete $own{software} // $self->software)
         // die "${\ $self->software} is not installed; run tools/setup\n";
     $directory->mkpath;
-    my %place = $self->lab ? $self->lab->add_host($name)->%{qw(ip prefix)} : $self->ip ? (ip => $self->ip) : ();
+    my $has_disk = $self->disks && $number <= $self->size;
+    my %place =
+        $self->lab ? $self->lab->add_host($name, own_mounts => $has_disk)->%* : $self->ip ? (ip => $self->ip) : ();
     return Regent::Test::Database->new(
         name     => $name,
         software => $software,
+        disk     => $has_disk ? Regent::Test::Disk->new(directory => $directory) : undef,
         $self->port ? (port => $self->port) : (),
         host => Regent::Test::Host->new(
             directory     => $directory,
@@ -321,9 +369,12 @@ sub stop ($self) {
     return if $$ != ($self->{owner} // 0);
     local ($?, $@) = ($?, $@);
     $_ && $_->slay for (delete $self->{commands} // [])->@*;
-    for my $database ((delete $self->{databases} // [])->@*) {
+    for my $database (map { (delete $self->{$_} // [])->@* } qw(databases strangers)) {
         $database->crash;
         $database->host->stop_sshd;
+        next if !$database->disk;
+        kill KILL => $database->host->processes;
+        $database->disk->unmount;
     }
     return;
 }
@@ -352,5 +403,8 @@ Starts the servers and an sshd for each, on free loopback ports, as any user, an
 goes. C<semisync> is the number of acknowledgements, with strict settings. C<options> and C<each> (by section name) are
 server options; C<settings> and C<sections> go into Regent's config. The passwords are awkward on purpose, and Regent's
 account has only the documented privileges.
+
+With C<lab>, a L<Regent::Test::Lab>, each host has a network namespace. With C<disks> too, each datadir is on a
+L<Regent::Test::Disk>: the lab's C<cut_power> then loses the page cache, and C<restore_power> gives a new boot id.
 
 =cut

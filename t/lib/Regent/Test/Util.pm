@@ -17,7 +17,7 @@ use POSIX       qw(WNOHANG _exit);
 use Time::HiRes qw(sleep time);
 
 our @EXPORT_OK =
-    qw(certificates checkout program spawn run_or_die has_ended end_process descendants free_port wait_until);
+    qw(certificates checkout program spawn run_or_die has_ended end_process descendants free_port patience wait_until);
 
 my $CHECKOUT = path(dirname(__FILE__), '../../../..')->realpath;
 
@@ -95,8 +95,10 @@ sub free_port () {
     confess 'no free port';
 }
 
+sub patience () { return $ENV{REGENT_PATIENCE} // 60 }
+
 # An exception counts as "not yet".
-sub wait_until ($what, $condition, $seconds = $ENV{REGENT_PATIENCE} // 60) {
+sub wait_until ($what, $condition, $seconds = patience) {
     my ($deadline, $value) = (time + $seconds);
     until ($value = eval { $condition->() }) {
         confess "gave up waiting until $what" . ($@ && ": $@") if time > $deadline;

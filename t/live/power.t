@@ -1,0 +1,79 @@
+#!/usr/bin/perl
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# Power cuts that lose the page cache.
+
+use lib 't/lib';
+use Regent::Test::Lab;
+use Test::More;
+use Regent::Test;
+use Regent::Test::Disk;
+use Regent::Test::Util qw(program run_or_die);
+
+needs('root, iproute2, nftables and loop devices', $ENV{REGENT_IN_LAB} && Regent::Test::Disk::is_possible);
+
+sub loop_devices_in ($directory) {
+    return scalar grep { /\Q$directory/ } split /\n/, run_or_die(program('losetup'), '--list');
+}
+
+subtest 'a cut loses what was not synced, and the host boots anew' => sub {
+    my $lab = Regent::Test::Lab->new;
+    my $box = sandbox(lab => $lab, disks => 1, size => 2);
+    my ($server, $bystander) = $box->databases;
+    my %boot_id = map { $_ => $_->host->boot_id } $box->databases;
+    insert_rows($server, 5)->sql('SET GLOBAL sync_binlog = 0');
+    my $synced = $server->binlog_position;
+    insert_rows($server, 5);
+    my $binlog = $server->datadir->child($synced->{file});
+    cmp_ok -s $binlog, '>', $synced->{pos}, 'the binlog has grown since it was synced';
+
+    $lab->cut_power($server);
+    $lab->boot_host($server);
+    is -s $binlog,                $synced->{pos},       'after the cut it ends where it was synced';
+    isnt $server->host->boot_id,  $boot_id{$server},    'the host has another boot id';
+    is $bystander->host->boot_id, $boot_id{$bystander}, 'and no other host has';
+    $server->start;
+    cmp_ok $server->value('SELECT COUNT(*) FROM app.writes'), '>=', 5, 'the server recovers what was synced';
+
+    my $directory = $box->directory;
+    is loop_devices_in($directory), 2, 'each server has one loop device';
+    $box->stop;
+    ok wait_until('they are free', sub { !loop_devices_in($directory) }), 'and none outlives the sandbox';
+};
+
+for my $software ('mariadb', '8.4') {
+    subtest "$software: under strict semi-sync, a cut of the primary loses no acknowledged write" => sub {
+        my $lab = Regent::Test::Lab->new;
+        my $box = sandbox(
+            software => $software,
+            lab      => $lab,
+            disks    => 1,
+            gtid     => 1,
+            semisync => 1,
+            options  => { sync_binlog     => 0, innodb_flush_log_at_trx_commit => 2 },
+            settings => { failure_timeout => 2 }
+        );
+        my ($primary) = $box->databases;
+        my $monitor   = $box->monitor;
+        my $writer    = $box->writers_everywhere;
+        $writer->await_acks(50);
+        $lab->cut_power($primary);
+        my $record = $box->await_operation('failover');
+        my $winner = $box->database($record->{winner});
+        is $record->{verdict}{name}, 'lossless', 'lossless';
+        is_intact(
+            $box,
+            writer    => $writer,
+            primaries => [$primary, $winner],
+            replicas  => [$box->others($primary, $winner)]
+        );
+
+        $lab->restore_power($primary);
+        $monitor->await_output(qr/\Q$primary\E stays fenced/);
+        ok !$primary->is_writable && !$primary->replication, 'the old primary, which was not durable, is kept out';
+    };
+}
+
+done_testing;
