@@ -62,6 +62,11 @@ sub get ($self, $key) {
     return decode_base64($self->call('kv/range', key => encode_base64($key, ''))->{kvs}[0]{value} // '');
 }
 
+sub clear ($self, $prefix) {
+    my %range = (key => $prefix, range_end => "$prefix\xff");
+    return $self->call('kv/deleterange', map { $_ => encode_base64($range{$_}, '') } keys %range);
+}
+
 sub require_password ($self, $password) {
     $self->call('auth/user/add',   name => 'root', password => $password);
     $self->call('auth/user/grant', user => 'root', role     => 'root');

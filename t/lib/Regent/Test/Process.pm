@@ -11,7 +11,7 @@ use Path::Tiny 'path';
 use POSIX 'WNOHANG';
 use Regent::Test::Util qw(checkout spawn wait_until);
 
-# %options: input, env, prefix, fault (see Regent::Test::Fault).
+# %options: input, env, prefix, fault (see Regent::Test::Fault), tree (another version's, to run instead of this).
 sub start ($class, $directory, $command, %options) {
     state $count = 0;
     my ($program, @arguments) = @$command;
@@ -19,15 +19,10 @@ sub start ($class, $directory, $command, %options) {
         bless { owner => $$, map { $_ => path($directory, "command-" . ++$count . ".$_")->touch } qw(in out err) },
         $class;
     $self->{in}->spew($options{input} // '');
-    my @fault =
-        $options{fault}
-        ? (map({ '-I' . checkout() . "/$_" } qw(lib t/lib)), "-MRegent::Test::Fault=$options{fault}")
-        : ();
+    my $tree  = $options{tree} // checkout();
+    my @fault = $options{fault} ? ("-I$tree/lib", "-I$tree/t/lib", "-MRegent::Test::Fault=$options{fault}") : ();
     $self->{pid} = spawn(
-        [
-            ($options{prefix} // [])->@*,
-            $program =~ m{/} ? $program : ($^X, @fault, checkout() . "/bin/$program"), @arguments
-        ],
+        [($options{prefix} // [])->@*, $program =~ m{/} ? $program : ($^X, @fault, "$tree/bin/$program"), @arguments],
         stdin  => $self->{in},
         stdout => $self->{out},
         log    => $self->{err},
