@@ -85,7 +85,7 @@ subtest 'any stretch of a binlog or a relay log reaches the replica byte for byt
 };
 
 subtest 'damage gives an error and a true prefix, never a wrong stream' => sub {
-    my (@wrong, @silent);
+    my ($extracted, @wrong, @silent) = (0);
     for my $seed (1 .. 400) {
         srand $seed;
         my $source = random_source();
@@ -101,7 +101,8 @@ subtest 'damage gives an error and a true prefix, never a wrong stream' => sub {
 
         my $extract = eval { ($is_relay ? \&from_relay : \&from_binlog)->($source, \%files, from => $first->{end}) };
         push @wrong, "$seed: $@" if !$extract && !ref $@ && %files;
-        next if !$extract;
+        next         if !$extract;
+        $extracted++ if $extract->{transactions};
         push @wrong, $seed
             if $extract->{transactions}
             && fed($first->{end}, $extract) ne bytes_of(@rest[0 .. $extract->{transactions} - 1]);
@@ -111,6 +112,7 @@ subtest 'damage gives an error and a true prefix, never a wrong stream' => sub {
         push @silent, "$seed: $damage $name"
             if $extract->{transactions} < @rest && !$extract->{problem} && !($is_last && $damage ne 'flip');
     }
+    cmp_ok $extracted, '>', 200, 'most damaged logs still give something';
     is_deeply \@wrong,  [], 'what is extracted is right';
     is_deeply \@silent, [], 'and what is left out is reported';
 };

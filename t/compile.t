@@ -26,12 +26,14 @@ sub perl_says (@arguments) {
     return $result;
 }
 
+ok scalar(grep { $_ eq 'bin/regent' } @files), 'the programs are found';
 is perl_says('-c', $_), "$_ syntax OK\n", "$_ compiles, without a warning" for sort @files;
 cmp_ok podchecker($_, \*STDERR, -warnings => 0), '<=', 0, "the POD of $_ is valid"
     for grep { path($_)->slurp =~ /^=head1/m } @files;
 
 my @loaded = map { s{/}{::}gr =~ s/\.pm\z//r } grep { /\.pm\z/ } split ' ',
     perl_says(qw(-MRegent::Node::Helper -MRegent::Node::CLI -e), 'print "$_ " for keys %INC');
+is scalar(grep { /\ARegent::Node::(?:Helper|CLI)\z/ } @loaded), 2, 'the node helper loads';
 is_deeply [grep { !/\ARegent\b/ && !Module::CoreList->is_core($_, undef, 5.026) } @loaded], [],
     'the node helper needs only core modules';
 

@@ -41,7 +41,7 @@ subtest 'MySQL sets agree with plain sets of numbers' => sub {
     is_deeply \@wrong, [], 'minus, contains, and text that parses back';
     is $set->(uc('a' x 36) . ":1-3:5:tag:2,\n" . 'a' x 36 . ':4')->text, 'a' x 36 . ':1-5,' . 'a' x 36 . ':tag:2',
         'as a server prints it';
-    ok !eval { $set->('nonsense') }, 'nonsense is refused';
+    like eval { $set->('nonsense'); 'taken' } // "$@", qr/nonsense/, 'nonsense is refused, by name';
 };
 
 subtest 'MariaDB lists' => sub {

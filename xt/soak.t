@@ -82,6 +82,7 @@ while (time < $deadline) {
 }
 
 # The first quarter is warm-up: modules are loaded, and buffers reach their size.
+cmp_ok scalar @samples, '>=', 4, 'the last sample is not one of the early ones';
 my @early = @samples[@samples / 4 .. @samples / 2];
 for my $what (qw(processes descriptors kilobytes)) {
     cmp_ok $samples[-1]{$what}, '<=', ($what eq 'kilobytes' ? 1.02 : 1) * max(map { $_->{$what} } @early),

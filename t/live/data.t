@@ -178,7 +178,7 @@ for my $software ('mariadb', '8.4') {
             qr/Plan: +log empty transactions on \Q$winner/, 'the plan comes first';
         my $repair = $box->regent('repair', '--errant', { input => "yes\n" });
         is $repair->exit_code, 0, 'repaired' or diag $repair->output;
-        unlike $box->regent('check')->stdout, qr/that the primary lacks/, 'check finds none';
+        like $box->regent('check')->stdout, qr/\A(?!.*that the primary lacks).*Partition:/s, 'check finds none';
         insert_rows($winner, 5);
         is $box->regent('switch', '--yes', '--to', 'server2')->exit_code, 0, 'and the replica can be promoted';
         insert_rows($errant, 5);

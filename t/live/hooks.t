@@ -71,7 +71,10 @@ subtest q{a failover calls MHA's hooks with MHA's arguments, and keeps the secre
 
     my $kept = join '', $monitor->output, map { $_->slurp_raw } $box->state_dir->children(qr/json\z/);
     like $kept, qr/--new_master_password=xxx/, q{the hook's output is logged};
-    is index($kept, $_), -1, 'no password is logged or stored' for $box->password, $box->repl_password, 'a#b=c';
+
+    # JSON would escape the rest of each password, so only their beginnings can be looked for.
+    is index($kept, $_), -1, 'no password is logged or stored'
+        for map { substr $_, 0, 5 } $box->password, $box->repl_password;
     is_intact($box, primaries => [$winner], replicas => [$other]);
 };
 

@@ -96,7 +96,7 @@ for my $software ('mariadb', '8.4') {
         my $record = $box->await_operation('failover');
         my $winner = $box->database($record->{winner});
         is $record->{fences}[0]{name}, 'lease_expired', 'the lease is the fence';
-        isnt $record->{verdict}{name}, 'lossless',      'which proves nothing';
+        like $record->{verdict}{name}, qr/\A(?:unknown|lost)\z/, 'which proves nothing';
         $writer->await_acks(10, $winner);
         is_deeply [$writer->stop->writers], ["$primary", "$winner"],
             'the old primary stopped before the new one started';
@@ -172,9 +172,9 @@ subtest 'the abandoned half never gets the address or a hook call' => sub {
     $monitor->await_output(qr/\Q$primary\E cannot be reached/);
     $winner->value('SELECT SLEEP(3)');
     is scalar($box->history('failover')), 1, 'there is no second failover';
-    is
-        scalar(grep { "@$_" !~ /--command=status .*_host=\Q${\ $winner->ip}\E / }
-            ($box->hook_calls)[$calls .. $box->hook_calls - 1]), 0, 'hooks name only the primary';
+    my @later = map { "@$_" } ($box->hook_calls)[$calls .. $box->hook_calls - 1];
+    ok scalar @later, 'the new monitor has called a hook';
+    is_deeply [grep { !/--command=status .*_host=\Q${\ $winner->ip}\E / } @later], [], 'hooks name only the primary';
     is_deeply [
         grep {
             grep { /\.201\// }

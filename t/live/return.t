@@ -37,7 +37,7 @@ for my $case ([software => 'mariadb', gtid => 1], [software => '8.0']) {
         $primary->host->stop_sshd;
         insert_rows($primary, 3);
         $primary->crash;
-        isnt $box->await_operation('failover')->{verdict}{name}, 'lossless', 'the verdict claims nothing';
+        like $box->await_operation('failover')->{verdict}{name}, qr/\A(?:unknown|lost)\z/, 'the verdict claims nothing';
         $primary->host->start_sshd;
         $primary->start;
         $monitor->await_output(qr/stays fenced: it has .*Its 3 extra transactions are saved in/);

@@ -132,8 +132,8 @@ subtest 'through a monitor, now and on a schedule' => sub {
 
     like $box->regent('switch', '--yes', '--at', '+1h', { env => { TZ => 'XYZ-3' } })->stdout,
         qr/Scheduled a switch .* XYZ \(UTC\+0300\)/, 'the time is echoed with its zone';
-    like $box->regent('switch', '--cancel')->stdout, qr/Cancelled/, '--cancel removes it';
-    unlike $box->regent('status')->stdout,           qr/Scheduled/, 'from status too';
+    like $box->regent('switch', '--cancel')->stdout, qr/Cancelled/,                    '--cancel removes it';
+    like $box->regent('status')->stdout,             qr/\A(?!.*Scheduled).*Monitor:/s, 'from status too';
 
     $box->regent('switch', '--yes', '--at', '+1h');
     my $switch = $box->regent('switch', { input => "yes\n" });

@@ -156,7 +156,7 @@ subtest 'a binlog server has what no replica received; the failover stays in the
     insert_rows($primary->sql('FLUSH LOCAL BINARY LOGS'), 10) for 1, 2;
     my $end = $primary->binlog_position;
     wait_until 'it has all', sub { -s $copies->child($end->{file}) == $end->{pos} };
-    unlike $box->regent('check')->stdout, qr/\[binlog1\]/, 'check accepts it';
+    like $box->regent('check')->stdout, qr/\A(?!.*\[binlog1\]).*Partition:/s, 'check accepts it';
     $primary->host->stop_sshd;
     $primary->crash;
     like $box->await_operation('failover')->{extracts}[0]{source}, qr/binlog server/, 'it is the source';

@@ -46,7 +46,7 @@ sub is_intact ($box, %expected) {
     }
     is $primary->value('SELECT COUNT(*) FROM app.writes WHERE id < 0'), $expected{rows},
         "all $expected{rows} rows are there"
-        if $expected{rows};
+        if defined $expected{rows};
     ok $primary->is_writable, "$primary is writable";
     $box->await_replicas($primary, $expected{replicas}->@*);
     is_deeply $_->checksums, $primary->checksums, "$_ follows it, with the same checksums" for $expected{replicas}->@*;
