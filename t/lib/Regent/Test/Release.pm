@@ -50,7 +50,7 @@ sub monitor ($self, %options) {
     my $monitor = $self->start('monitor', $self->etcd_flags, \%options)->await_output(qr/watching/);
     wait_until 'the released monitor knows the processes', sub {
         my $processes = decode_json($self->state_dir->child('state.json')->slurp_raw)->{processes};
-        all { $processes->{$_}{pid} == $_->pid } $self->box->databases;
+        all { ($processes->{$_}{pid} // 0) == $_->pid } $self->box->databases;
     };
     return $monitor;
 }
