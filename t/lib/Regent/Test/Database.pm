@@ -150,6 +150,12 @@ sub reset_binlog ($self) {
     return $self->sql($has_new_words ? 'RESET BINARY LOGS AND GTIDS' : 'RESET MASTER');
 }
 
+# For a server that is down.
+sub cut_binlog ($self, $end) {
+    truncate $self->datadir->child($end->{file}), $end->{pos} or confess "truncate: $!";
+    return $self;
+}
+
 sub is_writable ($self) { return !$self->value('SELECT @@read_only') }
 
 sub follows ($self, $source, $channel = undef) {

@@ -164,7 +164,9 @@ sub _load_dump ($self, $replica, $primary) {
         @schemas
     );
     my $text = $dump->slurp_raw;
-    $replica->sql('SET GLOBAL read_only = 0');
+
+    # Clients stay out meanwhile; root gets past read_only.
+    $replica->sql('SET GLOBAL read_only = 1', $software->is_mariadb ? () : 'SET GLOBAL super_read_only = 0');
     run_or_die(
         $software->tool('mysql'),
         '--no-defaults', '-uroot',

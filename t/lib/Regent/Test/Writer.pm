@@ -35,14 +35,17 @@ sub start ($class, $directory, $clients, %options) {
 }
 
 # A client that is stuck waiting for an answer is killed: it was acknowledged nothing.
-sub stop ($self) {
+sub stop ($self, $grace = 1) {
     my @pids = (delete $self->{pids} // [])->@*;
     kill TERM => @pids;
-    my $deadline = time + 1;
+    my $deadline = time + $grace;
     sleep 0.01 while time < $deadline && (@pids = grep { !has_ended($_) } @pids);
     end_process($_) for @pids;
     return $self;
 }
+
+sub hold    ($self) { return kill STOP => $self->{pids}->@* }
+sub release ($self) { return kill CONT => $self->{pids}->@* }
 
 # [{ id, server, sent, acknowledged }], in the order of acknowledgement.
 sub acks ($self) {
@@ -71,8 +74,12 @@ sub missing_on ($self, $database) {
 
 # The servers that took writes, in order. Two that take turns show up again and again.
 sub writers ($self, $since = 0) {
+    return turns(grep { $_->{sent} >= $since } $self->acks);
+}
+
+sub turns (@acks) {
     my (@writers, $began);
-    for my $ack (grep { $_->{sent} >= $since } $self->acks) {
+    for my $ack (@acks) {
         next if @writers && ($ack->{server} eq $writers[-1] || $ack->{sent} < $began);
         push @writers, $ack->{server};
         $began = $ack->{acknowledged};
