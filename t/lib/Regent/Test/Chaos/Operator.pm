@@ -124,9 +124,11 @@ sub _what_is_lacking ($self) {
     return join '; ', map { _why_loose($_, $primary) } @loose if @loose;
     return "semi-sync is off on $primary" if $stage->strict && !$self->_has_semisync($primary);
 
-    my $status = $stage->status;
-    my @slow   = grep { !$self->_keeps_up($_, $primary) } $self->box->others($primary);
+    my @slow = grep { !$self->_keeps_up($_, $primary) } $self->box->others($primary);
     return "@slow does not keep up with $primary" if @slow;
+
+    # Last, since starting the command costs more than all of the above.
+    my $status = $stage->status;
     return 'status is red: ' . join '; ', map { $_->{text} } $status->{blockers}->@* if !$stage->is_green;
     return "status names $status->{primary} as the primary" if $status->{primary} ne $primary;
     return $stage->strict || $status->{monitor}{guard} ? '' : 'the guard is not armed';
