@@ -6,6 +6,7 @@ use experimental 'signatures';
 
 use parent 'Regent::Command';
 
+use List::Util 'maxstr';
 use Regent::Operation::Report qw(report_lines report_subject table);
 use Regent::Util::Error 'fail';
 

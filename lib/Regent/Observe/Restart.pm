@@ -8,6 +8,7 @@ use Future::AsyncAwait;
 # What happened to a server while it was away.
 
 use Exporter 'import';
+use List::UtilsBy 'max_by';
 use Regent::Decide::Evidence 'is_durable';
 use Regent::Observe::Histories 'outdated_replicas';
 use Regent::Position::File qw(file_number position);

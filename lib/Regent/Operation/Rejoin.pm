@@ -113,6 +113,7 @@ async sub step_attach ($self) {
 # A borrowed server id is given back, with replication stopped, since the server would now skip its own transactions.
 async sub undo ($self, $error) {
     my ($record, $server) = ($self->record, $self->returned);
+    $record->{final} = 1 if error_kind($error) eq 'replication' && $record->{role} ne 'replica';
     await $self->_restart_held_still;
     my $borrowed = $record->{borrowed} // return 'undone';
     await $self->cluster->lock->log_in($server);

@@ -14,6 +14,7 @@ use Exporter 'import';
 use Fcntl qw(O_APPEND O_CREAT O_TRUNC O_WRONLY);
 use IO::Handle;
 use List::Util qw(first max);
+use List::UtilsBy 'min_by';
 use Path::Tiny 'path';
 use Time::HiRes ();
 

@@ -23,9 +23,12 @@ use constant { FREEZE_SECONDS => 3, PARK_SECONDS => 0.25 };
 
 async sub freeze ($self, $snapshot) {
     my ($record, $replicas) = ($self->record, $self->operation->replicas);
-    my @rows   = grep { $_->{channel} } map { row_of($snapshot, $_) } $record->{replicas}->@*;
-    my $hangs  = $record->{diagnosis}{name} ne 'crashed';
-    my @stops  = map { $replicas->get($_->{id})->freeze($_->{channel}, source_hangs => $hangs) } @rows;
+    my @rows  = grep { $_->{channel} } map { row_of($snapshot, $_) } $record->{replicas}->@*;
+    my $hangs = $record->{diagnosis}{name} ne 'crashed';
+    my @stops = map {
+        $replicas->get($_->{id})
+            ->freeze($_->{channel}, source_hangs => $hangs, sealed => $_->{sealed} && $_->{flavor} eq 'mariadb')
+    } @rows;
     my @errors = await settle_all(map { within(FREEZE_SECONDS, $_, 'it was not frozen') } @stops);
     $self->failures({ map { $rows[$_]{id} => error_text($errors[$_]) } grep { $errors[$_] } 0 .. $#rows });
     $self->since(now);

@@ -39,7 +39,8 @@ sub channel ($self) { return $self->server->channel($self->saved->{name}) }
 
 # The applier is started first: with both threads stopped, MariaDB would discard the relay log.
 async sub freeze ($self, $channel, %options) {
-    return if $channel->{receiver} eq 'stopped';
+    await $self->server->let_applier_write if $options{sealed};
+    return                                 if $channel->{receiver} eq 'stopped';
     await $self->server->start_applier($channel)
         if $channel->{applier} eq 'stopped' && !$channel->{applier_error};
     return await $self->server->stop_receiver($channel, %options);
