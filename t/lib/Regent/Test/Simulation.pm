@@ -4,148 +4,156 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 
-# One seeded history: Regent's real watcher, decisions and operations against a modelled cluster, with a
-# failure of the primary or a switch, and a second fault before a random one of the manager's actions.
+# One seeded history: Regent's real watcher, decisions and operations against a modelled cluster. Something happens
+# to the primary (see Simulation::Plots), and a second fault strikes before a random one of the manager's actions.
+# Then all is healed, and the promises are checked (see Simulation::Invariants).
 
-use List::Util qw(all any first);
-use Regent::Util::Async;
+use List::Util 'first';
 use Regent::Cluster;
 use Regent::Config;
 use Regent::Config::Parameters 'defaults';
-use Regent::Util::Json 'from_json';
 use Regent::Service::Watcher;
+use Regent::Test::Model::Host;
 use Regent::Test::Model::Node;
+use Regent::Test::Model::Routes;
 use Regent::Test::Model::Server;
 use Regent::Test::Model::Store;
 use Regent::Test::Model::World;
+use Regent::Test::Simulation::Invariants;
+use Regent::Test::Simulation::Plots qw(pick plots second_faults);
+use Regent::Util::Async;
+use Regent::Util::Json 'from_json';
 
-use Class::Tiny qw(seed world fault second_fault semisync verbose), { managers => sub { [] }, homes => sub { {} } };
+# `traits` are the plot's; `struck_in` is the operation and the step that the second fault hit.
+use Class::Tiny qw(seed verbose world plot traits second_fault semisync is_mha struck_in is_healed log),
+    { managers => sub { [] }, homes => sub { {} } };
 
-sub _pick (@choices) { return $choices[rand @choices] }
+my %MHA = map { $_ => 0 } qw(seals ends_idle_clients waits_for_blockers refuses_errant moves_semisync moves_events);
 
 # Returns the broken promises.
 sub run ($self) {
     srand $self->seed;
-    $self->semisync(_pick(0, 1));
-    $self->fault(_pick(qw(crash crash restart power_cut freeze partition switch switch)));
-    $self->second_fault(
-        _pick(
-            qw(manager_dies manager_dies manager_dies manager_pauses replica_dies replica_cut ssh_lost primary_returns split)
-        )
-    );
+    $self->_cast;
     my $world = $self->world($self->_new_world);
     local $Regent::Util::Async::CLOCK = $world;
     local $SIG{__WARN__} = sub ($warning) {
-        $world->violate("Perl warns: $warning") if $warning !~ /lost (?:its returning|a sequence) future/i;
+        $world->violate('no bug', "Perl warns: $warning") if $warning !~ /lost (?:its returning|a sequence) future/i;
     };
 
-    my $first = $self->_start_manager('first');
-    $world->run_until($world->now + 0.5 + rand);
-    $self->_strike($first);
-    $world->after(2 + rand 3, sub { $self->_heal });
-    $world->run_until($world->now + 90, sub { $self->{healed} && $self->_is_settled });
-    $self->_check_ending if !$world->violations->@*;
+    $self->start_manager('first');
+    $world->run_for(0.1);
+    $self->start_manager('second') if $self->second_fault =~ /standby/;
+    $world->run_for(($self->second_fault =~ /standby/ ? 2.5 : 1) + rand);
+    $self->_play;
+    $world->after(2 + rand(3) + ($self->traits->{lasts} // 0), sub { $self->_heal });
+    Regent::Test::Simulation::Invariants->new(simulation => $self)->check;
     $_->{dead} = 1 for $self->managers->@*;
     return $world->violations->@*;
 }
 
 sub description ($self) {
-    return sprintf 'seed %d (%s, then %s; %s)', $self->seed, $self->fault, $self->second_fault,
-        $self->semisync ? 'semi-sync' : 'asynchronous';
+    my $world = $self->world;
+    my @setup = ($world->flavor, $world->gtid ? 'GTIDs' : 'positions', $self->semisync ? 'semi-sync' : 'asynchronous');
+    return sprintf 'seed %d (%s, then %s; %s)', $self->seed, $self->plot, $self->second_fault, join ', ', @setup,
+        $self->is_mha ? 'MHA' : ();
 }
 
+sub members ($self) {
+    return grep { !$_->{is_stranger} } $self->world->hosts->@*;
+}
+
+sub living_managers ($self) {
+    return grep { !$_->{dead} } $self->managers->@*;
+}
+
+# As they were when first written: a rejoin may correct a verdict later.
 sub records ($self) {
     return map {
         my $documents = $_;
-        map { from_json($documents->{$_}) } sort grep { /\Ahistory/ } keys %$documents
-    } values $self->homes->%*;
+        map { from_json($documents->{$_}) } sort grep { /\Afirst-history/ } keys %$documents
+    } @{ $self->homes }{ sort keys $self->homes->%* };
+}
+
+sub tell ($self, $text) { return $self->log->info("*** $text") }
+
+# As an operator's command would.
+sub order ($self, $action) {
+    my $actor = (first { $_->{watcher}->state ne 'standby' } $self->living_managers) // return;
+    local $self->world->{actor} = $actor;
+    return $actor->{watcher}->desk->handle({ action => $action })->else_done->retain;
+}
+
+sub _cast ($self) {
+    my %plots = plots;
+    $self->plot(pick(map { ($_) x ($plots{$_}{weight} // 1) } sort keys %plots));
+    my $traits = $self->traits($plots{ $self->plot });
+    $self->semisync($traits->{semisync} // pick(0, 1));
+    $self->second_fault(pick(($traits->{then} // [second_faults])->@*));
+    return $self->is_mha(!$self->semisync && $traits->{suits_mha} && rand() < 0.3);
 }
 
 sub _new_world ($self) {
-    my $gtid  = _pick(0, 1);
-    my @hosts = map {
-        +{
-            id           => "192.0.2.$_:3306",
-            ip           => "192.0.2.$_",
-            server_id    => $_,
-            uuid         => sprintf('%036d', $_),
-            state        => 'up',
-            started_at   => 1,
-            sessions     => 0,
-            number       => 0,
-            ssh          => 1,
-            read_only    => 1,
-            opened       => 0,
-            binlog       => [],
-            waiting      => [],
-            acknowledges => $self->semisync,
-            semisync     => 0,
-            pace         => _pick(0.3, 0.6, 0.95),
-        }
-    } 1 .. _pick(3, 3, 4);
-    my ($primary, @replicas) = @hosts;
-    @$primary{qw(read_only semisync)} = (0, $self->semisync);
-    $_->{channel} = {
-        host      => $primary->{ip},
-        port      => 3306,
-        user      => 'repl',
-        by_gtid   => $gtid ? 'auto' : '',
-        source    => $primary,
-        relay     => [],
-        receiving => 1,
-        applying  => 1,
-        first     => 0,
-        received  => 0,
-        executed  => 0
-        }
-        for @replicas;
-    $self->{preferred} = _pick(@hosts);
-    return Regent::Test::Model::World->new(
-        hosts   => \@hosts,
-        gtid    => $gtid,
+    my $world = Regent::Test::Model::World->new(
+        gtid    => $self->traits->{gtid} // pick(0, 1),
+        flavor  => pick(qw(mysql mariadb)),
         on_call => sub ($actor) { $self->_count_call($actor) }
     );
+    my $size  = $self->traits->{size} // pick(2, 3, 3, 3, 4, 4);
+    my @hosts = map {
+        Regent::Test::Model::Host->new($world, $_, acknowledges => $self->semisync, pace => pick(0.3, 0.6, 0.95))
+    } 1 .. $size;
+    my ($primary, @replicas) = @hosts;
+    @$primary{qw(read_only semisync)} = (0, $self->semisync);
+    my $by_gtid = !$world->gtid ? '' : $world->flavor eq 'mysql' ? 'auto' : 'slave_pos';
+    $_->follow($primary, by_gtid => $by_gtid, position => $primary->end, receiving => 1, applying => 1) for @replicas;
+    $world->hosts(\@hosts);
+    $world->address($primary->{id});
+    $self->{preferred} = pick(@hosts);
+    $self->traits->{prepare}->(@hosts) if $self->traits->{prepare};
+    $world->step;
+    return $world;
 }
 
-# An asynchronous primary that is cut off but alive can only be replaced unfenced, which the promises exclude.
-sub _start_manager ($self, $home) {
+sub _config_of ($self, $host) {
+    return {
+        defaults()->%*, $host->%{qw(id ip)},
+        hostname                       => $host->{ip},
+        section                        => $host->{id},
+        candidate_master               => $host == $self->{preferred} ? 1 : 0,
+        failure_timeout                => 1,
+        ping_interval                  => 1,
+        failover_cooldown              => 0,
+        repl_password                  => 'x',
+        repoint_timeout                => 5,
+        catch_up_timeout               => 20,
+        lock_timeout                   => 12,
+        manager_workdir                => '/none',
+        master_ip_online_change_script => 'hook',
+
+        # An asynchronous primary that is cut off but alive can only be replaced unfenced, which the promises exclude.
+        require_fence => $self->traits->{lives_on} ? 1 : 0,
+    };
+}
+
+sub start_manager ($self, $home) {
     my $world   = $self->world;
     my $actor   = { id => "manager $home", home => $home };
-    my %setting = (
-        defaults()->%*,
-        failure_timeout   => 1,
-        ping_interval     => 1,
-        failover_cooldown => 0,
-        repl_password     => 'x',
-        repoint_timeout   => 5,
-        lock_timeout      => 40,
-        manager_workdir   => '/none',
-        require_fence     => $self->fault =~ /partition|freeze|switch/ ? 1 : 0
-    );
-    my @configs = map {
-        +{
-            %setting, $_->%{qw(id ip)},
-            hostname         => $_->{ip},
-            section          => $_->{id},
-            candidate_master => $_ == $self->{preferred} ? 1 : 0
-        }
-    } $world->hosts->@*;
-    my @parts   = map { [world => $world, actor => $actor, config => $_, host => $world->host($_->{id})] } @configs;
+    my @own     = (world => $world, actor => $actor);
+    my @configs = map { $self->_config_of($_) } $self->members;
+    my @parts   = map { [@own, config => $_, host => $world->host($_->{id})] } @configs;
     my @servers = map { Regent::Test::Model::Server->new(@$_) } @parts;
+    my @nodes   = map { Regent::Test::Model::Node->new(@$_, servers => \@servers) } @parts;
     my $cluster = Regent::Cluster->new(
         config      => Regent::Config->new(name => $home, servers => \@configs, binlog_servers => []),
+        policy      => { $self->is_mha ? (%MHA, publishes_first => 1) : () },
         server_list => \@servers,
-        nodes       =>
-            { map { $_->config->{id} => $_ } map { Regent::Test::Model::Node->new(@$_, servers => \@servers) } @parts },
-        store => Regent::Test::Model::Store->new(
-            world     => $world,
-            actor     => $actor,
-            documents => $self->homes->{$home} //= {}
-        ),
-        log => $self->{log} = Regent::Util::Log->new(silent => !$self->verbose, name => $home),
+        nodes       => { map { $_->config->{id} => $_ } @nodes },
+        routes      => Regent::Test::Model::Routes->new(@own),
+        store       => Regent::Test::Model::Store->new(@own, documents => $self->homes->{$home} //= {}),
+        log         => $self->log(Regent::Util::Log->new(silent => !$self->verbose, name => $home)),
     );
     $cluster->log->add_listener(
-        sub ($level, $text) { $world->violate($text) if $text =~ /\Aunexpected| at \S+ line \d/ });
+        sub ($level, $text) { $world->violate('no bug', $text) if $text =~ /\Aunexpected| at \S+ line \d/ });
     local $world->{actor} = $actor;
     $actor->{watcher} = Regent::Service::Watcher->new(cluster => $cluster);
     $actor->{running} = $actor->{watcher}->run->on_done(sub (@) { $actor->{dead} = 1 });
@@ -153,102 +161,35 @@ sub _start_manager ($self, $home) {
     return $actor;
 }
 
-sub _strike ($self, $actor) {
-    my ($world,   $fault)    = ($self->world, $self->fault);
-    my ($primary, @replicas) = $world->hosts->@*;
-    $self->{countdown} = int rand($fault eq 'switch' ? 70 : 60);
-    if ($self->second_fault eq 'split' && $fault ne 'switch') {
-        $world->cuts->{"manager first $replicas[-1]{id}"} = 1;
-        $world->cuts->{"manager second $_->{id}"}         = 1 for @replicas[0 .. $#replicas - 1], $primary;
-        $self->homes->{second}                            = { $self->homes->{first}->%* };
-        $self->_start_manager('second');
-    }
-    $world->stop_server($primary)                                   if $fault =~ /crash|restart|power_cut/;
-    $world->after(rand 0.5, sub { $world->start_server($primary) }) if $fault eq 'restart';
-    $world->cuts->{ $primary->{id} } = 1        if $fault =~ /power_cut|partition/;
-    $primary->{state}                = 'frozen' if $fault eq 'freeze';
-    local $world->{actor} = $actor;
-    $actor->{watcher}->desk->handle({ action => 'switch' })->else_done->retain if $fault eq 'switch';
-    return;
+sub _play ($self) {
+    $self->{countdown} = int rand($self->plot eq 'switch' ? 80 : 65);
+    $self->tell($self->plot);
+    Regent::Test::Simulation::Plots::split_managers($self) if $self->second_fault eq 'split';
+    return $self->traits->{play}->($self, $self->world->hosts->@*);
 }
 
 # Counts the calls that an operation makes.
 sub _count_call ($self, $actor) {
-    return
-           if !defined $self->{countdown}
-        || !$actor->{watcher}
-        || !$actor->{watcher}->manager->operation
-        || $self->{countdown}--;
-    my ($world,   $fault)    = ($self->world, $self->second_fault);
-    my ($primary, @replicas) = $world->hosts->@*;
-    $self->{struck_in} = join ' ', map { $_->kind, $_->record->{step} // 'lock' } $actor->{watcher}->manager->operation;
-    $self->{log}->info("*** $fault in $self->{struck_in}");
+    my $operation = defined $self->{countdown} && $actor->{watcher} && $actor->{watcher}->manager->operation;
+    return if !$operation || $self->{countdown}--;
     delete $self->{countdown};
-    return if $self->{healed};
-
-    if ($fault eq 'manager_dies') {
-        $actor->{dead} = 1;
-        $world->after(rand 2, sub { $self->_start_manager($actor->{home}) });
-    }
-    if ($fault eq 'manager_pauses') {
-        $actor->{paused_until} = $world->now + 3 + rand 3;
-        $world->after(0.1, sub { $self->_start_manager('second') });
-    }
-    $world->stop_server(_pick(@replicas)) if $fault eq 'replica_dies';
-    $world->cuts->{ _pick(grep { $_->{read_only} } @replicas)->{id} } = 1 if $fault eq 'replica_cut';
-    _pick($world->hosts->@*)->{ssh} = 0 if $fault eq 'ssh_lost';
-    $self->_revive($primary) if $fault eq 'primary_returns';
-    return;
-}
-
-sub _revive ($self, $host) {
-    delete $self->world->cuts->{ $host->{id} };
-    return $self->world->start_server($host);
+    return if $self->is_healed;
+    $self->struck_in(join ' ', $operation->kind, $operation->record->{step} // 'lock');
+    $self->tell($self->second_fault . ' in ' . $self->struck_in);
+    return Regent::Test::Simulation::Plots::strike($self, $actor, $operation->record);
 }
 
 sub _heal ($self) {
-    $self->{log}->info('*** all is healed');
-    $self->world->cuts({});
-    $_->{ssh} = 1 for $self->world->hosts->@*;
-    $self->_revive($_) for $self->world->hosts->@*;
-    return $self->{healed} = 1;
-}
-
-sub _primary ($self) {
-    my @writable = grep { !$_->{read_only} && $_->{state} eq 'up' } $self->world->hosts->@*;
-    return @writable == 1 && (!$writable[0]{semisync} || $self->world->ackers($writable[0])) && $writable[0];
-}
-
-sub _is_settled ($self) {
-    my @alive = grep { !$_->{dead} } $self->managers->@*;
-    return 0
-        if !$self->_primary
-        || any { $_->{watcher}->manager->operation || ($_->{paused_until} // 0) >= $self->world->now } @alive;
-    return any { !$self->homes->{ $_->{home} }{journal} && $_->{watcher}->state eq 'watching' } @alive;
-}
-
-sub _check_ending ($self) {
-    my $world   = $self->world;
-    my $primary = $self->_primary;
-    if (!$primary) {
-        my $waits_for_operator = any { $_->{mismatch} } $self->records;
-        return $waits_for_operator || $world->violate('the cluster was left without a working primary');
+    my $world = $self->world;
+    $self->tell('all is healed');
+    $world->cuts({});
+    $world->{hooks_fail} = 0;
+    for my $host ($world->hosts->@*) {
+        $host->{ssh} = 1;
+        $host->start if !$host->{is_gone};
     }
-    $world->{is_quiet} = 1;
-    my @replicas = grep { ($world->is_flowing($_) || 0) == $primary && $_->{channel}{applying} } $world->hosts->@*;
-    $world->step until all { ($_->{channel}{executed} // -1) >= $primary->{binlog}->@* } @replicas;
-    $world->violate("$_->{id} differs from the primary")
-        for grep { join(' ', sort $_->{binlog}->@*) ne join ' ', sort $primary->{binlog}->@* } @replicas;
-
-    $world->violate("the primary $primary->{id} is left replicating") if ($primary->{channel} // {})->{receiving};
-
-    my @lost = grep { !$primary->{has}{$_} } $world->acknowledged->@*;
-    my @verdicts =
-        map { $_->{verdict} ? $_->{verdict}{name} : $_->{kind} eq 'failover' && $_->{position} ? 'unknown' : () }
-        $self->records;
-    $world->violate("acknowledged writes were lost: @lost")
-        if @lost && ($self->semisync || all { $_ eq 'lossless' } @verdicts);
-    return;
+    $self->traits->{heal}->($self, $world->hosts->@*) if $self->traits->{heal};
+    return $self->is_healed(1);
 }
 
 1;

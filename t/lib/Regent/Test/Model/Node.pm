@@ -4,27 +4,27 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 
-# Stands in for Regent::Node, on a host of Regent::Test::Model::World.
+# Stands in for Regent::Node, on a Regent::Test::Model::Host.
 
-use List::Util 'min';
+use List::Util qw(first min);
+use Regent::Position 'gtids';
+use Regent::Test::Model::Host;
 use Regent::Util::Error 'fail';
-use Regent::Test::Model::World;
 
-use Class::Tiny qw(world actor host config servers), { answered_at => 0 };
+use Class::Tiny qw(world actor host config servers), { answered_at => 0, highest_number => 0 };
 
-*place = \&Regent::Test::Model::World::place;
-*count = \&Regent::Test::Model::World::count;
+*place = \&Regent::Test::Model::Host::place;
+*count = \&Regent::Test::Model::Host::count;
+*file  = \&Regent::Test::Model::Host::file;
 
-sub _is_heard      ($self) { return $self->{world}->is_linked($self->{actor}{id}, $self->{host}{id}) }
-sub is_ready       ($self) { return $self->{host}{ssh} && $self->{started} }
-sub is_working     ($self) { return !$self->_is_heard }
-sub highest_number ($self) { return $self->{number} // 0 }
-sub stop           ($self) { return }
+sub _is_heard  ($self) { return $self->{world}->is_linked($self->{actor}{id}, $self->{host}{id}) }
+sub is_ready   ($self) { return $self->{host}{ssh} && $self->{started} }
+sub is_working ($self) { return !$self->_is_heard }
+sub stop       ($self) { return }
 
 sub start ($self) {
-    return $self->is_ready
-        ? Future->done
-        : $self->_ask(sub { @$self{qw(started number)} = (1, $self->{host}{number}) });
+    return Future->done if $self->is_ready;
+    return $self->_ask(sub { @$self{qw(started highest_number)} = (1, $self->{host}{number}) });
 }
 
 sub _ask ($self, $action) {
@@ -40,62 +40,92 @@ sub _ask ($self, $action) {
     );
 }
 
+sub _birth ($channel) {
+    return $channel->{relay}->@*
+        && $channel->{born} ? { file => place($channel->{file}, 0)->{file}, time => $channel->{born} } : undef;
+}
+
 my %VERB = (
-    identify   => sub ($self, %) { +{ pid   => 1, boot_id => 1, can_kill => 1 } },
-    inspect    => sub ($self, %) { +{ state => $self->{host}{state} eq 'dead' ? 'gone' : 'present', boot_id => 1 } },
-    try_binlog => sub ($self, %) { +{} },
-    release    => sub ($self, %) { +{} },
-    feed_close => sub ($self, %) { +{} },
-    claim      => sub ($self, %args) {
-        fail(lock => 'overtaken') if $args{number} < $self->{host}{number};
-        $self->{host}{number} = $args{number};
+    identify => sub ($self, $host, %) { +{ pid => 1, $host->%{'boot_id'}, can_kill => 1, proved => 1 } },
+    inspect  =>
+        sub ($self, $host, %) { +{ state => $host->{state} eq 'dead' ? 'gone' : 'present', $host->%{'boot_id'} } },
+    claim => sub ($self, $host, %args) {
+        $host->{number} = $args{number} if $args{number} > $host->{number};
+        +{ $host->%{'number'} };
     },
-    probe => sub ($self, %args) {
+    probe => sub ($self, $host, %args) {
         my ($target) = grep { $_->host->{ip} eq $args{host} } $self->servers->@*;
-        $target->probe_from($self->{host}{id}, $args{seconds});
+        $target->probe_from($host->{id}, $args{seconds});
     },
-    terminate => sub ($self, %args) {
-        fail(lock => 'overtaken') if $args{number} < $self->{host}{number};
-        $self->{world}->stop_server($self->{host});
+    terminate => sub ($self, $host, %args) {
+        fail(lock => 'overtaken') if $args{number} < $host->{number};
+        $host->stop;
         +{ state => 'gone' };
     },
-    hold_relay_logs => sub ($self, %) {
-        my $channel = $self->{host}{channel};
-        $self->{held} = { %$channel, relay => [$channel->{relay}->@*] };
+    try_binlog => sub ($self, $host, %args) {
+        $host->size_of(file($args{from})) >= 0 ? {} : fail(unreadable => 'no such binlog');
     },
-    relay_end   => sub ($self, %) { +{ whole => place($self->{held}{received}) } },
-    feed_listen => sub ($self, %) { +{ port  => 1 } },
-    feed_accept => sub ($self, %) { +{} },
-    feed_finish => sub ($self, %) { +{ sent_to => place($self->{host}{channel}{received}) } },
+    binlog_births => sub ($self, $host, %) {
+        my $files = $host->{files};
+        +{ births => [map { { file => place($_ + 1, 0)->{file}, time => $files->[$_]{born} } } 0 .. $#$files] };
+    },
+    place_of => sub ($self, $host, %args) {
+        my ($binlog, $applied) = ($host->{binlog}, gtids(\%args, $args{gtids}));
+        my $count = (first { !$applied->contains(gtids(\%args, $host->text_of([$binlog->[$_]]))) } 0 .. $#$binlog)
+            // @$binlog;
+        +{ position => place((first { $host->size_of($_) >= $count } 1 .. $host->{files}->@*), $count) };
+    },
+    hold_relay_logs => sub ($self, $host, %) {
+        my $channel = $host->{channel};
+        $self->{held} = { %$channel, relay => [$channel->{relay}->@*] };
+        +{ birth => _birth($channel) };
+    },
+    survey_relay_logs => sub ($self, $host, %) {
+        my $channel = $host->{channel};
+        +{
+            whole => defined $channel->{received} ? place($channel->@{qw(file received)}) : undef,
+            birth => _birth($channel)
+        };
+    },
+    relay_end   => sub ($self, $host, %) { +{ whole => place($self->{held}->@{qw(file received)}) } },
+    feed_listen => sub ($self, $host, %args) { $self->{skips_known} = defined $args{applied}; +{ port => 1 } },
+    feed_finish => sub ($self, $host, %args) {
+        $host->{channel}{file} = file($args{to});
+        +{ sent_to => place($host->{channel}->@{qw(file received)}) };
+    },
+    map {
+        $_ => sub (@) { +{} }
+    } qw(release feed_accept feed_close),
 );
 
 sub call ($self, $verb, %args) {
-    return $self->_ask(sub { $VERB{$verb}->($self, %args) });
+    return $self->_ask(sub { $VERB{$verb}->($self, $self->{host}, %args) });
 }
 
 sub save_extract ($self, $path, %what) {
     return $self->_ask(sub {
-        my ($first, $log) = $what{directories} ? (0, $self->{host}{binlog}) : $self->{held}->@{qw(first relay)};
+        my ($host, $held) = @$self{qw(host held)};
+        my ($first, $log, $file) =
+            $what{directories} ? (0, $host->{binlog}, scalar $host->{files}->@*) : @$held{qw(first relay file)};
         my $from = count($what{from});
-        fail(gap => 'the log does not hold that position') if $from < $first || $from > $first + @$log;
-        my $to = min $first + @$log, $what{until} ? count($what{until}) : ();
+        fail(gap => 'the log does not hold that position')
+            if $from < $first || $from > ($what{directories} ? $host->size_of(file($what{from})) : $first + @$log);
+        my $to  = min $first + @$log, $what{until} ? count($what{until}) : ();
+        my $end = $what{until} && $to == count($what{until}) ? $what{until} : place($file, $to);
         $self->{world}{files}{ $self->{actor}{home} . $path } =
             { from => $from, transactions => [@$log[$from - $first .. $to - $first - 1]] };
-        return {
-            from         => $what{from},
-            to           => place($to),
-            transactions => $to - $from,
-            last         => $to > $from ? place($to) : undef
-        };
+        return { from => $what{from}, to => $end, transactions => $to - $from, last => $to > $from ? $end : undef };
     });
 }
 
 sub send_extract ($self, $path, $) {
     return $self->_ask(sub {
         my ($file, $channel) = ($self->{world}{files}{ $self->{actor}{home} . $path }, $self->{host}{channel});
-        fail(unreachable => 'the replica hung up')            if $self->{host}{state} ne 'up' || !$channel->{on_feed};
-        fail(gap         => 'the feed does not join the log') if $file->{from} > $channel->{received};
+        fail(unreachable => 'the replica hung up')    if $self->{host}{state} ne 'up' || !$channel->{on_feed};
+        return 1                                      if !$file;
+        fail(gap => 'the feed does not join the log') if $file->{from} > $channel->{received};
         my @new = $file->{transactions}->@[$channel->{received} - $file->{from} .. $file->{transactions}->$#*];
+        $channel->{skips_known} = $self->{skips_known};
         push $channel->{relay}->@*, @new;
         return $channel->{received} += @new;
     });

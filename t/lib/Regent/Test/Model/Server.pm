@@ -4,16 +4,15 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 
-# Stands in for Regent::Server, on a host of Regent::Test::Model::World.
+# Stands in for Regent::Server, on a Regent::Test::Model::Host.
 
 use Regent::Util::Error 'fail';
-use Regent::Position 'gtids';
-use Regent::Test::Model::World;
+use Regent::Test::Model::Host;
 
 use Class::Tiny qw(world actor host config failure);
 
-*place = \&Regent::Test::Model::World::place;
-*count = \&Regent::Test::Model::World::count;
+*place = \&Regent::Test::Model::Host::place;
+*count = \&Regent::Test::Model::Host::count;
 
 sub id                  ($self)    { return $self->{host}{id} }
 sub is_local            ($self)    { return 0 }
@@ -28,12 +27,12 @@ sub is_busy             ($self)    { return $self->busy_for }
 sub dialect             ($self)    { return $self }
 sub dangerous           ($self)    { return $self }
 sub can_persist         ($self)    { return 0 }
-sub needs_lock_to_block ($self)    { return 0 }
+sub needs_lock_to_block ($self)    { return $self->{host}->is_mariadb }
 sub keep_alive          ($self)    { return }
 sub drop_connection     ($self, $) { return }
 
 sub disconnect ($self) {
-    $self->{host}{lock} = undef if $self->is_locked;
+    @{ $self->{host} }{qw(lock acting)} = () if $self->is_locked;
     return delete @$self{qw(session busy_since)};
 }
 
@@ -79,21 +78,38 @@ sub log_in ($self, %) {
 }
 
 # A session that cannot be heard from times out, and its lock with it.
+sub _is_gone ($self, $holder) {
+    my $world = $self->{world};
+    return 1 if !$holder || $holder->{dead} || !$world->is_linked($holder->{id}, $self->id);
+    return $world->is_suspended($holder) && $world->now > $holder->{paused_since} + 1;
+}
+
 sub take_lock ($self) {
     return $self->_read(sub {
-        my ($host, $world) = @$self{qw(host world)};
-        my $holder = $host->{lock};
-        my $is_gone =
-              !$holder
-            || $holder == $self->{actor}
-            || $holder->{dead}
-            || ($holder->{paused_until} // 0) > $world->now
-            || !$world->is_linked($holder->{id}, $self->id);
-        return 'another Regent manager' if !$is_gone;
-        $self->{session} = ++$host->{sessions} if $holder;
-        $host->{lock}    = $self->{actor};
+        my ($host, $holder) = ($self->{host}, $self->{host}{lock});
+        return 'another Regent manager' if !$self->_is_gone($holder) && $holder != $self->{actor};
+        $self->{session}        = ++$host->{sessions} if $holder;
+        @$host{qw(lock acting)} = ($self->{actor}, 0);
         $self->{locks_taken}++;
         return;
+    });
+}
+
+sub take_action_lock ($self, $) {
+    return $self->_change(sub ($host, $) { $host->{acting} = 1 });
+}
+
+sub release_action_lock ($self) { return Future->done($self->is_locked && ($self->{host}{acting} = 0)) }
+
+sub show_unfinished ($self) {
+    return $self->_read(sub { $self->{host}{unfinished} = $self->{actor} });
+}
+
+sub rivals ($self) {
+    return $self->_read(sub {
+        my $host = $self->{host};
+        my ($holds, $waits) = map { !$self->_is_gone($_) && $_ != $self->{actor} } @$host{qw(lock unfinished)};
+        return { holds => $holds, acts => $holds && $host->{acting}, waits => $waits };
     });
 }
 
@@ -115,43 +131,41 @@ sub probe_from ($self, $origin, $seconds) {
     return $world->delay($seconds == 0.5 ? 1 : 0)->then_done({ answer => 'refused' });
 }
 
-sub _gtids ($self) {
-    my $host = $self->{host};
-    return '' if !$self->{world}->gtid;
-    return $host->{gtids} //= do {
-        my %highest = map { split /:/ } $host->{binlog}->@*;
-        join ',', map { "$_:1-$highest{$_}" } sort keys %highest;
-    };
-}
-
 sub _progress ($self) {
     my $host = $self->{host};
     return {
-        binlog    => place(scalar $host->{binlog}->@*),
+        binlog    => $host->end,
         read_only => $host->{read_only},
         sealed    => $host->{read_only},
-        gtids     => $self->_gtids
+        map { $_ => $host->gtids } qw(gtids gtid_applied)
     };
 }
 
 sub _channels ($self) {
-    my $channel = $self->{host}{channel} // return [];
-    my $flowing = $self->{world}->is_flowing($self->{host}) && defined $channel->{received} || $channel->{on_feed};
-    my $source  = $channel->{source};
+    my $host        = $self->{host};
+    my $channel     = $host->{channel} // return [];
+    my $source      = $channel->{source};
+    my $flowing     = $host->is_flowing($source) || $channel->{on_feed};
+    my $shows_gtids = $host->is_mariadb ? $channel->{by_gtid} && !$channel->{hides_received} : $self->{world}->gtid;
+    my %place =
+        map { $_ => defined $channel->{$_} ? place($channel->{file}, $channel->{$_}) : undef } qw(received executed);
     return [
         +{
-            $channel->%{qw(host port user by_gtid)},
-            name          => '',
-            options       => {},
-            delay         => 0,
-            read_all      => 1,
-            source_id     => $source->{server_id},
-            source_uuid   => $source->{uuid},
-            receiver      => !$channel->{receiving} ? 'stopped'             : $flowing ? 'running' : 'connecting',
-            applier       => $channel->{applying}   ? 'running'             : 'stopped',
-            gtid_received => $self->{world}->gtid   ? $channel->{relay}[-1] : undef,
-            relay         => {},
-            map { $_ => defined $channel->{$_} ? place($channel->{$_}) : undef } qw(received executed),
+            $channel->%{qw(host port user by_gtid)}, %place,
+            name           => '',
+            options        => {},
+            delay          => 0,
+            filters        => '',
+            read_all       => 1,
+            relay          => {},
+            source_id      => $channel->{is_adrift}  ? 0         : $source->{server_id},
+            source_uuid    => $host->is_mariadb      ? undef     : $source->{uuid},
+            receiver       => !$channel->{receiving} ? 'stopped' : $flowing ? 'running' : 'connecting',
+            receiver_error => $channel->{error}
+                && { code => $channel->{error}, text => 'the source lacks that position' },
+            applier => $channel->{applying} ? 'running' : 'stopped',
+            gtid_received => $shows_gtids ? $host->text_of($channel->{relay}) : '',
+            $channel->{hides_received} ? (received => undef) : (),
         }
     ];
 }
@@ -161,8 +175,11 @@ sub observe ($self, %) {
         my ($host, $world) = @$self{qw(host world)};
         return {
             $self->_progress->%*,
-            $host->%{qw(server_id uuid started_at)},
-            flavor          => 'mysql',
+            $host->%{qw(started_at flush_at_commit)},
+            server_id       => $host->{borrowed_id} // $host->{server_id},
+            uuid            => $host->is_mariadb ? undef : $host->{uuid},
+            relay_log_purge => 1,
+            flavor          => $world->flavor,
             version         => '8.4.0',
             release         => 80_400,
             gtid_mode       => $world->gtid ? 'ON' : 'OFF',
@@ -170,19 +187,19 @@ sub observe ($self, %) {
             log_bin         => 1,
             log_updates     => 1,
             sync_binlog     => 1,
-            flush_at_commit => 1,
             channels        => $self->_channels,
             semisync        => {
-                available    => 1,
-                waits_alone  => 1,
-                timeout      => 2**32,
-                wait_point   => 'AFTER_SYNC',
-                acks         => 1,
-                fallbacks    => 0,
-                enabled      => $host->{semisync},
-                active       => $host->{semisync},
-                acknowledges => $host->{acknowledges},
-                clients      => scalar $world->ackers($host),
+                available     => 1,
+                waits_alone   => 1,
+                timeout       => 2**32,
+                wait_point    => 'AFTER_SYNC',
+                acks          => 1,
+                fallbacks     => 0,
+                enabled       => $host->{semisync},
+                active        => $host->{semisync},
+                acknowledges  => $host->{acknowledges},
+                acknowledging => $host->{acknowledges},
+                clients       => scalar $host->ackers,
             },
         };
     });
@@ -201,7 +218,7 @@ sub channel ($self, $) {
 }
 
 sub applier_is_idle ($self, $channel) {
-    return $self->_read(sub { $channel->{executed} && $channel->{executed}{pos} == $channel->{received}{pos} });
+    return $self->_read(sub { my $own = $self->{host}{channel}; ($own->{executed} // 0) == ($own->{received} // 0) });
 }
 
 sub is_writable ($self) {
@@ -209,11 +226,34 @@ sub is_writable ($self) {
 }
 
 sub semisync_clients ($self) {
-    return $self->_read(sub { scalar $self->{world}->ackers($self->{host}) });
+    return $self->_read(sub { scalar $self->{host}->ackers });
 }
 
 sub binlog_sizes ($self) {
-    return $self->_read(sub { +{ 'bin.000001' => $self->_progress->{binlog}{pos} } });
+    my $host = $self->{host};
+    return $self->_read(sub {
+        +{ map { place($_, $host->size_of($_))->@{qw(file pos)} } 1 .. $host->{files}->@* };
+    });
+}
+
+sub is_closed_file ($self, $name, $) {
+    return $self->_read(sub { $self->{host}{files}[Regent::Test::Model::Host::file({ file => $name }) - 1]{is_closed} }
+    );
+}
+
+sub current_gtids ($self) {
+    return $self->_read(sub { $self->{host}->gtids });
+}
+
+sub read_settings ($self) { return $self->observe }
+sub client_port   ($self) { return Future->done(1) }
+
+sub replica_ids ($self) {
+    return $self->_read(sub { [map { $_->{server_id} } $self->{host}->ackers] });
+}
+
+sub set_number ($self, $name, $value) {
+    return $self->_change(sub ($host, $) { $name ne 'server_id' || ($host->{borrowed_id} = $value) });
 }
 
 sub enabled_events ($self) {
@@ -233,79 +273,67 @@ sub activity ($self) {
 }
 
 sub transactions_after ($self, $position) {
-    my $host = $self->{host};
-    return $self->_read(
-        sub { [grep { /\A$host->{uuid}/ } $host->{binlog}->@[count($position) .. $host->{binlog}->$#*]] });
+    my $host  = $self->{host};
+    my $later = sub {
+        grep { $_->{origin} == $host->{server_id} } $host->{binlog}->@[count($position) .. $host->{binlog}->$#*];
+    };
+    return $self->_read(sub { [map { $_->{gtid} } $later->()] });
 }
 
-sub start_applier ($self, $) {
-    return $self->_change(sub ($host, $channel) { $channel->{applying} = 1 });
+sub _threads ($self, $verb, $keeps_relay_log, @threads) {
+    return $self->_change(
+        sub ($host, $channel) {
+            return $verb eq 'stop_threads' || fail(sql => 'it is no replica', code => 1200) if !$channel;
+
+            # See Regent::Server::Dialect::MariaDB::keep_relay_log_sql.
+            my $is_stopped = !$channel->{receiving} && !$channel->{applying};
+            $channel->{by_gtid} = ''
+                if $keeps_relay_log && $host->is_mariadb && $is_stopped && $self->_channels->[0]{received};
+            return $host->$verb(@threads);
+        }
+    );
 }
 
-sub start_applier_afresh ($self, $channel) { return $self->start_applier($channel) }
-
-sub start_receiver ($self, $, %) {
-    return $self->_change(sub ($host, $channel) { $channel->{receiving} = 1 });
-}
-
-sub start_replication ($self, $) {
-    return $self->_change(sub ($host, $channel) { @$channel{qw(receiving applying)} = (1, 1) });
-}
-
-sub stop_replication ($self, $) {
-    return $self->_change(sub ($host, $channel) { @$channel{qw(receiving applying)} = (0, 0) });
-}
-
-sub stop_applier ($self, $) {
-    return $self->_change(sub ($host, $channel) { $channel->{applying} = 0 });
-}
-
-sub stop_receiver ($self, $, %) {
-    return $self->_change(sub ($host, $channel) { $channel->{receiving} = 0 });
-}
-
-sub forget_source ($self, $) {
-    return $self->_change(sub ($host, $channel) { $host->{channel} = undef });
-}
+sub start_applier        ($self, $)        { return $self->_threads(start_threads => 1, 'applying') }
+sub start_applier_afresh ($self, $)        { return $self->_threads(start_threads => 0, 'applying') }
+sub start_receiver    ($self, $, %options) { return $self->_threads(start_threads => !$options{afresh}, 'receiving') }
+sub start_replication ($self, $)           { return $self->_threads(start_threads => 0, qw(receiving applying)) }
+sub stop_replication  ($self, $)           { return $self->_threads(stop_threads  => 0, qw(receiving applying)) }
+sub stop_applier      ($self, $)           { return $self->_threads(stop_threads  => 0, 'applying') }
+sub stop_receiver     ($self, $, %)        { return $self->_threads(stop_threads  => 0, 'receiving') }
 
 sub point_at ($self, $, %source) {
     return $self->_change(
         sub ($host, $channel) {
             fail(sql => 'replication is running', code => 1198)
                 if $channel && ($channel->{receiving} || $channel->{applying});
-            my $start  = $source{by_gtid} ? undef : count($source{position});
+            fail(sql => 'there is no position', code => 1064) if !$source{by_gtid} && !$source{position};
             my $origin = $self->{world}->host($source{host});
-            $host->{channel} = {
-                %source{qw(host port user by_gtid)},
-                on_feed => !$origin,
-                source  => $origin // $channel->{source},
-                relay   => [],
-                map { $_ => $start } qw(first received executed)
-            };
+            return $host->follow(
+                $origin // $channel->{source}, %source{qw(host port user)},
+                by_gtid  => $source{by_gtid} // '',
+                on_feed  => !$origin,
+                position => $source{by_gtid} ? undef : $source{position}
+            );
         }
     );
 }
 
 sub allow_writes ($self) {
-    return $self->_change(
-        sub ($host, $) {
-            $host->{opened}    = ++$self->{world}{openings} if $host->{read_only};
-            $host->{read_only} = 0;
-        }
-    );
+    return $self->_change(sub ($host, $) { $host->open_for_writes });
 }
 
-# Waits for the commits in flight.
+sub forget_source ($self, $) {
+    return $self->_change(sub ($host, $channel) { $host->{channel} = undef });
+}
+
+# Waits for a backup's lock, and for the commits in flight.
 sub forbid_writes ($self, %) {
-    my $drained = sub {
-        Regent::Util::Async::poll(
-            10,
-            sub {
-                $self->_read(sub { !$self->{host}{waiting}->@* });
-            }
-        );
+    my $is_drained = sub {
+        $self->_read(sub { !$self->{host}{waiting}->@* && ($self->{host}{locked_until} // 0) < $self->{world}->now });
     };
-    return $self->_change(sub ($host, $) { $host->{read_only} = 1 })->then($drained);
+    return $self->_change(sub ($host, $) { $host->{read_only} = 1 })
+        ->then(sub (@) { Regent::Util::Async::poll(10, $is_drained) });
 }
 
 sub demote ($self, %) {
@@ -322,7 +350,7 @@ sub set_semisync ($self, $wanted) {
 
 # These have no effect that the model keeps, beyond needing the lock.
 for my $name (
-    qw(take_action_lock confirm_lock hold_write_lock prepare_write_lock adopt_own_gtids let_applier_write newest_session unseal become_acker set_number)
+    qw(confirm_lock hold_write_lock prepare_write_lock adopt_own_gtids let_applier_write newest_session unseal become_acker flush_logs)
     )
 {
     no strict 'refs';    ## no critic (ProhibitNoStrict)
@@ -331,7 +359,6 @@ for my $name (
     };
 }
 
-sub release_write_lock  ($self) { return Future->done }
-sub release_action_lock ($self) { return Future->done }
+sub release_write_lock ($self) { return Future->done }
 
 1;

@@ -4,7 +4,7 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 
-# Stands in for Regent::State::Store. Documents outlive the manager, as JSON.
+# Stands in for Regent::State::Store. Documents outlive the manager, as JSON; so does the first version of each.
 
 use Regent::Util::Json qw(from_json to_json);
 
@@ -23,7 +23,8 @@ sub names ($self, $prefix) {
 
 sub put ($self, $name, $document) {
     my $text = to_json($document);
-    return $self->world->act($self->actor, sub { $self->documents->{$name} = $text; Future->done });
+    return $self->world->act($self->actor,
+        sub { $self->documents->{$name} = $text; $self->documents->{"first-$name"} //= $text; Future->done });
 }
 
 sub remove ($self, $name) {

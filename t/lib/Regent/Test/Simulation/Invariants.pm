@@ -1,0 +1,115 @@
+package Regent::Test::Simulation::Invariants;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# Lets a simulated history run to its end, and checks the promises. That there is one writer, the world checks as it goes.
+
+use List::Util qw(all any first);
+
+use Class::Tiny 'simulation';
+
+use constant { SETTLE_SECONDS => 60, REPAIR_SECONDS => 20, FAILOVER_SECONDS => 10 };
+
+sub world ($self) { return $self->simulation->world }
+
+sub check ($self) {
+    my ($run, $world) = ($self->simulation, $self->world);
+    $world->run_for(SETTLE_SECONDS, sub { $run->is_healed && $self->_is_settled });
+    $world->run_for(REPAIR_SECONDS, sub { $self->_is_settled && $self->_is_published && !$self->_idle_servers });
+    return if $world->violations->@*;
+
+    my $primary = $self->_primary
+        // return $world->violate('a primary in the end', 'no server, or more than one, can commit');
+    $world->violate('a primary in the end',     "clients are not sent to $primary->{id}") if !$self->_is_published;
+    $world->violate('full strength in the end', "$_->{id} could follow $primary->{id}, and does not")
+        for $self->_idle_servers;
+    $self->_check_data($primary);
+    return $world->violations->@* || rand() > 0.3 || $self->_check_readiness($primary);
+}
+
+sub _primary ($self) {
+    my @writable = grep { !$_->{read_only} && $_->{state} eq 'up' } $self->world->hosts->@*;
+    return @writable == 1 && (!$writable[0]{semisync} || $writable[0]->ackers) ? $writable[0] : undef;
+}
+
+sub _is_published ($self) { return ($self->world->address // '') eq ($self->_primary // return 0)->{id} }
+
+sub _is_settled ($self) {
+    my $run      = $self->simulation;
+    my @managers = $run->living_managers;
+    return 0
+        if !$self->_primary || any { $_->{watcher}->manager->operation || $self->world->is_suspended($_) } @managers;
+    return any { !$run->homes->{ $_->{home} }{journal} && $_->{watcher}->state eq 'watching' } @managers;
+}
+
+sub _replicates_from ($self, $host, $primary) {
+    my $source = $host->source_in_reach // return 0;
+    return 0 if !$host->is_flowing($source) || !$host->{channel}{applying} || $host->{is_visited};
+    local $host->{is_visited} = 1;
+    return $source == $primary || $self->_replicates_from($source, $primary);
+}
+
+# Servers that have nothing which the primary lacks, and whose tables are whole, yet do not replicate. Without GTIDs
+# only the record of the promotion says where to attach one, so that is asked only where one manager made just one.
+sub _idle_servers ($self) {
+    my ($run, $world) = ($self->simulation, $self->world);
+    my $primary    = $self->_primary // return;
+    my $promotions = grep { $_->{position} && $_->{outcome} ne 'undone' } $run->records;
+    return if $world->{is_beyond_repair} || $world->{chosen_by_hand};
+    return if !$world->gtid && ($promotions > 1 || keys $run->homes->%* > 1 || $run->plot eq 'shorter_binlog');
+
+    my $is_sound = sub ($host) {
+        my @held = ($host->{binlog}->@*, ($host->{channel} // { relay => [] })->{relay}->@*);
+        $host->{flush_at_commit} && all { $primary->{rows}{ $_->{id} } } @held;
+    };
+    return grep { $_ != $primary && !$self->_replicates_from($_, $primary) && $is_sound->($_) } $run->members;
+}
+
+sub _check_data ($self, $primary) {
+    my ($run, $world) = ($self->simulation, $self->world);
+    $world->is_quiet(1);
+    delete $_->{locked_until} for $run->members;
+    my @replicas  = grep { $_ != $primary && $self->_replicates_from($_, $primary) } $run->members;
+    my $rows_of   = sub ($host) { join ' ', sort keys $host->{rows}->%* };
+    my $differing = sub {
+        first { $rows_of->($_) ne $rows_of->($primary) } @replicas;
+    };
+    for (1 .. 500) { $differing->() ? $world->step : last }
+    $world->violate('no divergence', "$_->{id} differs from the primary") for $differing->() // ();
+    $world->violate('no divergence', "the primary $primary->{id} is left replicating") if $primary->source_in_reach;
+    $world->is_quiet(0);
+
+    my @lost = grep { !$primary->{rows}{ $_->{id} } && !$world->{thrown_away}{ $_->{id} } } $world->acknowledged->@*;
+    my @left_out = grep { !$primary->{rows}{$_} } keys(($world->{must_survive} // {})->%*);
+    $world->violate('no acknowledged write lost', 'under semi-sync, ' . join ' ', map { $_->{gtid} } @lost)
+        if any { $_->{is_promised} } @lost;
+    $world->violate('no acknowledged write lost', @left_out . ' that survived were left out') if @left_out;
+
+    my @verdicts = map { ($_->{verdict} // { name => 'unknown' })->{name} }
+        grep { $_->{kind} eq 'failover' && $_->{position} } $run->records;
+    my $is_all_on_record = !any { $_->{journal} } values $run->homes->%*;
+    $world->violate('a true verdict', 'lossless, without ' . join ' ', map { $_->{gtid} } @lost)
+        if @lost && $is_all_on_record && all { $_ eq 'lossless' } @verdicts;
+    return;
+}
+
+# If the status is green, a crash now is failed over, and loses nothing.
+sub _check_readiness ($self, $primary) {
+    my ($run, $world) = ($self->simulation, $self->world);
+    $world->run_for(2.5);
+    my $asking = $run->order('status') // return;
+    $world->run_for(5, sub { $asking->is_ready });
+    return if !($asking->result // {})->{ok};
+
+    $run->tell('the status is green, and the primary crashes');
+    $primary->stop;
+    my %had = $primary->{rows}->%*;
+    $world->run_for(FAILOVER_SECONDS, sub { $self->_primary });
+    my $successor = $self->_primary // return $world->violate('green means ready', 'the crash was not failed over');
+    my $lost      = grep { !$successor->{rows}{$_} } keys %had;
+    return $lost && $world->violate('green means ready', "the crash lost $lost writes");
+}
+
+1;
