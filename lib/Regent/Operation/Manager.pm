@@ -10,7 +10,12 @@ use Future::AsyncAwait;
 
 use Regent::Operation::Failover;
 use Regent::Operation::Manager::Ticket;
+use Regent::Operation::Rejoin;
+use Regent::Operation::Reopen;
+use Regent::Operation::Repair;
 use Regent::Operation::Report qw(report_lines report_subject);
+use Regent::Operation::Reseed;
+use Regent::Operation::Switch;
 use Regent::State::History;
 use Regent::State::Store;
 use Regent::Util::Async qw(background failure_of wall_time);

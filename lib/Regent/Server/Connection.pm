@@ -12,7 +12,7 @@ use DBI;
 use DBD::mysql;
 use Fcntl               qw(F_SETFD FD_CLOEXEC);
 use Socket              qw(IPPROTO_TCP SOL_SOCKET SO_KEEPALIVE TCP_KEEPIDLE TCP_KEEPINTVL TCP_USER_TIMEOUT);
-use Regent::Util::Async qw(background now readable);
+use Regent::Util::Async qw(background loop now readable);
 use Regent::Util::Error qw(error_code error_kind error_text fail);
 use Regent::Util::Json  qw(from_json to_json);
 

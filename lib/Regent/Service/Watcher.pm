@@ -64,7 +64,7 @@ sub wake ($self) {
 }
 
 sub note_outcome ($self, $record) {
-    if ($record->{opened}) {
+    if ($record->{opened} || $record->{winner_lost}) {
         $self->primary($record->{winner});
         $self->doubt(undef);
     }
@@ -93,12 +93,14 @@ async sub fail_over ($self, $examination, $diagnosis) {
     return 0 if $cluster->policy->{before_failover} && !$cluster->policy->{before_failover}->($self, $operation);
 
     $self->upkeep->sentinel->watch_during($operation);
-    my $record = await $self->manager->perform($operation);
-    $cluster->alert(refusal => $record->{opened} ? undef : "no failover of $id: $record->{error}", 'error');
+    my $record  = await $self->manager->perform($operation);
+    my $is_lost = $record->{winner_lost};
+    my $trouble = $is_lost ? "$record->{winner} failed before it could be opened" : $record->{error};
+    $cluster->alert(refusal => $record->{opened} ? undef : "no failover of $id: $trouble", 'error');
     $cluster->alert(
         failover => "$id was replaced by $record->{winner}; verdict: " . ($record->{verdict}{name} // 'unknown'))
         if $record->{opened};
-    $self->{retry_at} = now + RETRY_SECONDS if $record->{winner} && !$record->{opened};
+    $self->{retry_at} = now + RETRY_SECONDS if $record->{winner} && !$record->{opened} && !$is_lost;
     $self->note_outcome($record);
     return !!$record->{opened};
 }
