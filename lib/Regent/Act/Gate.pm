@@ -11,12 +11,12 @@ use Future::AsyncAwait;
 # Each checks the promotion number and asks Regent::Decide::Gate. A statement can only go over the connection that
 # holds that server's lock; before a hook or a call to a helper, the locks are confirmed.
 
-# `record` is that of the operation that acts, if there is one. `skip` is a server not worth waiting for.
 use List::Util qw(any first);
 use Regent::Decide::Gate 'objection';
 use Regent::Util::Async qw(background now settle_all value_within);
 use Regent::Util::Error 'fail';
 
+# `record` is that of the operation that acts, if there is one. `skip` is a server not worth waiting for.
 use Class::Tiny qw(cluster skip), { record => sub { {} } };
 
 use constant { FRESH_SECONDS => 0.5, CLAIM_SECONDS => 0.25 };

@@ -22,7 +22,7 @@ use Regent::Position 'gtids';
 use Regent::Position::File qw(file_number furthest position_text reaches);
 
 our @EXPORT_OK =
-    qw(containment contains holding_of applied_by mark_of reaches_mark has_gtids progress_of outdated_histories);
+    qw(containment contains holding_of applied_by mark_of reaches_mark has_gtids progress_of outdated_histories past_the_cut);
 
 sub has_gtids ($row) { return ($row->{flavor} // '') eq 'mariadb' || ($row->{gtid_mode} // '') eq 'ON' }
 
@@ -88,6 +88,17 @@ sub outdated_histories (@births) {
         any { $_->{time} > $birth->{time} && file_number($_->{file}) <= file_number($birth->{file}) } @births;
     };
     return map { $_->{id} // () } grep { $is_outdated->($_) } @births;
+}
+
+# A binlog that came back shorter goes on in a new file, and the replicas that were behind follow it there: they show a
+# later position than those which have what was cut off. $sizes are its files' lengths. Gives the former, as rows.
+sub past_the_cut ($sizes, @replicas) {
+    my @placed  = grep { progress_of($_) } @replicas;
+    my @cut     = grep { $_->{pos} > ($sizes->{ $_->{file} } // $_->{pos}) } map { progress_of($_) } @placed;
+    my $is_past = sub ($place) {
+        any { file_number($_->{file}) < file_number($place->{file}) } @cut;
+    };
+    return grep { $is_past->(progress_of($_)) } @placed;
 }
 
 sub _lacking ($have, $wanted, $primary) {

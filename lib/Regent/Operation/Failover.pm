@@ -9,7 +9,6 @@ use Future::AsyncAwait;
 
 use parent 'Regent::Operation';
 
-# `snapshot` starts as the one on which the diagnosis was made.
 use Regent::Act::Fence;
 use Regent::Act::Gate;
 use Regent::Act::Witness;
@@ -30,6 +29,7 @@ use Regent::Position::File 'position_text';
 use Regent::Util::Async qw(background failure_of now);
 use Regent::Util::Error qw(error_kind error_text fail);
 
+# `snapshot` starts as the one on which the diagnosis was made.
 use Class::Tiny 'snapshot', {
     examination => sub ($self) { _examination($self->cluster, $self->record->{primary}) },
     gate        => sub ($self) {
@@ -126,6 +126,7 @@ async sub step_freeze ($self) {
     $self->{last_probe} = background($self->examination->answers) if !$record->{winner} && !$record->{host}{answers};
     await $self->freeze->freeze($self->snapshot);
     await $self->_look;
+    await $self->freeze->exclude_past_the_cut if $record->{diagnosis}{name} eq 'rewound' && $record->{host}{answers};
     return join ', ', map { $_->id . ' at ' . position_text(progress_of($_->row)) } $self->rescue->replicas->@*;
 }
 

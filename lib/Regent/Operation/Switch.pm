@@ -11,7 +11,6 @@ use parent 'Regent::Operation';
 
 use Scalar::Util 'weaken';
 
-# `password` is the replication account's, for the old primary.
 use List::Util                  qw(max min);
 use Regent::Decide::Containment qw(containment contains);
 use Regent::Decide::Switch 'plan_switch';
@@ -28,6 +27,7 @@ use Regent::Position::File qw(compare_positions position_text reaches);
 use Regent::Util::Async    qw(background failure_of now poll);
 use Regent::Util::Error    qw(error_kind error_text fail);
 
+# `password` is the replication account's, for the old primary.
 use Class::Tiny qw(snapshot password), {
     readiness  => sub ($self) { Regent::Operation::Part::Readiness->new(operation => $self) },
     promotion  => sub ($self) { Regent::Operation::Part::Promotion->new(operation => $self) },

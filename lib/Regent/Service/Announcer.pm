@@ -27,7 +27,7 @@ sub announce_due ($self, $snapshot, $primary) {
 
     # An operation of this manager has told the routes itself.
     my $generation = $self->manager->generation;
-    my $is_own     = $self->{told} && $generation != $self->{generation};
+    my $is_own     = $self->{told} && $generation != ($self->{generation} // $generation);
     $self->{generation} = $generation;
     my $is_certain = is_uncontested($snapshot, $id);
     my $is_new     = ($self->{told} // '') ne $id;

@@ -83,6 +83,8 @@ async sub apply ($self) {
     my ($record, $holders) = ($self->record, $self->holders);
     $record->{missing} =
         [$record->{host}{replaced} ? "what $record->{primary} wrote after its binlog was reset or restored" : ()];
+    push $record->{missing}->@*, "what was cut from the binlog of $record->{primary}"
+        if ($record->{past_the_cut} // {})->{ $record->{winner} };
     await $self->_settle_early_feed;
     await $self->_apply_logs($self->_replica($record->{winner})) if !$record->{peer};
 

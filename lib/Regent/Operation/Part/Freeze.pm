@@ -9,14 +9,15 @@ use Future::AsyncAwait;
 
 use parent 'Regent::Operation::Part';
 
-# `failures` says why a replica is not frozen; `since` is when the others were.
 use List::Util 'any';
-use Regent::Decide::Containment qw(outdated_histories progress_of);
+use Regent::Decide::Containment qw(outdated_histories past_the_cut progress_of);
 use Regent::Decide::Topology    qw(row_of source_of);
 use Regent::Observe::Histories  qw(binlog_births survey_relay_logs);
-use Regent::Util::Async         qw(background now settle_all within);
-use Regent::Util::Error         qw(error_kind error_text);
+use Regent::Position::File 'compare_positions';
+use Regent::Util::Async qw(background now settle_all within);
+use Regent::Util::Error qw(error_kind error_text);
 
+# `failures` says why a replica is not frozen; `since` is when the others were.
 use Class::Tiny qw(since), { failures => sub { {} } };
 
 use constant { FREEZE_SECONDS => 3, PARK_SECONDS => 0.25 };
@@ -77,9 +78,31 @@ async sub find_stranded ($self) {
 
     my $stranded    = $memory->data->{stranded};
     my $is_stranded = $stranded->{ $record->{winner} };
-    $record->{foreign} = { map { $_ => 1 } grep { !$stranded->{$_} != !$is_stranded } keys $record->{channels}->%* };
+    my @foreign     = grep { !$stranded->{$_} != !$is_stranded } keys $record->{channels}->%*;
+    my $past        = $record->{past_the_cut} // {};
+    push @foreign, $past->{ $record->{winner} }
+        ? grep { !$past->{$_} } keys $record->{channels}->%*
+        : grep { $past->{$_} eq 'apart' } keys %$past;
+    $record->{foreign} = { map { $_ => 1 } @foreign };
     $record->{host}->@{qw(binlog replaced)} = (0, 1) if $is_stranded && $was_known;
     return $is_stranded && !$was_known;
+}
+
+# For a primary that is back with less than some replicas have. One that has followed it since must not win on its
+# position, and can rejoin the others only by GTID, and only if the primary has written nothing since.
+async sub exclude_past_the_cut ($self) {
+    my $record      = $self->record;
+    my @rows        = map { $_->row } $self->operation->rescue->replicas->@*;
+    my @past        = past_the_cut(await($self->old->binlog_sizes), @rows) or return;
+    my ($place)     = sort { compare_positions($a, $b) } map { progress_of($_) } @past;
+    my $has_written = (await $self->old->transactions_after({ file => $place->{file}, pos => 4 }))->@*;
+    for my $row (@past) {
+        $record->{past_the_cut}{ $row->{id} } = $has_written || !$row->{channel}{by_gtid} ? 'apart' : 'behind';
+        next if $record->{lossy};
+        $record->{excluded}{ $row->{id} } = 'it has followed the primary past the place where its binlog was cut short';
+        push $record->{short}->@*, $row->{id};
+    }
+    return;
 }
 
 sub holds_majority_of ($self, @ids) {

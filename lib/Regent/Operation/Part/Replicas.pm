@@ -9,12 +9,12 @@ use Future::AsyncAwait;
 
 use parent 'Regent::Operation::Part';
 
-# `before_move` is awaited for each id. `is_undoing` ends the moves.
 use Regent::Operation::Part::Follower 'follow';
 use Regent::Operation::Part::Replica;
 use Regent::Util::Async qw(background failure_of now settle_all within);
 use Regent::Util::Error qw(error_kind error_text fail);
 
+# `before_move` is awaited for each id. `is_undoing` ends the moves.
 use Class::Tiny qw(before_move is_undoing), { moves => sub { {} } };
 
 sub get ($self, $id) {

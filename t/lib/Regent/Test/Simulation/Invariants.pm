@@ -17,7 +17,7 @@ sub world ($self) { return $self->simulation->world }
 sub check ($self) {
     my ($run, $world) = ($self->simulation, $self->world);
     $world->run_for(SETTLE_SECONDS, sub { $run->is_healed && $self->_is_settled });
-    $world->run_for(REPAIR_SECONDS, sub { $self->_is_settled && $self->_is_published && !$self->_idle_servers });
+    $world->run_for(REPAIR_SECONDS, sub { $self->_is_repaired });
     return if $world->violations->@*;
 
     my $primary = $self->_primary
@@ -42,6 +42,10 @@ sub _is_settled ($self) {
     return 0
         if !$self->_primary || any { $_->{watcher}->manager->operation || $self->world->is_suspended($_) } @managers;
     return any { !$run->homes->{ $_->{home} }{journal} && $_->{watcher}->state eq 'watching' } @managers;
+}
+
+sub _is_repaired ($self) {
+    return $self->_is_settled && $self->_is_published && !$self->_primary->source_in_reach && !$self->_idle_servers;
 }
 
 sub _replicates_from ($self, $host, $primary) {
