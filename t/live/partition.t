@@ -126,9 +126,7 @@ subtest 'cut off, with neither' => sub {
     $monitor->await_output(qr/Fence: +unfenced/);
 };
 
-subtest
-    q{the manager's death, freeze or isolation costs a healthy cluster nothing, and the guard undoes its own demotion}
-    => sub {
+subtest q{the manager's death, freeze or isolation costs a healthy cluster nothing} => sub {
     my ($box, $lab, $primary, @replicas) = lab(settings => { self_fence => 1 });
     my $monitor = $box->monitor->await_output(qr/the guard is armed/);
     my $client  = $primary->session('app', 'app');
@@ -151,9 +149,12 @@ subtest
     ok wait_until('the guard closes it', sub { !$primary->is_writable }),
         'without its replicas too, the primary closes';
     $lab->heal($primary->host);
-    ok wait_until('the guard reopens it', sub { $primary->is_writable }), 'and reopens when they follow again';
+    $box->await_replicas($primary, @replicas);
+    ok !$primary->is_writable, 'the guard cannot know what happened meanwhile, and does not reopen it';
+    $monitor = $box->start_regent('monitor');
+    is $box->await_operation('reopen')->{outcome}, 'done', 'a manager does';
     is_intact($box, primaries => [$primary], replicas => \@replicas, rows => 3);
-    };
+};
 
 subtest 'the abandoned half never gets the address or a hook call' => sub {
     my ($box, $lab, $primary, $stray, @rest) =

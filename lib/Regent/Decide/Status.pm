@@ -9,7 +9,7 @@ use experimental 'signatures';
 use Exporter 'import';
 use Regent::Decide::Failover 'plan_failover';
 use Regent::Decide::Lag 'lag_of';
-use Regent::Decide::Topology qw(errant_transactions find_primary is_deposed is_up source_of);
+use Regent::Decide::Topology qw(errant_transactions find_primary is_deposed is_up row_of source_of);
 use Regent::Position::File 'position_text';
 use Regent::Util::Json 'boolean';
 
@@ -19,13 +19,8 @@ our @EXPORT_OK = qw(status_of roles_in roles_during rehearse unknown_status trou
 sub rehearse ($snapshot, $primary) {
     my $process = $primary->{helper} && $snapshot->{memory}{processes}{ $primary->{id} };
     my $binlog  = $primary->{helper} && !$primary->{encrypted_logs} && !($primary->{abilities} // {})->{binlog};
-    my $seen    = is_up($primary) ? { %$primary, remembered => _as_remembered($snapshot, $primary) } : $primary;
-    my $then    = {
-        %$snapshot,
-        is_up($primary) ? (watched => $primary->{id}) : (),
-        servers =>
-            [map { $_ == $primary ? $seen : is_up($_) ? { %$_, remembered => $_ } : $_ } $snapshot->{servers}->@*]
-    };
+    my $then    = is_up($primary) ? _once_learned($snapshot, $primary) : $snapshot;
+    my $seen    = row_of($then, $primary->{id});
     my %request = (live => is_up($primary));
     return (
         crash => plan_failover(
@@ -34,6 +29,15 @@ sub rehearse ($snapshot, $primary) {
         ),
         host_loss => plan_failover($then, $seen, %request, host => { process => 'unknown' }),
     );
+}
+
+# When the primary fails, what is seen now will be what is remembered.
+sub _once_learned ($snapshot, $primary) {
+    my $learned = sub ($row) {
+        return $row if !is_up($row);
+        return { %$row, remembered => $row == $primary ? _as_remembered($snapshot, $primary) : $row };
+    };
+    return { %$snapshot, watched => $primary->{id}, servers => [map { $learned->($_) } $snapshot->{servers}->@*] };
 }
 
 # A monitor knows better than one reading how many ackers are strangers.

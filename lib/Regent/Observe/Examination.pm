@@ -109,13 +109,14 @@ async sub host_facts ($self, $snapshot, %known) {
     my $inspection = (await value_within(2, $self->_inspect(0, $self->{refused}, $binlog && $binlog->{directory})))
         // return \%host;
     my $is_same_boot = $process && $process->{boot_id} eq $inspection->{boot_id};
+    my $can_kill     = $is_same_boot && $process->{can_kill} && $process->{proved};
     return {
         %host,
         reachable    => 1,
         newest       => $newest,
         process      => $inspection->{state},
-        can_kill     => $is_same_boot && $process->{can_kill} && $process->{proved} ? 1 : 0,
-        binlog       => $binlog && $self->cluster->policy->{reads_tail} ? 1 : 0,
+        can_kill     => $can_kill && $inspection->{state} ne 'unknown'    ? 1 : 0,
+        binlog       => $binlog   && $self->cluster->policy->{reads_tail} ? 1 : 0,
         binlog_whole => $is_same_boot || ($remembered->{sync_binlog} // 0) == 1 ? 1 : 0,
         rebooted     => $is_same_boot || $host{answers} && !$process            ? 0 : 1,
     };

@@ -61,6 +61,8 @@ async sub repoint ($self) {
     my %error;
     @error{@ids} = await settle_all(map { $self->move($_) } @ids);
 
+    # Without the locks it is this manager that has failed, and not the replica.
+    await $self->cluster->lock->confirm_term if grep { $_ } values %error;
     my %is_attached = map { $_ => 1 } ($record->{attached} // [])->@*, grep { !$error{$_} } @ids;
     $record->{attached} = [grep { $is_attached{$_} } map { $_->id } $self->cluster->servers];
     $self->_leave_behind($_, $error{$_}) for grep { $error{$_} } @ids;

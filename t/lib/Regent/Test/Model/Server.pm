@@ -6,6 +6,7 @@ use experimental 'signatures';
 
 # Stands in for Regent::Server, on a Regent::Test::Model::Host.
 
+use List::Util 'max';
 use Regent::Util::Error 'fail';
 use Regent::Test::Model::Host;
 
@@ -275,7 +276,9 @@ sub activity ($self) {
 sub transactions_after ($self, $position) {
     my $host  = $self->{host};
     my $later = sub {
-        grep { $_->{origin} == $host->{server_id} } $host->{binlog}->@[count($position) .. $host->{binlog}->$#*];
+        my $file  = Regent::Test::Model::Host::file($position);
+        my $start = max count($position), $file > 1 ? $host->size_of($file - 1) : 0;
+        return grep { $_->{origin} == $host->{server_id} } $host->{binlog}->@[$start .. $host->{binlog}->$#*];
     };
     return $self->_read(sub { [map { $_->{gtid} } $later->()] });
 }
