@@ -112,6 +112,9 @@ sub _choose_channel ($row, $rows, $servers) {
         my $known =
             first { _is_identified($_->{server_id} ? $_ : $_->{remembered}, $channel, scalar @channels) } @others;
         $channel->{source} = $source ? $source->id : $known && $known->{id};
+
+        # A feed stands in for the replica's own source, whose identity a restart forgets.
+        $channel->{source} //= source_of($row->{remembered} // {}) || undef if $channel->{on_feed};
     }
     $row->{channel}        = first { $_->{source} } @channels;
     $row->{other_channels} = [grep { $_ != ($row->{channel} // 0) } @channels];

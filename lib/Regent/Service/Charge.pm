@@ -119,7 +119,7 @@ async sub _note_takeover ($self) {
     for my $row (grep { $_->{channel} && $_->{remembered} && $_->{remembered}{channel} } $snapshot->{servers}->@*) {
         my ($now, $before) = ($row->{channel}, $row->{remembered}{channel});
         my $is_halted = any { $now->{$_} eq 'stopped' && $before->{$_} ne 'stopped' } qw(receiver applier);
-        $memory->mark(unsettled => $row->{id}, $before) if $is_halted && $now->{source} eq $before->{source};
+        $memory->mark(unsettled => $row->{id}, $before) if $is_halted;
     }
     return;
 }

@@ -69,6 +69,7 @@ sub follow_change ($self, $snapshot, $primary) {
     my $memory = $self->memory;
     my $former = row_of($snapshot, $memory->data->{primary} // '');
     my $wanted = $former && ($memory->data->{owed} // ($former->{remembered} // {})->{semisync});
+    $memory->mark(behind => $_, { spared => 0 }) for keys $memory->data->{unsettled}->%*;
     $self->begin_reign($primary->{id});
     return if !$former;
 

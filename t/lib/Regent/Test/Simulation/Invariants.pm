@@ -45,7 +45,13 @@ sub _is_settled ($self) {
 }
 
 sub _is_repaired ($self) {
-    return $self->_is_settled && $self->_is_published && !$self->_primary->source_in_reach && !$self->_idle_servers;
+    return $self->_is_settled && $self->_is_published && !$self->_is_left_replicating && !$self->_idle_servers;
+}
+
+# Without GTIDs nothing shows that a replica which was merely made writable has become the primary.
+sub _is_left_replicating ($self) {
+    my $world = $self->world;
+    return $self->_primary->source_in_reach && ($world->gtid || !$world->{chosen_by_hand});
 }
 
 sub _replicates_from ($self, $host, $primary) {
@@ -82,7 +88,7 @@ sub _check_data ($self, $primary) {
     };
     for (1 .. 500) { $differing->() ? $world->step : last }
     $world->violate('no divergence', "$_->{id} differs from the primary") for $differing->() // ();
-    $world->violate('no divergence', "the primary $primary->{id} is left replicating") if $primary->source_in_reach;
+    $world->violate('no divergence', "the primary $primary->{id} is left replicating") if $self->_is_left_replicating;
     $world->is_quiet(0);
 
     my @lost = grep { !$primary->{rows}{ $_->{id} } && !$world->{thrown_away}{ $_->{id} } } $world->acknowledged->@*;
