@@ -70,7 +70,8 @@ sub why_not_reopen ($snapshot, $primary) {
 sub judge_rejoin ($returned, $primary, $promotion, %found) {
     my $has_gtids = $returned->{flavor} eq $primary->{flavor} && has_gtids($returned);
     my ($extra, $fewer) = $has_gtids ? _compare_gtids($returned, $primary, $promotion) : ();
-    $extra ||= 'transactions from ' . $found{later}[0] . ' on'                      if ($found{later} // [])->@*;
+    my $is_end_final = !($has_gtids && $promotion && $promotion->{beyond_end});
+    $extra ||= 'transactions from ' . $found{later}[0] . ' on' if $is_end_final && ($found{later} // [])->@*;
     return { extra => $extra, refusal => "it has $extra, which the primary lacks" } if $extra;
 
     return { refusal => 'its binlog has been reset or restored since, so it cannot be told what it has' }

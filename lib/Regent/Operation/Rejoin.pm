@@ -58,9 +58,12 @@ async sub plan ($self) {
 
 async sub judge ($self) {
     my ($server, $promotion, $row) = ($self->returned, @$self{qw(promotion row)});
-    my $mark   = $self->{mark}                      // {};
-    my $before = ($promotion || $mark)->{last_seen} // { %$row, started_at => 0, binlog => undef };
-    my %found  = ((await examine_restart($self->cluster, $row, $before, $mark->{boot_id}))->%*, before => $before);
+    my $mark = $self->{mark} // {};
+
+    # Of a primary that no manager has read, only its present settings can tell how durable it was.
+    my $before = ($promotion || $mark)->{last_seen} // {};
+    $before = { %$row, started_at => 0, binlog => undef } if !$before->{started_at};
+    my %found = ((await examine_restart($self->cluster, $row, $before, $mark->{boot_id}))->%*, before => $before);
     $found{replaced} = await $self->_has_other_history;
     my $end  = $promotion && $promotion->{end};
     my $size = $end       && (await $server->binlog_sizes)->{ $end->{file} };

@@ -9,7 +9,7 @@ use Future::AsyncAwait;
 
 use List::Util 'any';
 use Regent::Act::Gate;
-use Regent::Decide::Topology qw(find_primary has_restarted is_up row_of);
+use Regent::Decide::Topology qw(find_primary has_restarted is_up other_writers row_of);
 use Regent::Util::Async      qw(delay failure_of now settle_all value_within);
 use Regent::Util::Error 'error_text';
 use Regent::Util::Json 'to_json';
@@ -46,7 +46,8 @@ sub stand_by ($self, $why) {
 # A manager that was suspended in mid-operation may be all that knows how to give the cluster a primary again.
 async sub has_given_way ($self, $snapshot, $primary) {
     my $watcher = $self->watcher;
-    if ($primary && is_up($primary) && !$primary->{read_only}) {
+    my $is_well = $primary && is_up($primary) && !$primary->{read_only} && !other_writers($snapshot, $primary->{id});
+    if ($is_well || $self->cluster->memory->is_paused) {
         delete $self->{stuck_since};
         return 0;
     }
@@ -90,10 +91,10 @@ async sub _look_on ($self) {
     my $cluster  = $self->cluster;
     my $snapshot = await $cluster->snapshot;
     $self->upkeep->start_helpers($snapshot);
-    return await settle_all(map { $_->show_unfinished } grep { $_->is_connected } $cluster->servers)
-        if await $cluster->store->get('journal')->else_done(undef);
-
     my ($primary) = find_primary($snapshot);
+    my $owes_opening = $cluster->memory->data->{closed} && $primary && $primary->{read_only};
+    return await settle_all(map { $_->show_unfinished } grep { $_->is_connected } $cluster->servers)
+        if $owes_opening || await $cluster->store->get('journal')->else_done(undef);
     return                                         if !$primary;
     return $cluster->watch->missed($primary->{id}) if !is_up($primary);
     my $rivals = await $self->_rivals($snapshot);
@@ -121,7 +122,11 @@ async sub _note_takeover ($self) {
         my $is_halted = any { $now->{$_} eq 'stopped' && $before->{$_} ne 'stopped' } qw(receiver applier);
         $memory->mark(unsettled => $row->{id}, $before) if $is_halted;
     }
-    return;
+    return if !$memory->data->{unsettled}->%*;
+
+    # It may only be suspended, with an order to kill on its way.
+    $memory->set(number => $self->cluster->number + 1);
+    return await Regent::Act::Gate->new(cluster => $self->cluster)->claim($memory->data->{number});
 }
 
 # With etcd, a manager tries for the servers' locks only while it is elected.

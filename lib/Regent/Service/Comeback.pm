@@ -95,6 +95,8 @@ sub _leave_as_it_is ($self, $primary) {
 
 async sub _reopen ($self, $primary) {
     my ($watcher, $cluster, $id) = ($self->watcher, $self->cluster, $primary->{id});
+    $cluster->memory->set(closed => { semisync => $primary->{remembered}{semisync} })
+        if $primary->{read_only} && !$cluster->memory->data->{closed};
     my $record = await $watcher->manager->perform($watcher->manager->create(reopen => primary => $id));
     $cluster->alert(restart => $record->{error} // "$id was reopened at $record->{id}");
     return 1 if $record->{error};

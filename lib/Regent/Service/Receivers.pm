@@ -45,6 +45,9 @@ sub _resume ($self, $row, $primary) {
 # It was frozen, parked or on the feed, and out of reach when that operation was undone.
 async sub _put_back ($self, $row, $saved) {
     my $replica = Regent::Operation::Part::Replica->new(gate => $self->gate, id => $row->{id}, saved => $saved);
+
+    # As a winner it may have been made to wait for ackers, and its applier would wait for ever.
+    await $replica->server->set_semisync({ enabled => 0 }) if $row->{semisync}{enabled} && !$saved->{was_source};
     await $replica->put_back(source_alive => 1);
     return $self->cluster->log->info("$row->{id} follows $saved->{source} again");
 }

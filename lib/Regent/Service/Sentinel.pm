@@ -61,7 +61,8 @@ async sub _watch ($self, $id, $watch) {
     my $is_current = sub {
         ($self->{watches}{$id} // 0) == $watch
             && $cluster->memory->data->{deposed}{$id}
-            && !$cluster->memory->is_paused;
+            && !$cluster->memory->is_paused
+            && $cluster->lock->is_wanted;
     };
     while ($is_current->()) {
         if ((await $cluster->server($id)->probe(0.5))->{answer} eq 'alive' && $is_current->()) {

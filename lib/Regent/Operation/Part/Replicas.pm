@@ -91,8 +91,16 @@ async sub put_back ($self, %undo) {
     };
     my %error;
     @error{@ids} = await settle_all(map { $put_back->($_) } @ids);
-    $self->note("$_ could not be put back as it was: " . error_text($error{$_})) for grep { $error{$_} } @ids;
+    $self->_leave_unsettled($_, $error{$_}) for grep { $error{$_} } @ids;
     return;
+}
+
+# A monitor tries again for one that was out of reach.
+sub _leave_unsettled ($self, $id, $error) {
+    my $record = $self->record;
+    my %before = ($record->{channels}{$id}->%*, was_source => $record->{semisyncs}{$id}{enabled});
+    $self->cluster->memory->mark(unsettled => $id, \%before) if error_kind($error) =~ /\A(?:unreachable|timeout)\z/;
+    return $self->note("$id could not be put back as it was: " . error_text($error));
 }
 
 1;

@@ -102,6 +102,7 @@ sub replicate ($self) {
     if ($source && ($self->is_flowing($source) || $self->_connect($source))) {
         push $channel->{relay}->@*, $source->{binlog}[$channel->{received}++]
             while $channel->{received} < $source->{binlog}->@* && rand() < $self->{pace};
+        $self->_follow_rotations($source);
     }
     return if ($self->{locked_until} // 0) > $self->{world}->now;
     while ($channel->{applying} && ($channel->{executed} // 0) < ($channel->{received} // 0) && rand() < 0.8) {
@@ -111,6 +112,22 @@ sub replicate ($self) {
         $self->commit($transaction) if $transaction->{origin} != ($self->{borrowed_id} // $self->{server_id});
     }
     return;
+}
+
+sub _follow_rotations ($self, $source) {
+    my $channel = $self->{channel};
+    while ($channel->{file} < $source->{files}->@* && $channel->{received} >= $source->size_of($channel->{file})) {
+        $channel->{ends}{ $channel->{file} } = $source->size_of($channel->{file});
+        $channel->{file}++;
+    }
+    return $channel->{born} = $source->{files}[$channel->{file} - 1]{born};
+}
+
+# $what is `received` or `executed`.
+sub place_in_source ($self, $what) {
+    my $channel = $self->{channel};
+    my ($count, $ends) = ($channel->{$what} // return, $channel->{ends} // {});
+    return place((first { $count < $ends->{$_} } sort keys %$ends) // $channel->{file}, $count);
 }
 
 # A source turns away a replica that asks for what its binlog does not have.
@@ -129,7 +146,9 @@ sub _connect ($self, $source) {
         my $start = (first { !$self->{executed}{ $binlog->[$_]{gtid} } } 0 .. $#$binlog) // @$binlog;
         @$channel{qw(first received executed relay)} = (($start) x 3, []);
     }
-    @$channel{qw(session file born)} = ($source->{started_at}, scalar $source->{files}->@*, $source->{files}[-1]{born});
+    @$channel{qw(file ends)} = (1, {}) if $channel->{by_gtid};
+    $channel->{session} = $source->{started_at};
+    $self->_follow_rotations($source);
     delete @$channel{qw(is_adrift error hides_received)};
     return 1;
 }

@@ -149,7 +149,7 @@ sub _channels ($self) {
     my $flowing     = $host->is_flowing($source) || $channel->{on_feed};
     my $shows_gtids = $host->is_mariadb ? $channel->{by_gtid} && !$channel->{hides_received} : $self->{world}->gtid;
     my %place =
-        map { $_ => defined $channel->{$_} ? place($channel->{file}, $channel->{$_}) : undef } qw(received executed);
+        map { $_ => scalar $host->place_in_source($_) } qw(received executed);
     return [
         +{
             $channel->%{qw(host port user by_gtid)}, %place,

@@ -115,7 +115,7 @@ sub _restore ($run, $primary, @replicas) {
 
 sub _lose_rows ($run, $primary, @) {
     $primary->stop;
-    delete $primary->{rows}{ $_->{id} } for grep { defined } $primary->{binlog}->@[-2, -1];
+    delete $primary->{rows}{ $_->{id} } for grep { defined } (reverse $primary->{binlog}->@*)[0, 1];
     return $run->world->after(rand() < 0.5 ? 0 : 1, sub { $primary->start });
 }
 
@@ -174,7 +174,7 @@ sub _restart_acker ($run, $primary, $idle, $acker) {
 }
 
 sub _start_replicas ($run, @hosts) {
-    my $is_busy = grep { $run->homes->{ $_->{home} }{journal} || $_->{watcher}->manager->operation } $run->managers->@*;
+    my $is_busy = $run->homes->{first}{journal} || grep { $_->{watcher}->manager->operation } $run->living_managers;
     return $run->world->after(1, sub { _start_replicas($run, @hosts) }) if $is_busy;
     $_->start_threads(qw(receiving applying))
         for grep { $_->{channel} && $_->{read_only} && $_->{channel}{user} eq 'repl' } @hosts;
