@@ -52,15 +52,19 @@ sub claim ($self, $number) {
     return value_within(CLAIM_SECONDS, settle_all(@replies));
 }
 
-# That this manager still holds the locks on which its operation rests.
+# That this manager still holds the locks on which its operation rests, and that nobody has acted since.
 async sub confirm ($self) {
+    await $self->confirm_locks;
+    return $self->_check_number;
+}
+
+sub confirm_locks ($self) {
     my ($record, $cluster) = ($self->record, $self->cluster);
     my ($needed, @ids) =
           $record->{kind} eq 'switch' ? (2, @$record{qw(primary winner)})
         : $record->{votes}            ? ($record->{votes}, $record->{voters}->@*)
         :                               (1, $record->{replicas}->@*);
-    await $cluster->lock->confirm($needed, map { $cluster->server($_) } @ids);
-    return $self->_check_number;
+    return $cluster->lock->confirm($needed, map { $cluster->server($_) } @ids);
 }
 
 sub _check_number ($self) {

@@ -29,8 +29,11 @@ async sub take ($class, $cluster, %options) {
     my $began   = now;
     my @reads   = map { _read($cluster, $_, %options) } @servers;
     await settle_all(@reads);
-    my @rows = map { _row($cluster, $servers[$_], $reads[$_]) } 0 .. $#servers;
-    _choose_channel($_, \@rows, \@servers) for grep { $_->{state} eq 'up' } @rows;
+    my @rows    = map  { _row($cluster, $servers[$_], $reads[$_]) } 0 .. $#servers;
+    my @reached = grep { is_up($_) } @rows;
+    _choose_channel($_, \@rows, \@servers) for @reached;
+    _trace_feed($_, \@reached) for grep { !$_->{channel} } @reached;
+
     for my $row (grep { !$options{quick} && $_->{state} eq 'up' && $_->{semisync}{enabled} } @rows) {
         $row->{semisync} = { $row->{semisync}->%*, strangers => await _strangers($cluster, $row, \@rows) };
     }
@@ -112,13 +115,20 @@ sub _choose_channel ($row, $rows, $servers) {
         my $known =
             first { _is_identified($_->{server_id} ? $_ : $_->{remembered}, $channel, scalar @channels) } @others;
         $channel->{source} = $source ? $source->id : $known && $known->{id};
-
-        # A feed stands in for the replica's own source, whose identity a restart forgets.
-        $channel->{source} //= source_of($row->{remembered} // {}) || undef if $channel->{on_feed};
     }
     $row->{channel}        = first { $_->{source} } @channels;
     $row->{other_channels} = [grep { $_ != ($row->{channel} // 0) } @channels];
     return;
+}
+
+# A feed poses as the replica's own source. This manager may never have read that server, and a restart makes the
+# replica forget its id.
+sub _trace_feed ($row, $rows) {
+    my $feed  = (first { $_->{on_feed} } $row->{other_channels}->@*) // return;
+    my @alike = grep { $_->{channel} && $feed->{source_id} && $_->{channel}{source_id} == $feed->{source_id} } @$rows;
+    $feed->{source} = (first { length } map { source_of($_) } @alike, $row->{remembered} // ()) // return;
+    $row->{channel} = $feed;
+    return $row->{other_channels} = [grep { $_ != $feed } $row->{other_channels}->@*];
 }
 
 sub _has_address ($config, $channel) {

@@ -264,7 +264,9 @@ sub step_events ($self) { return $self->promotion->move_events }
 async sub take_over ($self, $snapshot, $recovery) {
     my ($record, $cluster) = ($self->record, $self->cluster);
     $self->snapshot($snapshot);
-    await $self->gate->confirm if $self->can_be_undone;
+
+    # A manager in the minority must not take a new number, which would shut out the one that can act.
+    await $self->gate->confirm_locks if $self->can_be_undone;
     await $self->take_locks($snapshot, grep { $self->server($_)->is_locked } $record->{replicas}->@*);
     $record->{host}{answers} = 1 if is_up(row_of($snapshot, $record->{primary}));
     return                       if $recovery->{action} eq 'undo';

@@ -8,6 +8,8 @@ use experimental 'signatures';
 
 use parent 'Regent::Test::Sandbox';
 
+use Regent::Test::Util 'wait_until';
+
 sub of ($class, $box, %sections) {
     state $count = 0;
     my $home = $box->directory->child('manager' . ++$count);
@@ -19,7 +21,12 @@ sub of ($class, $box, %sections) {
 sub config    ($self) { return $self->{home}->child($self->name . '.cnf') }
 sub state_dir ($self) { return $self->{home}->child('work', $self->name . '.regent') }
 
-sub standby ($self) { return $self->start_regent('monitor')->await_output(qr/standing by/) }
+# A standby learns the cluster from the side.
+sub standby ($self) {
+    my $monitor = $self->start_regent('monitor')->await_output(qr/standing by/);
+    wait_until 'the standby knows the primary', sub { $self->memory->{primary} };
+    return $monitor;
+}
 
 # The servers are the sandbox's to stop.
 sub stop ($self) { return delete $self->{commands} }
