@@ -8,8 +8,10 @@ use experimental 'signatures';
 
 use Exporter 'import';
 
-use List::Util               qw(all any);
+use List::Util qw(all any);
+use Regent::Decide::Containment 'has_gtids';
 use Regent::Decide::Topology qw(followers is_receiving is_up row_of source_of);
+use Regent::Decide::Writers 'has_own_writes';
 
 our @EXPORT_OK = qw(recovery);
 
@@ -84,8 +86,14 @@ sub _with_old_reopened ($journal, $snapshot) {
     my $winner = row_of($snapshot, $journal->{winner});
     return { action => 'go_on', step => $NEXT{ $journal->{kind} }{promoting}, why => "$why, beside the winner" }
         if is_up($winner) && !$winner->{read_only} && !is_receiving($winner);
-    my $is_unopened = is_up($winner) && $winner->{read_only} && $journal->{phase} ne 'open';
-    return { action => $journal->{kind} eq 'switch' && $is_unopened ? 'undo' : 'stop', why => $why };
+    return { action => _is_unopened($journal, $winner) ? 'undo' : 'stop', why => $why };
+}
+
+# The opening is not stored at once, and a winner that has restarted since is read-only again.
+sub _is_unopened ($journal, $winner) {
+    return 0                            if !is_up($winner) || !$winner->{read_only} || $journal->{phase} eq 'open';
+    return $journal->{kind} eq 'switch' if !has_gtids($winner);
+    return !has_own_writes({ %$winner, remembered => { $journal->%{qw(flavor gtids)} } });
 }
 
 1;

@@ -39,7 +39,9 @@ sub is_deposed ($snapshot, $id) {
     my $memory = $snapshot->{memory};
     return 0 if !$memory->{deposed}{$id};
     my @moved = grep { !$memory->{behind}{ $_->{id} } && !$memory->{deposed}{ $_->{id} } } followers($snapshot, $id);
-    return !any { $_->{id} ne ($memory->{primary} // '') || $_->{read_only} && is_receiving($_) } @moved;
+    return 0 if any { $_->{id} ne ($memory->{primary} // '') } @moved;
+    my $is_open = !known(row_of($snapshot, $id) // return 1)->{read_only};
+    return !any { $_->{read_only} && is_receiving($_) && ($is_open || !$memory->{closed}) } @moved;
 }
 
 sub voters ($snapshot, $primary_id) {

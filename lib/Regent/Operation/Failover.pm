@@ -264,6 +264,10 @@ sub step_events ($self) { return $self->promotion->move_events }
 async sub take_over ($self, $snapshot, $recovery) {
     my ($record, $cluster) = ($self->record, $self->cluster);
     $self->snapshot($snapshot);
+    if ($recovery->{action} eq 'undo' && !$self->can_be_undone) {
+        delete @$record{qw(position gtids)};
+        $self->enter('closing');
+    }
 
     # A manager in the minority must not take a new number, which would shut out the one that can act.
     await $self->gate->confirm_locks if $self->can_be_undone;

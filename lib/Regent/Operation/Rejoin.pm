@@ -136,9 +136,9 @@ async sub _attach_replica ($self) {
         await $self->returned->start_applier($row->{channel}) if $row->{channel}{applier} eq 'stopped';
         return await $replica->start($self->record->{primary});
     }
-    my $source = row_of($self->{snapshot}, source_of($row));
-    return
-        if !$promotion && !$record->{manual} && !$record->{orphan} && $source->{channel} && !$row->{channel}{on_feed};
+    my $source     = row_of($self->{snapshot}, source_of($row));
+    my $is_chained = $source->{channel} && !$row->{channel}{on_feed} && $row->{channel}{receiver} ne 'stopped';
+    return if $is_chained && !$promotion && !$record->{manual} && !$record->{orphan};
     return await $self->_move_up($replica, $source) if can_move_up($row, $source, $self->{primary}, $promotion);
     if (!$promotion || $promotion->{winner} ne $record->{primary}) {
         $record->{final} = 1;

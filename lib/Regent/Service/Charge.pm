@@ -7,9 +7,9 @@ use Future::AsyncAwait;
 
 # Whether this manager is the one in charge of the cluster: taking charge, standing by, and giving way.
 
-use List::Util 'any';
+use List::Util qw(all any);
 use Regent::Act::Gate;
-use Regent::Decide::Topology qw(find_primary has_restarted is_up other_writers row_of);
+use Regent::Decide::Topology qw(find_primary has_restarted is_deposed is_receiving is_up row_of);
 use Regent::Util::Async      qw(delay failure_of now settle_all value_within);
 use Regent::Util::Error 'error_text';
 use Regent::Util::Json 'to_json';
@@ -43,11 +43,10 @@ sub stand_by ($self, $why) {
     return 0;
 }
 
-# A manager that was suspended in mid-operation may be all that knows how to give the cluster a primary again.
+# A manager that was suspended in mid-operation may be all that knows how to put the cluster in order again.
 async sub has_given_way ($self, $snapshot, $primary) {
     my $watcher = $self->watcher;
-    my $is_well = $primary && is_up($primary) && !$primary->{read_only} && !other_writers($snapshot, $primary->{id});
-    if ($is_well || $self->cluster->memory->is_paused) {
+    if (_is_in_order($snapshot, $primary) || $self->cluster->memory->is_paused) {
         delete $self->{stuck_since};
         return 0;
     }
@@ -59,6 +58,18 @@ async sub has_given_way ($self, $snapshot, $primary) {
     delete $self->{stuck_since};
     $self->{absent_until} = now + 3 * $watcher->setting('ping_interval') + 2;
     return !$self->stand_by('another manager has an unfinished operation');
+}
+
+sub _is_in_order ($snapshot, $primary) {
+    return 0 if !$primary || !is_up($primary) || $primary->{read_only};
+    my @others = grep { $_ != $primary && is_up($_) && !is_deposed($snapshot, $_->{id}) } $snapshot->{servers}->@*;
+    return all { is_receiving($_) && $_->{channel}{applier} eq 'running' } @others;
+}
+
+# A primary that this manager was about to reopen, or one that it has deposed and not yet closed.
+sub _has_work_left ($snapshot, $primary) {
+    return 1 if $snapshot->{memory}{closed} && $primary && $primary->{read_only};
+    return any { is_up($_) && !$_->{read_only} && is_deposed($snapshot, $_->{id}) } $snapshot->{servers}->@*;
 }
 
 async sub _acquire ($self) {
@@ -92,9 +103,8 @@ async sub _look_on ($self) {
     my $snapshot = await $cluster->snapshot;
     $self->upkeep->start_helpers($snapshot);
     my ($primary) = find_primary($snapshot);
-    my $owes_opening = $cluster->memory->data->{closed} && $primary && $primary->{read_only};
     return await settle_all(map { $_->show_unfinished } grep { $_->is_connected } $cluster->servers)
-        if $owes_opening || await $cluster->store->get('journal')->else_done(undef);
+        if _has_work_left($snapshot, $primary) || await $cluster->store->get('journal')->else_done(undef);
     return                                         if !$primary;
     return $cluster->watch->missed($primary->{id}) if !is_up($primary);
     my $rivals = await $self->_rivals($snapshot);

@@ -33,8 +33,10 @@ sub _resume ($self, $row, $primary) {
     my ($memory, $channel) = ($self->cluster->memory->data, $row->{channel});
     my $is_stray = $channel && $channel->{on_feed};
     my $saved    = $memory->{unsettled}{ $row->{id} } // ($is_stray ? ($row->{remembered} // {})->{channel} : undef);
-    return $self->_put_back($row, $saved)
-        if $saved && $saved->{source} eq $primary->{id} && source_of($row) eq $primary->{id};
+
+    # Without GTIDs, one that was pointed at a winner has no known place on the primary.
+    my $has_place = source_of($row) eq $primary->{id} || $channel && $channel->{by_gtid};
+    return $self->_put_back($row, $saved) if $saved && $saved->{source} eq $primary->{id} && $has_place;
     return if !$memory->{witnessing}{ $row->{id} } && !$memory->{unsettled}{ $row->{id} };
 
     # It was stopped to test the primary, by a manager that died before it had started it again.

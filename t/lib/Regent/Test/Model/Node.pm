@@ -87,7 +87,9 @@ my %VERB = (
             birth => _birth($channel)
         };
     },
-    relay_end   => sub ($self, $host, %) { +{ whole => place($self->{held}->@{qw(file received)}) } },
+    relay_end => sub ($self, $host, %) {
+        +{ whole => place($self->{held}{file}, $self->{held}{received} // fail(gap => 'the relay log is empty')) };
+    },
     feed_listen => sub ($self, $host, %args) { $self->{skips_known} = defined $args{applied}; +{ port => 1 } },
     feed_finish => sub ($self, $host, %args) {
         $host->{channel}{file} = file($args{to});

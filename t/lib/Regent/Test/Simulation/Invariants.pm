@@ -70,9 +70,12 @@ sub _idle_servers ($self) {
     return if $world->{is_beyond_repair} || $world->{chosen_by_hand};
     return if !$world->gtid && ($promotions > 1 || keys $run->homes->%* > 1 || $run->plot eq 'shorter_binlog');
 
+    # What a rewound primary has fetched back looks like writes of its own, once the rejoin has been cut short.
+    return if $run->plot eq 'shorter_binlog' && ($run->struck_in // '') eq 'rejoin attach';
+
     my $is_sound = sub ($host) {
         my @held = ($host->{binlog}->@*, ($host->{channel} // { relay => [] })->{relay}->@*);
-        $host->{flush_at_commit} && all { $primary->{rows}{ $_->{id} } } @held;
+        $host->{state} eq 'up' && $host->{flush_at_commit} && all { $primary->{rows}{ $_->{id} } } @held;
     };
     return grep { $_ != $primary && !$self->_replicates_from($_, $primary) && $is_sound->($_) } $run->members;
 }
