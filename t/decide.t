@@ -3,72 +3,13 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 
-use List::Util 'pairs';
+use lib 't/lib';
 use Test::More;
-use Regent::Config::Parameters 'defaults';
 use Regent::Decide::Diagnosis qw(diagnose diagnose_stall);
 use Regent::Decide::Failover 'plan_failover';
 use Regent::Decide::Topology 'find_primary';
 use Regent::Decide::Verdict 'verdict';
-
-sub at ($pos) { return { file => 'bin.000001', pos => $pos } }
-
-my %STRICT = (
-    available   => 1,
-    enabled     => 1,
-    active      => 1,
-    waits_alone => 1,
-    timeout     => 2**32,
-    wait_point  => 'AFTER_SYNC',
-    acks        => 1,
-    clients     => 2
-);
-
-# A dead primary P and replicas A and B. %changes maps a path, such as 'A.channel.delay', to a value.
-sub snapshot (@changes) {
-    my $replica = sub ($id) {
-        +{
-            id               => $id,
-            state            => 'up',
-            locked           => 1,
-            helper           => 1,
-            log_bin          => 1,
-            read_only        => 1,
-            candidate_master => 0,
-            started_at       => 1,
-            flavor           => 'mysql',
-            release          => 80_033,
-            version          => '8.0.33',
-            uuid             => lc($id) x 36,
-            gtids            => '',
-            semisync         => { available => 1 },
-            other_channels   => [],
-            channel          => {
-                filters  => '',
-                source   => 'P',
-                receiver => 'connecting',
-                applier  => 'running',
-                received => at(100),
-                executed => at(100)
-            }
-        };
-    };
-    my %part = (
-        P        => { id => 'P', state => 'down', error => 'gone' },
-        A        => $replica->('A'),
-        B        => $replica->('B'),
-        settings => { defaults()->%*, failure_timeout => 3 },
-        memory   => { samples                         => [] }
-    );
-    for my $change (pairs @changes) {
-        my $place = \\%part;
-        $place  = \$$place->{$_} for split /\./, $change->key;
-        $$place = $change->value;
-    }
-    return { time => 1000, servers => [@part{qw(P A B)}], %part{qw(settings memory)} };
-}
-
-sub down ($id) { return ("$id.state" => 'down', "$id.error" => 'gone', "$id.locked" => 0, "$id.channel" => undef) }
+use Regent::Test::Snapshot qw(at down snapshot strict_semisync);
 
 sub planned ($changes, %request) {
     my $snapshot = snapshot(@$changes);
@@ -106,7 +47,7 @@ subtest election => sub {
 };
 
 subtest refusals => sub {
-    my @semisync       = ('P.remembered.semisync' => {%STRICT}, 'A.semisync.acknowledges' => 1);
+    my @semisync       = ('P.remembered.semisync' => strict_semisync(), 'A.semisync.acknowledges' => 1);
     my @stopped_writer = ('B.read_only'    => 0,   map { ("B.channel.$_" => 'stopped') } qw(receiver applier));
     my @stale          = ('memory.primary' => 'P', 'memory.last_contact' => 990, 'memory.samples' => [[970, at(500)]]);
     my @cases          = (
@@ -128,9 +69,13 @@ subtest refusals => sub {
         ['no_fence',     ['settings.require_fence' => 1, 'memory.guard' => 3]],
         ['',             ['settings.require_fence' => 1, @semisync, 'B.semisync.acknowledges' => 1]],
         ['other_writer', ['B.channel' => undef, 'B.read_only' => 0]],
-        ['',             \@stopped_writer],
-        ['other_writer', [@stopped_writer, 'memory.was_open' => 0]],
-        ['clustered',    ['B.clustered'                      => 'Galera']],
+        ['other_writer', \@stopped_writer],
+        ['',             [@stopped_writer, 'B.remembered' => { read_only => 0, started_at => 1 }]],
+        ['no_fence',     ['settings.require_fence' => 1, @semisync, 'B.semisync.acknowledges' => 1, watched => undef]],
+        ['lone_acker',   [@semisync,       'P.remembered.semisync.strangers' => 1]],
+        ['lone_acker',   [@semisync,       'memory.promised'                 => { position => at(200) }]],
+        ['other_writer', [@stopped_writer, 'memory.was_open'                 => 0]],
+        ['clustered',    ['B.clustered' => 'Galera']],
     );
     for my $number (0 .. $#cases) {
         my ($expected, @case) = $cases[$number]->@*;

@@ -57,7 +57,7 @@ my @FIELDS = (
     read_only_since     => [lock    => 'the replicas that were read-only, with the start time of each'],
     source_id           => [lock    => 'its server id'],
     boot_id             => [lock    => q{its host's boot id}],
-    host                => [lock    => 'what can be done on that host; see Regent::Observe::Examination'],
+    host                => [lock    => 'what can be done on that host, as its examination found'],
     winner              => [decide  => 'the replica that is promoted'],
     reason              => [decide  => 'why that one'],
     passed_over         => [decide  => 'why not each of the others'],

@@ -7,10 +7,21 @@ use experimental 'signatures';
 # Lets a simulated history run to its end, and checks the promises. That there is one writer, the world checks as it goes.
 
 use List::Util qw(all any first);
+use Regent::Test::Simulation::Plots 'pick';
 
 use Class::Tiny 'simulation';
 
 use constant { SETTLE_SECONDS => 60, REPAIR_SECONDS => 20, FAILOVER_SECONDS => 10 };
+
+# What may happen on an ordinary day, before the status is asked for.
+my @SPOILERS = (
+    sub ($,    @) { },
+    sub ($run, @) { $run->order('pause') },
+    sub ($,    @replicas) { pick(@replicas)->stop },
+    sub ($,    @replicas) { $_->stop                                                  for @replicas },
+    sub ($,    @replicas) { $_->{channel} && $_->stop_threads(qw(receiving applying)) for pick(@replicas) },
+    sub ($,    @replicas) { pick(@replicas)->{channel} = undef },
+);
 
 sub world ($self) { return $self->simulation->world }
 
@@ -111,6 +122,7 @@ sub _check_data ($self, $primary) {
 # If the status is green, a crash now is failed over, and loses nothing.
 sub _check_readiness ($self, $primary) {
     my ($run, $world) = ($self->simulation, $self->world);
+    pick(@SPOILERS)->($run, grep { $_ != $primary } $run->members);
     $world->run_for(2.5);
     my $asking = $run->order('status') // return;
     $world->run_for(5, sub { $asking->is_ready });

@@ -1,0 +1,72 @@
+#!/usr/bin/perl
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+use lib 't/lib';
+
+# A check is worth what it has been seen to catch. Each sabotage takes one safeguard out of the product, and the
+# simulation must then break the invariant that the safeguard is there for.
+
+use List::Util 'first';
+use Symbol 'qualify_to_ref';
+use Test::More;
+use Regent::Test::Simulation::Batch 'histories';
+
+use constant { BATCH => 100, MOST_SEEDS => 1000 };
+
+# The invariant, what is taken out, the sub that is replaced, and its replacement, which is given the original.
+my @SABOTAGES = (
+    [
+        'one writer',
+        'the old primary is called fenced, and left alone',
+        'Regent::Act::Fence::close_primary',
+        sub ($, $fence) { Future->done($fence->add(process_gone => 'or so it says')) }
+    ],
+    ['one writer', 'a promotion by hand is overlooked', 'Regent::Decide::Topology::was_opened_by_hand', sub (@) { 0 }],
+    [
+        'no acknowledged write lost',
+        'a missing acker does not hold the failover up',
+        'Regent::Decide::Failover::_lone_acker',
+        sub (@) { () }
+    ],
+    [
+        'a true verdict',
+        'the binlog counts as read to its end',
+        'Regent::Decide::Verdict::_is_read_to_end',
+        sub (@) { 1 }
+    ],
+    [
+        'a primary in the end',
+        'a primary that restarts is not reopened',
+        'Regent::Service::Comeback::_needs_reopening',
+        sub (@) { 0 }
+    ],
+    ['full strength in the end', 'nothing is rejoined', 'Regent::Service::Repairs::_next_rejoin', sub (@) { undef }],
+    [
+        'green means ready',
+        'the status keeps quiet about what would block a failover',
+        'Regent::Service::Desk::status_of',
+        sub ($original, @snapshot) { +{ $original->(@snapshot)->%*, blockers => [] } }
+    ],
+);
+
+sub first_breach ($invariant) {
+    for my $batch (0 .. MOST_SEEDS / BATCH - 1) {
+        my @broken = map { $_->{broken} // () } histories($batch * BATCH + 1 .. ($batch + 1) * BATCH);
+        return (first { /\): \Q$invariant\E:/ } @broken) // next;
+    }
+    return;
+}
+
+for my $sabotage (@SABOTAGES) {
+    my ($invariant, $what, $name, $replacement) = @$sabotage;
+    my $glob     = qualify_to_ref($name);
+    my $original = *$glob{CODE} // die "there is no $name\n";
+    local *$glob = sub (@arguments) { $replacement->($original, @arguments) };
+    my $breach = first_breach($invariant);
+    ok $breach, "'$invariant' breaks if $what";
+    note $breach // '';
+}
+
+done_testing;
