@@ -21,6 +21,7 @@ WriteMakefile(
         'Future::AsyncAwait' => '0.47',
         'IO::Async'          => '0.75',
         'List::UtilsBy'      => 0,
+        'Log::Dispatch'      => 0,
         'Mojolicious'        => '8.50',
         'Net::Async::HTTP'   => 0,
         'IO::Async::SSL'     => 0,

@@ -11,7 +11,7 @@ BuildArch:     noarch
 AutoReq:       no
 Requires:      regent-node = %{version}-%{release}, openssh-clients
 Requires:      perl(Class::Tiny), perl(Config::Tiny), perl(Cpanel::JSON::XS), perl(DBD::mysql), perl(DBI), perl(Future)
-Requires:      perl(Future::AsyncAwait), perl(IO::Async), perl(IO::Async::SSL), perl(List::UtilsBy)
+Requires:      perl(Future::AsyncAwait), perl(IO::Async), perl(IO::Async::SSL), perl(List::UtilsBy), perl(Log::Dispatch)
 Requires:      perl(Mojolicious), perl(Net::Async::HTTP), perl(Net::OpenSSH), perl(Path::Tiny), perl(Text::Levenshtein)
 Requires(post): systemd
 

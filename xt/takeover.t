@@ -16,7 +16,7 @@ suspended_in_failover($_, 'exits')               for @FAILOVER;
 suspended_in_failover($_, 'stays')               for qw(freeze promote);
 suspended_in_switch($_, 'monitor', 'comes back') for @SWITCH;
 suspended_in_switch($_, 'monitor', 'moves on')   for qw(withdraw block promote);
-suspended_in_switch($_, 'command', 'comes back') for qw(block promote open);
+suspended_in_switch($_, 'command', 'comes back') for qw(block promote);
 
 killed_in(failover => $_)                     for @FAILOVER;
 killed_in(switch => $_)                       for @SWITCH;

@@ -8,8 +8,9 @@ use Future::AsyncAwait;
 use List::Util qw(first max);
 use Regent::Act::Gate;
 use Regent::Decide::Recovery 'recovery';
+use Regent::Decide::Topology 'is_up';
 use Regent::State::Journal;
-use Regent::Util::Async qw(background failure_of now wall_time within);
+use Regent::Util::Async qw(background failure_of now settle_all wall_time within);
 use Regent::Util::Error qw(error_kind error_text fail);
 use POSIX 'strftime';
 
@@ -97,16 +98,30 @@ async sub take_locks ($self, $snapshot, @ids) {
 async sub step_take_over ($self) {
     my $record = $self->record;
     await $self->gate->claim(0);
-    my $snapshot = await $self->cluster->snapshot(patience => 3);
+    my $snapshot = await $self->_thorough_snapshot;
     my $recovery = recovery($record, $snapshot);
     fail(mismatch => "the servers do not match the unfinished $record->{kind} $record->{id}: $recovery->{why}."
             . q{ Nothing was changed, and Regent is paused: look at 'regent status', then run 'regent resume'})
         if $recovery->{action} eq 'stop';
-    fail(superseded => $recovery->{why}) if $recovery->{action} eq 'drop';
+    if ($recovery->{action} eq 'drop') {
+        $self->cluster->learning->forget_promotion($record);
+        fail(superseded => $recovery->{why});
+    }
 
     await $self->take_over($snapshot, $recovery);
     fail(cancelled => $recovery->{why}) if $recovery->{action} eq 'undo';
     return @$recovery{qw(why step)};
+}
+
+# A snapshot does not wait for a server that was silent last time, and a suspension makes any seem so.
+async sub _thorough_snapshot ($self) {
+    my $cluster  = $self->cluster;
+    my $snapshot = await $cluster->snapshot(patience => 3);
+    my @missing  = map { $self->server($_->{id}) } grep { !is_up($_) } $snapshot->{servers}->@*;
+    my @probes   = await Future->needs_all(map { $_->probe(1) } @missing);
+    my @alive    = @missing[grep { $probes[$_]{answer} eq 'alive' } 0 .. $#missing] or return $snapshot;
+    await settle_all(map { within(3, $cluster->lock->log_in($_, answering => 1), 'no answer') } @alive);
+    return await $cluster->snapshot(patience => 3);
 }
 
 # Subclasses get ready here for what the recovery has decided.

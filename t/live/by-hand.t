@@ -21,17 +21,6 @@ my %RECIPE = (
 
 sub promote_by_hand ($replica, $recipe) { return $replica->sql($RECIPE{$recipe}->@*, 'SET GLOBAL read_only = 0') }
 
-sub watched_cluster (%options) {
-    my $box     = cluster(gtid => 1, %options);
-    my $monitor = $box->monitor;
-    my ($primary, @replicas) = $box->databases;
-    insert_rows($primary, 5);
-    $box->await_replicas($primary, @replicas);
-    await_uptime($primary);
-    await_rounds($primary, 2);
-    return ($box, $monitor, $primary, @replicas);
-}
-
 sub is_adopted ($box, $writer, $chosen, $other) {
     wait_until "$other is moved to $chosen", sub { $other->follows($chosen) || $other->is_writable };
     die "$other was opened beside $chosen\n" if $other->is_writable;

@@ -7,11 +7,14 @@ use Future::AsyncAwait;
 
 # Stops a failed primary from taking writes, by whatever means are at hand, and records each fence that holds.
 
+use Regent::Decide::Topology qw(followers is_stopped);
 use Regent::Route::Vip;
 use Regent::Util::Async qw(delay now within);
 use Regent::Util::Error qw(error_kind error_text);
 
 use Class::Tiny 'gate';
+
+use constant STRAY_SECONDS => 3;
 
 # `proved` fences satisfy require_fence. Behind one that `stops_binlog`, the end of the binlog is final.
 my %FENCE = (
@@ -111,6 +114,16 @@ async sub demote ($cluster, $id) {
     my $was_open = await $server->is_writable;
     await $server->demote(seal => $cluster->policy->{seals});
     return $was_open;
+}
+
+# A replica that is writable and stopped may be a promotion whose clients have yet to come. $kept is left as it is.
+async sub close_strays ($cluster, $snapshot, $primary_id, $kept = undef) {
+    my @strays = grep { !$_->{read_only} && !$_->{no_master} && is_stopped($_) } followers($snapshot, $primary_id);
+    for my $id (grep { $_ ne ($kept // '') } map { $_->{id} } @strays) {
+        await within(STRAY_SECONDS, $cluster->server($id)->forbid_writes, "the writable replica $id was not closed");
+        $cluster->log->warning("$id was writable and did not replicate, and has been made read-only");
+    }
+    return;
 }
 
 async sub clear_host ($cluster, $id) {

@@ -76,9 +76,10 @@ sub _ask ($self, $act, $id, %facts) {
     $self->_check_number;
     my $record = $self->record;
     my %actor  = (
-        ordered   => $record->{manual},
-        promoting => $self->_is_promoting,
-        paused    => $self->cluster->memory->is_paused
+        ordered     => $record->{manual},
+        promoting   => $self->_is_promoting,
+        is_ordinary => $record->{writable_replicas},
+        paused      => $self->cluster->memory->is_paused
     );
     my $why = objection($act, { %actor, %facts, id => $id }) // return;
     return fail($act eq 'discard' ? 'discard' : 'gate', $why);

@@ -27,7 +27,7 @@ sub run ($self) {
     require $_
         for
         qw(Regent/Server/Dialect/MariaDB.pm Regent/Server/Dialect/MySQL.pm Regent/Route/Hooks.pm IO/Async/Timer/Periodic.pm IO/Async/Future.pm
-        IO/Async/Process.pm IO/Async/Internals/ChildManager.pm
+        IO/Async/Process.pm IO/Async/Internals/ChildManager.pm Log/Dispatch/Code.pm
         Net/OpenSSH/ShellQuoter/POSIX.pm);
     DBI->install_driver('mysql');
     Regent::Node::Bundle::program();

@@ -72,6 +72,7 @@ sub _observers ($evidence) {
 # A primary that came back with less than a replica has would reuse positions and GTIDs for other transactions.
 # $restart comes from Regent::Observe::Restart.
 sub diagnose_restart ($snapshot, $primary, $restart) {
+    return _wait(restarted => 'it restarted without a binary log') if !$primary->{log_bin};
     for my $row (grep { $_ != $primary && !_is_astray($snapshot, $_) } $snapshot->{servers}->@*) {
         my $missing = _beyond_restarted($row, $primary, $restart) // next;
         return _act(rewound => "it restarted without $missing, which $row->{id} has");

@@ -11,7 +11,8 @@ use List::Util                  qw(any first);
 use Regent::Decide::Containment qw(holding_of reaches_mark);
 use Regent::Decide::Election 'elect';
 use Regent::Decide::SemiSync 'acknowledgements';
-use Regent::Decide::Topology qw(followers has_restarted is_stopped is_up known other_writers row_of voters);
+use Regent::Decide::Topology
+    qw(can_commit followers has_restarted interim_primaries is_deposed is_stopped is_up known other_writers row_of voters);
 use Regent::Position::File 'position_text';
 
 our @EXPORT_OK = qw(plan_failover votes_needed);
@@ -38,6 +39,7 @@ sub plan_failover ($snapshot, $primary, %request) {
 
     my @rules = (\&_no_candidate, \&_other_writer, \&_clustered, \&_no_fence);
     push @rules, \&_paused, \&_cooldown, \&_no_quorum if !$request{manual};
+    push @rules, \&_no_binlog, \&_interim_primary if !$request{accept_loss};
     push @rules, \&_lone_acker, \&_too_much_loss
         if !$request{accept_loss} && !($host->{binlog} && $host->{binlog_whole});
     $plan->{refusals} = [map { $_->($snapshot, $primary, $plan, \%request) } @rules];
@@ -79,9 +81,12 @@ sub _other_writer ($snapshot, $primary, $plan, $request) {
     my $was_closed = !($snapshot->{memory}{was_open} // 1);
     my @stopped =
         grep { !$_->{read_only} && is_stopped($_) && !$request->{underway} } followers($snapshot, $primary->{id});
-    my @suspects = (other_writers($snapshot, $primary->{id}), grep { $was_closed || _was_just_stopped($_) } @stopped);
-    my $other    = (first { $_->{id} ne ($request->{to} // '') || !$_->{channel} } @suspects) // return;
-    my $remedy   = $other->{channel} ? "or run 'regent failover --to $other->{id}'" : 'or attach the replicas to it';
+    my @reopened =
+        grep { $_ != $primary && is_deposed($snapshot, $_->{id}) && can_commit($_) } $snapshot->{servers}->@*;
+    my @suspects =
+        (other_writers($snapshot, $primary->{id}), @reopened, grep { $was_closed || _was_just_stopped($_) } @stopped);
+    my $other  = (first { $_->{id} ne ($request->{to} // '') || !$_->{channel} } @suspects) // return;
+    my $remedy = $other->{channel} ? "or run 'regent failover --to $other->{id}'" : 'or attach the replicas to it';
     return _refusal(other_writer =>
             "$other->{id} is writable and does not replicate, so it may already be a primary. Make it read-only, $remedy"
     );
@@ -95,6 +100,20 @@ sub _was_just_stopped ($row) {
         && !has_restarted($row)
         && !$row->{no_master}
         && !$row->{channel}{on_feed};
+}
+
+sub _interim_primary ($snapshot, $primary, $plan, $request) {
+    return if $request->{underway};
+    my $row = (first { $_->{id} ne ($request->{to} // '') } interim_primaries($snapshot, $primary->{id})) // return;
+    return _refusal(
+        other_writer => "$row->{id} has stopped replicating and taken writes, so it may have been promoted by hand."
+            . q{ If so, make it writable; if not, run 'regent failover --accept-loss'});
+}
+
+sub _no_binlog ($snapshot, $primary, @) {
+    return if known($primary)->{log_bin} // 1;
+    return _refusal(no_binlog => "$primary->{id} was started without log_bin, so no replica has what it wrote since."
+            . q{ Turn it on and reseed the replicas, or run 'regent failover --accept-loss'});
 }
 
 sub _clustered ($snapshot, @) {

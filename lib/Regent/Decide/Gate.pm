@@ -36,10 +36,12 @@ sub is_uncontested ($snapshot, $id) {
 }
 
 # One writer. `snapshot` was taken just now; `replaced` is the server that the operation itself has closed.
+# One that `is_ordinary` was already writable, and replicating, when a switch began.
 sub _to_opening ($facts) {
     my ($snapshot, $id) = @$facts{qw(snapshot id)};
     return "$id is a deposed primary" if is_deposed($snapshot, $id);
-    my $writer = (first { $_->{id} ne ($facts->{replaced} // '') } other_writers($snapshot, $id)) // return;
+    my @writers = grep { $_->{id} ne ($facts->{replaced} // '') } other_writers($snapshot, $id);
+    my $writer  = (first { !($facts->{is_ordinary} // {})->{ $_->{id} } } @writers) // return;
     return "$writer->{id} is writable, and may have been promoted by hand. If it was not, make it read-only";
 }
 

@@ -8,12 +8,13 @@ use experimental 'signatures';
 
 use Exporter 'import';
 
-use List::Util qw(all any);
-use Regent::Decide::Containment 'has_gtids';
-use Regent::Decide::Topology qw(followers is_receiving is_up row_of source_of);
+use List::Util                  qw(all any);
+use Regent::Decide::Containment qw(has_gtids progress_of);
+use Regent::Decide::Topology    qw(followers is_receiving is_up row_of source_of);
 use Regent::Decide::Writers 'has_own_writes';
+use Regent::Position::File 'reaches';
 
-our @EXPORT_OK = qw(recovery);
+our @EXPORT_OK = qw(recovery is_unopened has_old_gone_on);
 
 # By kind and phase: the step to go on from, or none to undo it.
 my %NEXT = (
@@ -29,6 +30,11 @@ sub recovery ($journal, $snapshot) {
         my $change = _foreign_change($journal, $snapshot);
         return { action => 'stop', why => $change }                          if $change;
         return { action => 'drop', why => 'another manager has seen to it' } if _is_superseded($journal, $snapshot);
+        return { action => 'undo', why => "$journal->{primary} was opened again" }
+            if $kind eq 'switch'
+            && $phase eq 'promoting'
+            && is_unopened($journal, $snapshot)
+            && has_old_gone_on($journal, $snapshot);
         return _with_old_reopened($journal, $snapshot) if _is_old_reopened($journal, $snapshot);
     }
 
@@ -86,14 +92,23 @@ sub _with_old_reopened ($journal, $snapshot) {
     my $winner = row_of($snapshot, $journal->{winner});
     return { action => 'go_on', step => $NEXT{ $journal->{kind} }{promoting}, why => "$why, beside the winner" }
         if is_up($winner) && !$winner->{read_only} && !is_receiving($winner);
-    return { action => _is_unopened($journal, $winner) ? 'undo' : 'stop', why => $why };
+    return { action => is_unopened($journal, $snapshot) ? 'undo' : 'stop', why => $why };
 }
 
 # The opening is not stored at once, and a winner that has restarted since is read-only again.
-sub _is_unopened ($journal, $winner) {
-    return 0                            if !is_up($winner) || !$winner->{read_only} || $journal->{phase} eq 'open';
-    return $journal->{kind} eq 'switch' if !has_gtids($winner);
-    return !has_own_writes({ %$winner, remembered => { $journal->%{qw(flavor gtids)} } });
+sub is_unopened ($journal, $snapshot) {
+    my $winner = row_of($snapshot, $journal->{winner});
+    return 0 if !is_up($winner) || !$winner->{read_only} || $journal->{phase} eq 'open';
+    return !has_own_writes({ %$winner, remembered => { $journal->%{qw(flavor gtids)} } }) if has_gtids($winner);
+    my $since = ($journal->{read_only_since} // {})->{ $winner->{id} };
+    return $since ? $since == $winner->{started_at} : $journal->{kind} eq 'switch';
+}
+
+# After a switch had blocked it.
+sub has_old_gone_on ($journal, $snapshot) {
+    my $old = row_of($snapshot, $journal->{primary});
+    return 1 if is_up($old) && !$old->{read_only};
+    return any { !reaches($journal->{end}, progress_of($_)) } followers($snapshot, $old->{id});
 }
 
 1;

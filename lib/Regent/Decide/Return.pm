@@ -11,7 +11,7 @@ use List::Util 'first';
 use Regent::Decide::Containment qw(containment has_gtids);
 use Regent::Decide::Evidence 'may_differ_from_binlog';
 use Regent::Decide::Failover 'votes_needed';
-use Regent::Decide::Topology qw(is_up known loyal_voters other_writers source_of voters);
+use Regent::Decide::Topology qw(interim_primaries is_up known loyal_voters other_writers source_of voters);
 use Regent::Position 'gtids';
 use Regent::Position::File qw(position_text reaches);
 
@@ -48,6 +48,9 @@ sub why_not_adopt ($orphan, $source, $primary) {
 sub why_not_reopen ($snapshot, $primary) {
     my ($writer) = other_writers($snapshot, $primary->{id});
     return "$writer->{id} is writable, and may have been promoted by hand. If it was not, make it read-only" if $writer;
+    my ($interim) = interim_primaries($snapshot, $primary->{id});
+    return "$interim->{id} has stopped replicating and taken writes. Make writable the one that is to be the primary"
+        if $interim;
 
     my @voters = voters($snapshot, $primary->{id});
     my $loyal  = loyal_voters($snapshot, $primary->{id});

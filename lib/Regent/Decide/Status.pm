@@ -10,6 +10,7 @@ use Exporter 'import';
 use Regent::Decide::Failover 'plan_failover';
 use Regent::Decide::Lag 'lag_of';
 use Regent::Decide::Topology qw(errant_transactions find_primary is_deposed is_up row_of source_of);
+use Regent::Decide::Writers 'writes_own';
 use Regent::Position::File 'position_text';
 use Regent::Util::Json 'boolean';
 
@@ -35,7 +36,8 @@ sub rehearse ($snapshot, $primary) {
 sub _once_learned ($snapshot, $primary) {
     my $learned = sub ($row) {
         return $row if !is_up($row);
-        return { %$row, remembered => $row == $primary ? _as_remembered($snapshot, $primary) : $row };
+        return { %$row, remembered => _as_remembered($snapshot, $primary) } if $row == $primary;
+        return { %$row, remembered => { %$row, writes_own => writes_own($row) } };
     };
     return { %$snapshot, watched => $primary->{id}, servers => [map { $learned->($_) } $snapshot->{servers}->@*] };
 }

@@ -9,7 +9,7 @@ use experimental 'signatures';
 use Exporter 'import';
 use List::Util 'first';
 use Regent::Decide::Election 'elect';
-use Regent::Decide::Topology qw(errant_transactions followers is_up is_writer row_of);
+use Regent::Decide::Topology qw(errant_transactions followers is_receiving is_up is_writer usurpers row_of);
 use Regent::Util::Error 'without_passwords';
 
 our @EXPORT_OK = qw(plan_switch blockers blocker_text);
@@ -57,11 +57,13 @@ sub _refusals ($snapshot, $primary, $plan, $request) {
         ]
         if $clash;
     my $member = first { $_->{clustered} } $snapshot->{servers}->@*;
-    my $writer = first { $_ != $primary && !$_->{channel} && is_writer($snapshot, $_) } $snapshot->{servers}->@*;
+    my @alone  = grep { $_ != $primary && !$_->{channel} && is_writer($snapshot, $_) } $snapshot->{servers}->@*;
+    my $writer = first { !is_receiving($_) } @alone, usurpers($snapshot, $primary->{id});
     return (
         $member ? [clustered => "$member->{id} belongs to $member->{clustered}. Regent manages plain replication only"]
         : (),
-        $writer ? [other_writer => "$writer->{id} is writable and no replica. Make it read-only, or attach it"] : (),
+        $writer ? [other_writer => "$writer->{id} is writable and does not replicate. Make it read-only, or attach it"]
+        : (),
         $errant->is_empty || !$request->{refuses_errant} ? ()
         : [errant => "$winner->{id} has errant transactions (${\ $errant->text}). See 'regent check'"],
         $primary->{semisync}{enabled} && !$winner->{semisync}{available}

@@ -8,12 +8,12 @@ use experimental 'signatures';
 
 use Exporter 'import';
 use List::Util              qw(any first uniq);
-use Regent::Decide::Writers qw(has_own_writes was_opened_by_hand);
+use Regent::Decide::Writers qw(has_own_writes was_opened_by_hand was_primary_meanwhile);
 use Regent::Position 'gtids';
 
 our @EXPORT_OK =
     qw(row_of is_up known source_of followers voters is_deposed is_stopped is_writer find_primary has_restarted errant_transactions
-    usurpers other_writers loyal_voters is_receiving);
+    usurpers interim_primaries can_commit other_writers loyal_voters is_receiving);
 
 sub row_of ($snapshot, $id) {
     return first { $_->{id} eq $id } $snapshot->{servers}->@*;
@@ -66,6 +66,16 @@ sub usurpers ($snapshot, $primary_id) {
     return
         grep { $_->{id} ne $primary_id && was_opened_by_hand($_, \@replicas) && !is_deposed($snapshot, $_->{id}) }
         @rows;
+}
+
+sub interim_primaries ($snapshot, $primary_id) {
+    my @others = grep { $_->{id} ne $primary_id && !is_deposed($snapshot, $_->{id}) } $snapshot->{servers}->@*;
+    return grep { was_primary_meanwhile($_) } @others;
+}
+
+sub can_commit ($row) {
+    return 0 if !is_up($row)         || $row->{read_only};
+    return !$row->{semisync}{active} || $row->{semisync}{clients};
 }
 
 # The servers that may be taking clients' writes besides this one. A deposed one is demoted at first contact.

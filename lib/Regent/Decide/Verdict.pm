@@ -9,9 +9,11 @@ use experimental 'signatures';
 use Exporter 'import';
 use List::Util 'any';
 use Regent::Decide::Containment qw(containment has_gtids reaches_mark);
-use Regent::Position::File      qw(compare_positions position_text reaches);
+use Regent::Decide::Election 'doubt_about_tables';
+use Regent::Decide::Topology qw(interim_primaries row_of);
+use Regent::Position::File   qw(compare_positions position_text reaches);
 
-our @EXPORT_OK = qw(verdict);
+our @EXPORT_OK = qw(verdict doubt_about_winner);
 
 # $record is the failover's journal record.
 sub verdict ($record) {
@@ -20,8 +22,8 @@ sub verdict ($record) {
     return _verdict(
         lost => q{the old primary's binlog goes on from } . position_text($end) . ' to ' . position_text($tail->{to}))
         if $tail && $end && !reaches($end, $tail->{to}) && !$record->{semisync}{proves_nothing_lost};
-    return _verdict(unknown => "$record->{winner} has applied all that was found, but $record->{holes}")
-        if $record->{holes};
+    my $doubt = $record->{holes} // _doubt_about_binlog($record);
+    return _verdict(unknown => "$record->{winner} has applied all that was found, but $doubt") if $doubt;
 
     return _verdict(
         lossless => "the old primary's binlog was read to its end, " . position_text($end) . ', behind the fence')
@@ -33,6 +35,24 @@ sub verdict ($record) {
     return _verdict(lost => $loss) if $loss;
     return _verdict(
         unknown => 'nothing is known to be missing after ' . position_text($end) . ', but ' . _doubt($record));
+}
+
+# Why the winner may lack something even when it has applied everything.
+sub doubt_about_winner ($snapshot, $winner_id, $primary_id) {
+    my $winner = row_of($snapshot, $winner_id);
+    return "it filters what it replicates ($winner->{channel}{filters})" if $winner->{channel}{filters};
+    my ($interim) = grep { $_ != $winner } interim_primaries($snapshot, $primary_id);
+    return $interim ? "$interim->{id} has taken writes of its own" : scalar doubt_about_tables($snapshot, $winner);
+}
+
+# Both proofs speak only of what went through the binlog that the replicas follow. Every start begins a new file.
+sub _doubt_about_binlog ($record) {
+    my ($seen, $tail) = @$record{qw(last_seen tail)};
+    return "$record->{primary} ran without a binary log" if !($seen->{log_bin} // 1);
+    return "$record->{primary} filters what it logs"     if $seen->{binlog_filters};
+    return if !$record->{host}{ran_again} || !$tail || !$tail->{to} || !$seen->{binlog};
+    return if $tail->{to}{file} ne $seen->{binlog}{file};
+    return "$record->{primary} has run again since it was last seen, and not with that binlog";
 }
 
 sub _is_stopped ($record) {

@@ -59,7 +59,14 @@ sub inspect (%args) {
     my $deadline = clock_gettime(CLOCK_MONOTONIC) + ($args{seconds} // 0);
     sleep 0.001 while $process && is_running($process) && clock_gettime(CLOCK_MONOTONIC) < $deadline;
     my $state = !$process ? _state_by_directory($args{binlog_directory}) : _current(%args) ? 'present' : 'gone';
-    return { state => $state eq 'gone' && !_is_port_closed(%args) ? 'unknown' : $state, boot_id => boot_id() };
+    $state = 'unknown' if $state eq 'gone' && !_is_port_closed(%args);
+    return { state => $state, boot_id => boot_id(), last_pid => _pid_in($args{pid_file}) };
+}
+
+# A server that crashes leaves its pid file behind.
+sub _pid_in ($file) {
+    my ($pid) = (slurp($file // '') // '') =~ /(\d+)/;
+    return $pid;
 }
 
 # Finding no process may only mean looking in the wrong place. A server that lives, even a frozen one, holds its port.

@@ -114,12 +114,18 @@ async sub host_facts ($self, $snapshot, %known) {
         %host,
         reachable    => 1,
         newest       => $newest,
+        ran_again    => _has_run_again($remembered, $process, $inspection),
         process      => $inspection->{state},
         can_kill     => $can_kill && $inspection->{state} ne 'unknown'    ? 1 : 0,
         binlog       => $binlog   && $self->cluster->policy->{reads_tail} ? 1 : 0,
         binlog_whole => $is_same_boot || ($remembered->{sync_binlog} // 0) == 1 ? 1 : 0,
         rebooted     => $is_same_boot || $host{answers} && !$process            ? 0 : 1,
     };
+}
+
+sub _has_run_again ($remembered, $process, $inspection) {
+    return 0 if !$process || !$inspection->{last_pid} || $inspection->{last_pid} == $process->{pid};
+    return ($process->{server_started_at} // -1) == ($remembered->{started_at} // 0) ? 1 : 0;
 }
 
 # While Regent is paused, people are expected to be at work on a primary that runs.

@@ -8,9 +8,11 @@ use Future::AsyncAwait;
 use Exporter 'import';
 use List::Util qw(any first max);
 use Regent::Config;
-use Regent::Decide::Topology qw(is_receiving is_up known source_of);
-use Regent::Util::Async      qw(background now settle_all value_within wall_time within);
-use Regent::Util::Error      qw(error_kind error_text);
+use Regent::Decide::Containment 'has_gtids';
+use Regent::Decide::Topology qw(is_receiving is_stopped is_up known source_of);
+use Regent::Position::File 'compare_positions';
+use Regent::Util::Async qw(background now settle_all value_within wall_time within);
+use Regent::Util::Error qw(error_kind error_text);
 
 our @EXPORT_OK = qw(FEED_USER);
 
@@ -34,6 +36,7 @@ async sub take ($class, $cluster, %options) {
     _choose_channel($_, \@rows, \@servers) for @reached;
     _trace_feed($_, \@reached) for grep { !$_->{channel} } @reached;
 
+    await settle_all(map { _look_for_writes($cluster, $_) } grep { _may_have_written($_) } @reached);
     for my $row (grep { !$options{quick} && $_->{state} eq 'up' && $_->{semisync}{enabled} } @rows) {
         $row->{semisync} = { $row->{semisync}->%*, strangers => await _strangers($cluster, $row, \@rows) };
     }
@@ -89,6 +92,20 @@ sub _row ($cluster, $server, $read) {
         helper     => $node->is_ready ? 1 : 0,
         remembered => $cluster->memory->server($server->id),
     };
+}
+
+# Without GTIDs, only its binlog shows that a replica has taken writes.
+sub _may_have_written ($row) {
+    my $before = $row->{remembered} // return 0;
+    return 0 if has_gtids($row) || !$before->{channel} || !$before->{binlog} || !$row->{binlog};
+    return 0 if $row->{channel}   && (!is_stopped($row) || $row->{channel}{on_feed});
+    return 0 if $row->{read_only} && $row->{started_at} == $before->{started_at};
+    return compare_positions($row->{binlog}, $before->{binlog}) > 0;
+}
+
+async sub _look_for_writes ($cluster, $row) {
+    my $own = await value_within(0.5, $cluster->server($row->{id})->transactions_after($row->{remembered}{binlog}));
+    return $row->{has_written} = $own && @$own ? 1 : 0;
 }
 
 # The ackers that are none of the configured servers. One that is not seen to acknowledge is recognised by its server id.
@@ -163,6 +180,7 @@ primary, while what is remembered of it is current) and C<servers>, a row for ea
     state        up, error (it answered with an error) or down
     locked       this manager holds its lock; `session` tells one holding of it from the next
     helper       the helper on its host is running
+    has_written  without GTIDs: a stopped replica has logged transactions of its own since it was remembered
     remembered   its row as last seen while the primary was alive
     channel      its replication from a member of the cluster, whose id is channel->{source}
 

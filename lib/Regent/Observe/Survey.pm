@@ -51,6 +51,7 @@ async sub identify_process ($cluster, $row) {
     my $process =
         eval { await $cluster->node($row->{id})->call(identify => $row->%{qw(pid_file datadir)}, client_port => $port) };
     my $error = $@;
+    $process->{server_started_at} = $row->{started_at} if $process;
     $cluster->memory->set_process($row->{id}, $process) if $process || error_kind($error) eq 'unreadable';
     return $process // die $error;
 }

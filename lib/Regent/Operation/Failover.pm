@@ -13,14 +13,15 @@ use Regent::Act::Fence;
 use Regent::Act::Gate;
 use Regent::Act::Witness;
 use Regent::Decide::Containment 'progress_of';
-use Regent::Decide::Election 'doubt_about_tables';
+use Regent::Decide::Verdict qw(doubt_about_winner verdict);
 use Regent::Decide::Failover 'plan_failover';
-use Regent::Decide::Topology qw(find_primary is_up row_of);
-use Regent::Decide::Verdict 'verdict';
+use Regent::Decide::Topology qw(find_primary is_up row_of source_of);
+
 use Regent::Observe::Examination;
 use Regent::Observe::Histories 'survey_relay_logs';
 use Regent::Operation::Part::Ackers;
 use Regent::Operation::Part::CatchUp;
+use Regent::Operation::Part::Confirmation;
 use Regent::Operation::Part::Freeze;
 use Regent::Operation::Part::Promotion;
 use Regent::Operation::Part::Replicas;
@@ -38,13 +39,12 @@ use Class::Tiny 'snapshot', {
     fence  => sub ($self) { Regent::Act::Fence->new(gate => $self->gate) },
     freeze => sub ($self) { Regent::Operation::Part::Freeze->new(operation => $self) },
     rescue => sub ($self) { Regent::Operation::Part::Rescue->new(cluster => $self->cluster, record => $self->record) },
-    catch_up  => sub ($self) { Regent::Operation::Part::CatchUp->new(operation => $self) },
-    promotion => sub ($self) { Regent::Operation::Part::Promotion->new(operation => $self) },
-    ackers    => sub ($self) { Regent::Operation::Part::Ackers->new(operation => $self) },
-    replicas  => sub ($self) { Regent::Operation::Part::Replicas->new(operation => $self) },
+    catch_up     => sub ($self) { Regent::Operation::Part::CatchUp->new(operation => $self) },
+    confirmation => sub ($self) { Regent::Operation::Part::Confirmation->new(operation => $self) },
+    promotion    => sub ($self) { Regent::Operation::Part::Promotion->new(operation => $self) },
+    ackers       => sub ($self) { Regent::Operation::Part::Ackers->new(operation => $self) },
+    replicas     => sub ($self) { Regent::Operation::Part::Replicas->new(operation => $self) },
 };
-
-use constant { MOST_RETURNS => 5, FENCE_SECONDS => 0.5 };
 
 sub kind ($self) { return 'failover' }
 
@@ -124,6 +124,7 @@ async sub step_lock ($self) {
 async sub step_freeze ($self) {
     my $record = $self->record;
     $self->{last_probe} = background($self->examination->answers) if !$record->{winner} && !$record->{host}{answers};
+    await Regent::Act::Fence::close_strays($self->cluster, $self->snapshot, @$record{qw(primary to)});
     await $self->freeze->freeze($self->snapshot);
     await $self->_look;
     await $self->freeze->exclude_past_the_cut if $record->{diagnosis}{name} eq 'rewound' && $record->{host}{answers};
@@ -135,7 +136,7 @@ async sub step_decide ($self) {
     if (my $probe = delete $self->{last_probe}) {
         $record->{host}{answers} = await $probe;
         fail(refused => "$record->{primary} answers again") if $record->{host}{answers};
-        $self->{probed_at} = now;
+        $self->confirmation->probed_at(now);
     }
 
     my $plan = $self->plan($self->snapshot);
@@ -146,7 +147,7 @@ async sub step_decide ($self) {
     $self->refuse_if($plan->{refusals});
     delete $record->{peer};
     @$record{qw(winner reason passed_over semisync)} = @$plan{qw(winner reason passed_over semisync)};
-    $record->{holes} = doubt_about_tables($self->snapshot, row_of($self->snapshot, $record->{winner}));
+    $record->{holes} = doubt_about_winner($self->snapshot, @$record{qw(winner primary)});
     $self->promotion->record_absent($self->snapshot);
     $record->{absent} = { $record->{absent}->%*, $self->freeze->failures->%* };
     $self->log->info("$_ is passed over: $plan->{passed_over}{$_}") for sort keys $plan->{passed_over}->%*;
@@ -195,36 +196,19 @@ async sub step_park ($self) {
     return ($text, 'decide');
 }
 
-# A supervisor or a person may have started the old primary meanwhile, and clients may have written to it.
-async sub step_confirm ($self) {
-    my ($record, $fence) = ($self->record, $self->fence);
-    if ($fence->needs_no_probe(now - ($self->{probed_at} // 0))) {
-        $self->{confirmed_at} = now;
-        return;
-    }
-    my $comeback = $self->_is_old_back;
-    my $gained   = await $self->catch_up->collect_more;
-    my $is_back  = await $comeback;
-    await $self->_compare_with_demoted if $fence->holds('demoted') && !$gained && !$is_back;
-    $self->{confirmed_at} = now;
-    return "$record->{primary} has written nothing more" if !$is_back && !$gained;
-
-    fail(refused => "$record->{primary} keeps coming back") if ++$record->{returns} > MOST_RETURNS;
-    $record->{host} =
-        await $self->examination->host_facts($self->snapshot, answers => $is_back || $record->{host}{answers});
-    return ("$record->{primary} " . ($is_back ? 'is back' : 'has written more'), 'fence');
-}
+sub step_confirm ($self) { return $self->confirmation->before_promotion }
 
 async sub step_promote ($self) {
     my ($record, $promotion, $ackers) = ($self->record, $self->promotion, $self->ackers);
     if ($self->can_be_undone) {
         await Future->needs_all($self->gate->confirm, $self->gate->clear_to_open($record->{winner}));
-        return (undef, 'confirm') if $self->_is_fence_stale && !$self->{was_reconfirmed}++;
+        return (undef, 'confirm') if $self->confirmation->is_stale && !$self->{was_reconfirmed}++;
         await $promotion->record_position;
         $self->enter('promoting');
         await $self->save;
         $self->{is_unopened} = 1;
     }
+    elsif (my @way_back = await $self->confirmation->before_opening) { return @way_back }
 
     # Should the winner restart, it would be an acker of the old primary again.
     await $promotion->drop_old_channel if $self->fence->rests_on('ackers_frozen');
@@ -238,8 +222,8 @@ async sub step_promote ($self) {
 }
 
 async sub step_open ($self) {
-    await $self->_fence_again if $self->_is_fence_stale;
-    return await $self->promotion->open_winner;
+    my @way_back = await $self->confirmation->before_opening;
+    return @way_back ? @way_back : await $self->promotion->open_winner;
 }
 
 async sub step_repoint ($self) {
@@ -264,10 +248,7 @@ sub step_events ($self) { return $self->promotion->move_events }
 async sub take_over ($self, $snapshot, $recovery) {
     my ($record, $cluster) = ($self->record, $self->cluster);
     $self->snapshot($snapshot);
-    if ($recovery->{action} eq 'undo' && !$self->can_be_undone) {
-        delete @$record{qw(position gtids)};
-        $self->enter('closing');
-    }
+    $self->leave_promoting if $recovery->{action} eq 'undo' && !$self->can_be_undone;
 
     # A manager in the minority must not take a new number, which would shut out the one that can act.
     await $self->gate->confirm_locks if $self->can_be_undone;
@@ -277,6 +258,8 @@ async sub take_over ($self, $snapshot, $recovery) {
 
     $self->rescue->forget_lost_files;
     if (!$self->can_be_undone) {
+        my $old = row_of($snapshot, $record->{primary});
+        $self->confirmation->is_old_attached($old->{read_only} && source_of($old) eq $record->{winner});
         await $self->promotion->stop_old_channel($snapshot);
         return await $self->_look;
     }
@@ -298,8 +281,7 @@ async sub recover ($self, $error) {
         && await $self->promotion->is_winner_lost;
     die $error if !$is_winners || $kind =~ /\A(?:bug|cancelled|mismatch|store)\z/ || $record->{refusals};
     await $self->gate->confirm;
-    delete @$record{qw(position gtids)};
-    $self->enter('closing');
+    $self->leave_promoting;
     my $reason = $record->{excluded}{ $record->{winner} } = 'it could not catch up: ' . error_text($error);
     push $record->{short}->@*, $record->{winner} if $kind ne 'applier';
     $self->log->warning("$record->{winner}: $reason");
@@ -332,47 +314,16 @@ sub conclude ($self) {
     return Future->done;
 }
 
+# Only for a winner that is known never to have been opened.
+sub leave_promoting ($self) {
+    delete $self->record->@{qw(position gtids)};
+    return $self->enter('closing');
+}
+
 # The rules against losing data may have been waived on the strength of a binlog that then could not be read.
 sub refuse_loss ($self) {
     my $refusals = $self->plan($self->snapshot)->{refusals};
     return $self->refuse_if([grep { $_->{code} eq 'lone_acker' || $_->{code} eq 'max_loss' } @$refusals]);
-}
-
-# After a long step, or after this process was suspended.
-sub _is_fence_stale ($self) { return !$self->{confirmed_at} || now - $self->{confirmed_at} > FENCE_SECONDS }
-
-async sub _is_old_back ($self) {
-    my $old = $self->server($self->record->{primary});
-    return await $self->examination->answers if !$self->fence->holds('demoted') || !$old->is_connected;
-    return await $old->is_writable->else(sub (@) { $self->examination->answers });
-}
-
-# When there is no way back, an old primary that has returned can only be closed, and its writes be reported.
-async sub _fence_again ($self) {
-    my $record = $self->record;
-    return if !await $self->_is_old_back;
-    $record->{host} = await $self->examination->host_facts($self->snapshot, answers => 1);
-    await $self->fence->close_primary;
-    fail(refused => "$record->{primary} is back, and could not be fenced") if !$self->fence->is_proved;
-    return
-           $self->fence->holds('demoted')
-        && !$record->{semisync}{proves_nothing_lost}
-        && await $self->_compare_with_demoted;
-}
-
-# A primary that answers, and has transactions that could not be collected, is better reopened than replaced.
-async sub _compare_with_demoted ($self) {
-    my $record = $self->record;
-    return if $record->{host}{replaced};
-    my $later =
-        $record->{end}
-        ? await $self->server($record->{primary})->transactions_after($record->{end})
-        : ['an unknown place'];
-    return if !@$later;
-    my $text = "$record->{primary} is back, with transactions from $later->[0] on that could not be collected";
-    fail(refused => $text)
-        if $self->can_be_undone && !$record->{accept_loss} && $record->{diagnosis}{name} ne 'rewound';
-    return push $record->{missing}->@*, $text;
 }
 
 async sub _look ($self) { return $self->snapshot(await $self->freeze->look) }

@@ -138,7 +138,8 @@ async sub _attach_replica ($self) {
     }
     my $source     = row_of($self->{snapshot}, source_of($row));
     my $is_chained = $source->{channel} && !$row->{channel}{on_feed} && $row->{channel}{receiver} ne 'stopped';
-    return if $is_chained && !$promotion && !$record->{manual} && !$record->{orphan};
+    return
+        if $is_chained && !$promotion && !$record->{manual} && !$record->{orphan} && !($self->{mark} // {})->{misled};
     return await $self->_move_up($replica, $source) if can_move_up($row, $source, $self->{primary}, $promotion);
     if (!$promotion || $promotion->{winner} ne $record->{primary}) {
         $record->{final} = 1;

@@ -10,6 +10,7 @@ use Future::AsyncAwait;
 
 use parent 'Regent::Operation';
 
+use Regent::Act::Fence;
 use Regent::Decide::Diagnosis 'diagnose_restart';
 use Regent::Decide::Return 'why_not_reopen';
 use Regent::Decide::Topology qw(find_primary followers is_up row_of);
@@ -39,6 +40,7 @@ async sub step_lock ($self) {
     fail(refused => "$id stays read-only until it shows its binlog; its commits may be waiting for an acker")
         if !$restart->{sizes};
     await $self->take_locks($snapshot, $id);
+    await Regent::Act::Fence::close_strays($self->cluster, $snapshot, $id);
     return "no replica has more than $id";
 }
 

@@ -11,10 +11,11 @@ use parent 'Regent::Operation';
 
 use Scalar::Util 'weaken';
 
-use List::Util                  qw(max min);
+use List::Util qw(max min);
+use Regent::Act::Fence;
 use Regent::Decide::Containment qw(containment contains);
 use Regent::Decide::Switch 'plan_switch';
-use Regent::Decide::Topology qw(find_primary is_up row_of);
+use Regent::Decide::Topology qw(find_primary is_receiving is_up row_of);
 use Regent::Observe::Account 'replication_password';
 use Regent::Operation::Part::Ackers;
 use Regent::Operation::Part::Promotion;
@@ -23,7 +24,7 @@ use Regent::Operation::Part::Reinstatement;
 use Regent::Operation::Part::Replicas;
 use Regent::Operation::Part::Rescue;
 use Regent::Operation::Part::Retirement;
-use Regent::Position::File qw(compare_positions position_text reaches);
+use Regent::Position::File qw(position_text reaches);
 use Regent::Util::Async    qw(background failure_of now poll);
 use Regent::Util::Error    qw(error_kind error_text fail);
 
@@ -88,6 +89,8 @@ async sub step_lock ($self) {
     $record->{was_sealed}  = $primary->{sealed};
     $record->{old_channel} = $primary->{channel};
     $record->{host}        = { directories => [$primary->{binlog_dir}], reachable => 1, binlog => 0 };
+    $record->{writable_replicas} =
+        { map { $_->{id} => 1 } grep { is_receiving($_) && !$_->{read_only} } $snapshot->{servers}->@* };
     $self->_show_replicas($snapshot);
 
     # Without a monitor, nothing else would know where the winner's binlog is if it dies.
@@ -101,6 +104,7 @@ async sub step_prepare ($self) {
         if $self->old->config->{vip};
     await $self->readiness->await_readiness;
     await $self->old->prepare_write_lock(seal => $self->policy->{seals});
+    await Regent::Act::Fence::close_strays($self->cluster, $self->snapshot, $self->record->{primary});
     await $self->gate->look(LOOK_SECONDS);
     return 'nothing holds the switch up';
 }
@@ -141,9 +145,11 @@ async sub step_catch_up ($self) {
     my $winner    = $self->record->{winner};
     my $levelling = $self->replicas->moves->{$winner} = background($self->_level_winner);
     my $final     = await $self->_in_time($levelling, "$winner did not catch up");
+    my $read_at   = now;
     my $readings  = Future->needs_all($self->retirement->confirm_end, $self->promotion->record_position);
     await $self->_in_time($readings, 'the servers did not answer');
     $self->_confirm_contained($final);
+    $self->{confirmed_at} = $read_at;
     return "$winner has applied everything";
 }
 
@@ -166,6 +172,7 @@ async sub step_promote ($self) {
 }
 
 async sub step_open ($self) {
+    await $self->retirement->confirm_block if now - ($self->{confirmed_at} // 0) > Regent::Act::Gate::FRESH_SECONDS;
     my $text = await $self->promotion->open_winner;
     $self->end_outage;
     return $text;
@@ -202,14 +209,11 @@ async sub take_over ($self, $snapshot, $recovery) {
     return $self->enter('closing') if $recovery->{action} eq 'undo';
 
     # The old primary may have restarted, writable, and its write lock died with the manager.
-    my $old    = row_of($snapshot, $record->{primary});
-    my $winner = row_of($snapshot, $record->{winner});
+    my $old = row_of($snapshot, $record->{primary});
     $self->note("$old->{id} cannot be reached; it was read-only when last seen") if !is_up($old);
     await $self->old->demote(seal => 1)                 if is_up($old) && (!$old->{read_only} || !$old->{channel});
     await $self->promotion->stop_old_channel($snapshot) if !$record->{old_channel};
-    my $is_unopened =
-        is_up($winner) && $winner->{read_only} && !compare_positions($winner->{binlog}, $record->{position});
-    await $self->retirement->confirm_end->on_fail(sub (@) { $self->enter('closing') }) if is_up($old) && $is_unopened;
+
     return $self->password(await replication_password($self->cluster, $snapshot, $record->{winner})->else_done(undef));
 }
 

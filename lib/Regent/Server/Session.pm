@@ -17,7 +17,11 @@ use Regent::Util::Async qw(background failure_of now within);
 use Regent::Util::Error qw(error_code error_kind fail);
 use POSIX 'ceil';
 
-use Class::Tiny qw(config token dialect failure);
+use Class::Tiny qw(config token failure);
+
+sub was_reached ($self) { return !!$self->{dialect} }
+
+sub dialect ($self) { return $self->{dialect} // fail(unreachable => $self->id . ' is not connected') }
 
 use constant {
     LOCK              => 'regent',
@@ -199,7 +203,7 @@ async sub _log_in ($self, %options) {
     }
     return $connection->hang_up if $self->is_connected;    # an overlapping login was faster
     $self->drop_connection($_) for grep { $_ ne 'pulse' } CONNECTIONS;
-    $self->dialect(Regent::Server::Dialect->for_version($version));
+    $self->{dialect} = Regent::Server::Dialect->for_version($version);
     @$self{qw(control locked acting silent failure settings)} = ($connection);
     return;
 }

@@ -122,7 +122,7 @@ async sub _rivals ($self, $snapshot) {
     return \%rivals;
 }
 
-# Replicas that ran when the other manager was last idle, and do not now, were stopped by it.
+# Replicas that have stopped or moved since the other manager was last idle are its work.
 async sub _note_takeover ($self) {
     my $memory   = $self->cluster->memory;
     my $snapshot = await $self->cluster->snapshot;
@@ -130,7 +130,7 @@ async sub _note_takeover ($self) {
     for my $row (grep { $_->{channel} && $_->{remembered} && $_->{remembered}{channel} } $snapshot->{servers}->@*) {
         my ($now, $before) = ($row->{channel}, $row->{remembered}{channel});
         my $is_halted = any { $now->{$_} eq 'stopped' && $before->{$_} ne 'stopped' } qw(receiver applier);
-        $memory->mark(unsettled => $row->{id}, $before) if $is_halted;
+        $memory->mark(unsettled => $row->{id}, $before) if $is_halted || $now->{source} ne $before->{source};
     }
     return if !$memory->data->{unsettled}->%*;
 

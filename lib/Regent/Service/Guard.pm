@@ -78,7 +78,7 @@ sub _orders ($self, $primary, @voters) {
         my $account = $member->config;
         my %tls     = map { $account->{$_} ? (tr/_/-/r => $account->{$_}) : () } qw(ssl_ca ssl_cert ssl_key);
         return {
-            ($member->dialect ? $member : $server)->guard_statements->%*,
+            ($member->was_reached ? $member : $server)->guard_statements->%*,
             client => { host => $account->{ip}, protocol => 'TCP', $account->%{qw(port user password)}, %tls }
         };
     };

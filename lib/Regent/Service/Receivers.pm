@@ -34,9 +34,12 @@ sub _resume ($self, $row, $primary) {
     my $is_stray = $channel && $channel->{on_feed};
     my $saved    = $memory->{unsettled}{ $row->{id} } // ($is_stray ? ($row->{remembered} // {})->{channel} : undef);
 
-    # Without GTIDs, one that was pointed at a winner has no known place on the primary.
-    my $has_place = source_of($row) eq $primary->{id} || $channel && $channel->{by_gtid};
-    return $self->_put_back($row, $saved) if $saved && $saved->{source} eq $primary->{id} && $has_place;
+    if ($channel && $saved && $saved->{source} eq $primary->{id}) {
+        return $self->_put_back($row, $saved) if source_of($row) eq $primary->{id};
+
+        # It was pointed at a winner that was never opened. A rejoin finds its place on the primary.
+        $self->cluster->memory->mark(behind => $row->{id}, { misled => 1 });
+    }
     return if !$memory->{witnessing}{ $row->{id} } && !$memory->{unsettled}{ $row->{id} };
 
     # It was stopped to test the primary, by a manager that died before it had started it again.

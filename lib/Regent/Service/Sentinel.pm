@@ -11,7 +11,7 @@ use Future::AsyncAwait;
 use List::Util 'min';
 use Regent::Act::Fence;
 use Regent::Act::Gate;
-use Regent::Decide::Topology qw(is_deposed is_up);
+use Regent::Decide::Topology qw(can_commit is_deposed is_up);
 use Regent::Util::Async      qw(background delay failure_of now);
 use Regent::Util::Error 'error_text';
 
@@ -27,8 +27,11 @@ sub review ($self, $snapshot, $primary, $rejoining) {
         $is_open &&= $row->{id} ne ($rejoining // '');
         $is_open = 0
             if is_up($row) && $row->{read_only} && ($snapshot->{memory}{deposed}{ $row->{id} } // {})->{spared};
-        is_deposed($snapshot, $row->{id})
-            && $is_open ? $self->_start($row->{id}) : delete $self->{watches}{ $row->{id} };
+
+        # Someone may have gone back to it, since its successor is dead. The failover is refused meanwhile.
+        $is_open = 0 if !is_up($primary) && can_commit($row) && !$self->is_watching($row->{id});
+        if   ($is_open && is_deposed($snapshot, $row->{id})) { $self->_start($row->{id}) }
+        else                                                 { delete $self->{watches}{ $row->{id} } }
     }
     return;
 }

@@ -112,13 +112,14 @@ my @FIELDS = (
     verdict      => [repoint  => 'lossless, lost or unknown, and why'],
 
     # A switch.
-    was_open       => [lock     => 'the old primary took writes'],
-    was_sealed     => [lock     => 'it stopped privileged accounts'],
-    old_channel    => [lock     => 'its own channel, in a ring'],
-    newest_session => [withdraw => 'sessions after this one began under the seal'],
-    late_acker     => [promote  => 'the old primary is needed as an acker, and is attached after the opening'],
-    opening        => [promote  => 'the phase has been promoting'],
-    blocked_for    => [open     => 'seconds without a writable primary'],
+    was_open          => [lock     => 'the old primary took writes'],
+    writable_replicas => [lock     => 'replicas that were writable, and replicating, beside it'],
+    was_sealed        => [lock     => 'it stopped privileged accounts'],
+    old_channel       => [lock     => 'its own channel, in a ring'],
+    newest_session    => [withdraw => 'sessions after this one began under the seal'],
+    late_acker        => [promote  => 'the old primary is needed as an acker, and is attached after the opening'],
+    opening           => [promote  => 'the phase has been promoting'],
+    blocked_for       => [open     => 'seconds without a writable primary'],
 
     # A rejoin, a reseed or a repair.
     role       => [lock    => 'replica, or former primary'],

@@ -11,7 +11,7 @@ use List::Util                  qw(any max min);
 use Regent::Decide::Containment qw(mark_of progress_of);
 use Regent::Decide::SemiSync 'has_lost_relay_log';
 use Regent::Decide::Topology qw(has_restarted is_receiving is_up known row_of source_of usurpers);
-use Regent::Decide::Writers 'has_own_writes';
+use Regent::Decide::Writers 'writes_own';
 use Regent::Position::File qw(compare_positions reaches);
 use Regent::Util::Json 'to_json';
 
@@ -34,6 +34,7 @@ sub learn ($self, $snapshot, $primary) {
 
     $self->_note_history($snapshot, $primary)  if $is_same;
     $self->_note_promises($snapshot, $primary) if $is_same;
+    $self->_note_restored($snapshot, $primary) if $is_same;
     $self->remember($_) for $primary, _replicas_to_remember($snapshot, $primary);
     $self->_sample($snapshot, $primary);
     $self->_note_arrangement($primary);
@@ -49,8 +50,7 @@ sub remember ($self, $row) {
     my %after  = $row->%{ @FACTS, qw(id binlog gtids channel) };
     $after{channel} = $before->{channel} if $row->{channel} && $row->{channel}{on_feed};
     $after{events} //= $before->{events};
-    $after{writes_own} =
-        $row->{channel} && !$row->{read_only} && ($before->{writes_own} || has_own_writes($row)) ? 1 : 0;
+    $after{writes_own} = writes_own($row);
     return $self->memory->set_server($row->{id}, \%after, _signature($before) ne _signature(\%after));
 }
 
@@ -62,6 +62,17 @@ sub begin_reign ($self, $id) {
         map({ $_ => {} } qw(stranded unsettled)),
         map { $_ => undef } qw(owed closed guard arrangement assured assured_from promised alarm contested unpublished),
     );
+}
+
+# For an operation that another manager has overtaken, and whose old primary is the primary again.
+sub forget_promotion ($self, $record) {
+    my $memory = $self->memory;
+    $self->begin_reign($record->{primary});
+    for my $list (qw(deposed behind)) {
+        my $marks = $memory->data->{$list};
+        $memory->mark($list => $_, undef) for grep { ($marks->{$_}{operation} // '') eq $record->{id} } keys %$marks;
+    }
+    return;
 }
 
 # The primary was changed by a person, or by another manager.
@@ -133,6 +144,17 @@ sub _note_history ($self, $snapshot, $primary) {
         my $has_moved = !$mark || compare_positions($place, $mark->{at}) || !compare_positions($place, $end);
         if    ($is_within && $has_moved) { $memory->mark(stranded => $row->{id}, undef) }
         elsif ($was_reset)               { $memory->mark(stranded => $row->{id}, { at => $place, by_reset => 1 }) }
+    }
+    return;
+}
+
+# A replica that is restored from an older backup names a deposed primary again. That must not pass for a
+# reinstatement when that server comes back.
+sub _note_restored ($self, $snapshot, $primary) {
+    my $memory = $self->memory;
+    for my $row (grep { $_ != $primary && $memory->data->{deposed}{ source_of($_) } } $snapshot->{servers}->@*) {
+        next if is_up(row_of($snapshot, source_of($row))) || $memory->data->{behind}{ $row->{id} };
+        $memory->mark(behind => $row->{id}, { spared => 0 });
     }
     return;
 }

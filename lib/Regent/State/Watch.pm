@@ -28,7 +28,7 @@ sub read_at ($self, $id, $time) {
 sub missed ($self, $id) {
     return if $self->{alarm};
     return $self->{alarm} =
-        $self->_is_valid($self->{reading}, $id) ? $self->_evidence($id, now + $self->_patience) : {};
+        $self->is_valid($self->{reading}, $id) ? $self->_evidence($id, now + $self->_patience) : {};
 }
 
 # Nobody can change the settings of a server that is not running.
@@ -37,17 +37,17 @@ sub seen_dead ($self, $id) {
     return $self->holds($id) && ($self->{alarm} = $self->_evidence($id, now + $self->_patience));
 }
 
-sub heard_of ($self, $id) { return ($self->{was_dead} || !$self->_is_valid($self->{reading}, $id)) && $self->lapse }
+sub heard_of ($self, $id) { return ($self->{was_dead} || !$self->is_valid($self->{reading}, $id)) && $self->lapse }
 
 sub lapse ($self) { return $self->{alarm} = {} }
 
-sub holds ($self, $id) { return $self->_is_valid($self->evidence, $id) }
+sub holds ($self, $id) { return $self->is_valid($self->evidence, $id) }
 
 sub evidence ($self) { return $self->{alarm} // $self->{reading} }
 
 # For evidence that an earlier process on this host has stored.
 sub inherit ($self, $evidence, $id) {
-    return $self->_is_valid($evidence, $id) && !$self->holds($id) && ($self->{alarm} = $evidence);
+    return $self->is_valid($evidence, $id) && !$self->holds($id) && ($self->{alarm} = $evidence);
 }
 
 sub _patience ($self) {
@@ -57,7 +57,7 @@ sub _patience ($self) {
 
 sub _evidence ($self, $id, $until) { return { subject => $id, clock => $self->clock, until => $until } }
 
-sub _is_valid ($self, $evidence, $id) {
+sub is_valid ($self, $evidence, $id) {
     return still_holds($evidence, { subject => $id, clock => $self->clock, time => now });
 }
 

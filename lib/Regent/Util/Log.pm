@@ -6,6 +6,7 @@ use experimental 'signatures';
 
 # The log of one cluster. A command that is waiting for an operation listens in on it.
 
+use Log::Dispatch;
 use Path::Tiny 'path';
 use POSIX 'strftime';
 use Regent::Util::Async 'wall_time';
@@ -15,23 +16,17 @@ use Regent::Util::Log::File;
 use Regent::Util::Log::Stderr;
 use Regent::Util::Log::Syslog;
 
-my %RANK = (
-    debug   => 0,
-    info    => 1,
-    notice  => 2,
-    warning => 3,
-    warn    => 3,
-    error   => 4,
-    err     => 4,
-    map { $_ => 5 } qw(critical crit alert emergency emerg)
-);
-
 # %args: file (stderr without one), syslog, level, name (put before each line), silent, format (a sub).
 sub new ($class, %args) {
     my $self = bless { format => \&plain_line, %args, listeners => {}, said => {} }, $class;
     my ($format, $name) = @$self{qw(format name)};
-    $self->{outlet} = _outlet(%args) if !$args{silent};
-    $self->{notice} = sub ($text) { $format->(warning => $name, $text) };
+    return $self if $args{silent};
+
+    # Log::Dispatch's own outputs wait for their reader, which would hold up a failover.
+    my $outlet = $self->{outlet} = _outlet(%args);
+    my $notice = sub ($text) { $format->(warning => $name, $text) };
+    my $put    = sub (%line) { $outlet->put($line{level}, $format->($line{level}, $name, $line{message}), $notice) };
+    $self->{dispatch} = Log::Dispatch->new(outputs => [[Code => min_level => $args{level} // 'info', code => $put]]);
     return $self;
 }
 
@@ -77,8 +72,7 @@ sub dropped ($self) { return $self->{outlet} ? $self->{outlet}->dropped : 0 }
 sub _write ($self, $level, $text) {
     $text =~ tr/\x00-\x08\x0b-\x1f\x7f/?/;
     $_->($level, $text) for $level eq 'debug' ? () : values $self->{listeners}->%*;
-    return if !$self->{outlet} || $RANK{$level} < $RANK{ $self->{level} // 'info' };
-    return $self->{outlet}->put($level, $self->{format}->($level, $self->{name}, $text), $self->{notice});
+    return $self->{dispatch} && $self->{dispatch}->log(level => $level, message => $text);
 }
 
 sub _outlet (%args) {

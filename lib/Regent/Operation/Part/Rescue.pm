@@ -47,6 +47,16 @@ async sub extend ($self) {
     return $gained;
 }
 
+# Resolves to the number of transactions that the old primary's binlog has gained after the end. They are kept in a
+# file, but the record stays as it is: replicas are attached by it.
+async sub count_later ($self) {
+    my $record = $self->record;
+    my %trial  = (%$record, extracts => [], host => { $record->{host}->%*, binlog => 1 });
+    my $gained = await ref($self)->new(cluster => $self->cluster, record => \%trial)->extend;
+    $record->{files} = $trial{files};
+    return $gained;
+}
+
 # The extracts that lead from a position to the end, with no gap.
 async sub extracts_from ($self, $position) {
     my $record = $self->record;

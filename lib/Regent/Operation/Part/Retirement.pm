@@ -10,6 +10,8 @@ use Future::AsyncAwait;
 use parent 'Regent::Operation::Part';
 
 use List::Util 'any';
+use Regent::Decide::Recovery qw(has_old_gone_on is_unopened);
+use Regent::Decide::Topology qw(is_up row_of);
 use Regent::Operation::Part::Follower 'points_at';
 use Regent::Operation::Part::Replica;
 use Regent::Position::File qw(compare_positions reaches);
@@ -27,6 +29,24 @@ async sub confirm_end ($self) {
     fail(diverged => "a privileged account wrote to $record->{primary} after the block, at $later->[0]") if @$later;
     $record->{end} = $position if !$record->{position};
     return;
+}
+
+# After a long step, or after the manager was away. While the winner is unopened, the switch can still be undone.
+async sub confirm_block ($self) {
+    my $record   = $self->record;
+    my $snapshot = await $self->gate->look(0);
+    return if !is_unopened($record, $snapshot);
+    my $error = (await failure_of($self->_confirm_unwritten($snapshot))) // return;
+    $self->operation->enter('closing');
+    die $error;
+}
+
+async sub _confirm_unwritten ($self, $snapshot) {
+    my $id = $self->record->{primary};
+    fail(diverged => "$id was opened again") if has_old_gone_on($self->record, $snapshot);
+    return await $self->confirm_end          if is_up(row_of($snapshot, $id));
+    my $later = $self->cluster->node($id)->is_ready && await $self->operation->rescue->count_later;
+    return $later && fail(diverged => "$id took writes again before it went down");
 }
 
 # Without GTIDs, a replica must stop receiving before the old primary's binlog grows again as a replica's.

@@ -16,7 +16,7 @@ use Regent::Test::Lab ();
 
 ## no critic (ProhibitAutomaticExportation)
 our @EXPORT = qw(
-    scenario cluster lab_cluster others status_of codes_in lose_host keep_away forget_server
+    scenario cluster lab_cluster watched_cluster others status_of codes_in lose_host keep_away forget_server
     await_rounds await_uptime await_promotion await_writable holds_for is_refused is_replaced
 );
 ## use critic
@@ -61,6 +61,18 @@ sub lab_cluster (%options) {
     needs('root, iproute2 and nftables', $ENV{REGENT_IN_LAB});
     my %settings = (failure_timeout => 2, lock_timeout => 4, ($options{settings} // {})->%*);
     return cluster(%options, lab => Regent::Test::Lab->new, settings => \%settings);
+}
+
+# Returns the sandbox, a monitor that knows it, the primary and the replicas.
+sub watched_cluster (%options) {
+    my $box     = cluster(gtid => 1, %options);
+    my $monitor = $box->monitor;
+    my ($primary, @replicas) = $box->databases;
+    insert_rows($primary, 5);
+    $box->await_replicas($primary, @replicas);
+    await_uptime($primary);
+    await_rounds($primary, 2);
+    return ($box, $monitor, $primary, @replicas);
 }
 
 sub others ($box, @but) {

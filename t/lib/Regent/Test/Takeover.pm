@@ -116,13 +116,16 @@ sub suspended_in_switch ($step, $who, $then) {
         my ($old, $new, $third) = $box->databases;
         my %fault   = (fault => "STOP,$step");
         my $monitor = $who eq 'monitor' && $box->monitor(%fault);
-        my $switch  = $box->start_regent('switch', '--yes', '--to', $new->name, $monitor ? () : \%fault);
-        my $sleeper = $monitor || $switch;
+        my $rival   = Regent::Test::Rival->of($box);
+
+        # Only a manager that knew the cluster before can tell that the winner of half a switch is the primary.
+        my $successor = $step =~ /open|retire/ && $rival->standby;
+        my $switch    = $box->start_regent('switch', '--yes', '--to', $new->name, $monitor ? () : \%fault);
+        my $sleeper   = $monitor || $switch;
         await_frozen($sleeper);
 
-        my $rival     = Regent::Test::Rival->of($box);
-        my $successor = $rival->start_regent('monitor')->await_output(qr/watching/);
-        my @route     = ($third, $then eq 'comes back' ? $old : ());
+        ($successor ||= $rival->start_regent('monitor'))->await_output(qr/watching/);
+        my @route = ($third, $then eq 'comes back' ? $old : ());
         switch_to($rival, $_) for @route;
         $successor->stop;
         wakes_harmlessly($box, $sleeper, $route[-1]);
