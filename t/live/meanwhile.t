@@ -16,6 +16,10 @@ sub open_and_write ($database) {
     return insert_rows($database, 3);
 }
 
+sub await_staleness ($manager) {
+    return ok holds_for(0.6, sub { $manager->is_frozen }), 'it is suspended for longer than a look counts as fresh';
+}
+
 sub interrupted_failover ($fault, %options) {
     my $box     = cluster(gtid => 1, %options);
     my $monitor = $box->monitor(fault => "$fault,promote");
@@ -31,7 +35,8 @@ for my $case ([KILL => 'crashes again'], [STOP => 'crashes again'], [KILL => 'st
     scenario "a failover gets $fault before it opens; the old primary takes writes and $then" => sub {
         my ($box, $monitor, $old, @replicas) = interrupted_failover($fault);
         open_and_write($old->start);
-        $old->crash if $then =~ /crashes/;
+        $old->crash               if $then =~ /crashes/;
+        await_staleness($monitor) if $fault eq 'STOP';
         $fault eq 'STOP' ? $monitor->signal('CONT') : $box->start_regent('monitor');
         is is_replaced($box, $old, \@replicas, rows => 3)->{verdict}{name}, 'lossless', 'the verdict is lossless';
     };
@@ -70,7 +75,7 @@ for my $case (['8.4', 'catch_up', 'reopens'], ['mariadb', 'promote', 'restarts a
         wait_until 'it is suspended', sub { $switch->is_frozen };
         $old->shut_down->start if $deed =~ /restarts/;
         open_and_write($old);
-        ok holds_for(0.6, sub { $switch->is_frozen }), 'for longer than a look counts as fresh';
+        await_staleness($switch);
         is $switch->signal('CONT')->exit_code, 1, 'the switch is undone';
         is_intact($box, primaries => [$old], replicas => \@replicas, rows => 3);
     };

@@ -102,6 +102,7 @@ async sub step_lock ($self) {
 async sub step_prepare ($self) {
     await Future->needs_all(map { $self->cluster->node($_)->start } $self->record->@{qw(primary winner)})
         if $self->old->config->{vip};
+    await $self->memory->save_if_due;
     await $self->readiness->await_readiness;
     await $self->old->prepare_write_lock(seal => $self->policy->{seals});
     await Regent::Act::Fence::close_strays($self->cluster, $self->snapshot, $self->record->{primary});
