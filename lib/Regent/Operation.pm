@@ -37,6 +37,14 @@ sub policy ($self)      { return $self->cluster->policy }
 sub enter       ($self, $phase) { return Regent::State::Journal::enter($self->record, $phase) }
 sub has_reached ($self, $phase) { return Regent::State::Journal::has_reached($self->record, $phase) }
 
+# Only for a winner that is known never to have been opened.
+sub leave_promoting ($self) {
+    my $record = $self->record;
+    $self->cluster->learning->forget_promotion($record) if ($self->memory->data->{primary} // '') eq $record->{winner};
+    delete @$record{qw(position gtids)}                 if $self->kind eq 'failover';
+    return $self->enter('closing');
+}
+
 sub can_be_undone ($self) { return !$self->has_reached('promoting') }
 
 # While such an operation runs, the primary is not watched.
@@ -108,6 +116,7 @@ async sub step_take_over ($self) {
         fail(superseded => $recovery->{why});
     }
 
+    $self->leave_promoting if $recovery->{action} eq 'undo' && $record->{winner} && !$self->can_be_undone;
     await $self->take_over($snapshot, $recovery);
     fail(cancelled => $recovery->{why}) if $recovery->{action} eq 'undo';
     return @$recovery{qw(why step)};

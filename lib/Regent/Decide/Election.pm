@@ -91,7 +91,7 @@ sub _bar ($row, $context) {
         && any { (known($_)->{channel} // $channel)->{filters} ne $channel->{filters} && !$_->{no_master} }
         $snapshot->{servers}->@*;
 
-    my $oldest = min map { _series($_) } $context->{replicas}->@*;
+    my $oldest = min map { _series($_) } $row, $context->{replicas}->@*;
     return "it runs $row->{version}, which older replicas cannot follow" if _series($row) > $oldest;
     return 'it is in another site, and cross_site is off'
         if !$snapshot->{settings}{cross_site} && defined $primary->{site} && ($row->{site} // '') ne $primary->{site};

@@ -34,14 +34,16 @@ sub has_restarted ($row) {
 sub is_receiving ($row) { return $row->{channel} && $row->{channel}{receiver} eq 'running' }
 
 # The mark is void once a replica that had been moved away follows the server again: someone has reinstated it.
-# A leftover channel on its successor shows no such thing.
+# A leftover channel on its successor shows no such thing, though it starts again when that one restarts.
 sub is_deposed ($snapshot, $id) {
     my $memory = $snapshot->{memory};
     return 0 if !$memory->{deposed}{$id};
     my @moved = grep { !$memory->{behind}{ $_->{id} } && !$memory->{deposed}{ $_->{id} } } followers($snapshot, $id);
     return 0 if any { $_->{id} ne ($memory->{primary} // '') } @moved;
-    my $is_open = !known(row_of($snapshot, $id) // return 1)->{read_only};
-    return !any { $_->{read_only} && is_receiving($_) && ($is_open || !$memory->{closed}) } @moved;
+
+    my ($successor) = @moved;
+    return 1 if !$successor || !$successor->{read_only} || !is_receiving($successor);
+    return known(row_of($snapshot, $id))->{read_only} && ($memory->{closed} || has_restarted($successor)) ? 1 : 0;
 }
 
 sub voters ($snapshot, $primary_id) {
@@ -107,6 +109,7 @@ sub find_primary ($snapshot) {
         return $leaders[0] if @leaders == 1 && followers($snapshot, $leaders[0]{id}) > $following;
         return $leaders[0] if @leaders == 1 && source_of($remembered) eq $leaders[0]{id};
         return $remembered if $following || !$remembered->{channel} || is_stopped($remembered);
+        return $remembered if is_deposed($snapshot, source_of($remembered));
     }
     return $leaders[0]                                                                  if @leaders == 1;
     return (undef, 'several servers are writable and have replicas: ' . _ids(@leaders)) if @leaders;
@@ -129,20 +132,12 @@ sub _successor ($snapshot, $former) {
     return if !$is_out;
 
     my @usurpers = usurpers($snapshot, $former->{id});
-    return _half_promoted($snapshot, $former) if !@usurpers && $memory->{took_over} && !is_up($former);
-    return                                    if @usurpers != 1;
+
+    return if @usurpers != 1;
     my ($row) = @usurpers;
     my $before = ($row->{remembered} // {})->{channel};
     return if !$before || $before->{applier} ne 'running' || is_receiving($row);
     return $memory->{took_over} || has_own_writes($row) ? $row : ();
-}
-
-# A failover takes its winner's channel away once that has caught up.
-sub _half_promoted ($snapshot, $former) {
-    my @freed = grep { is_up($_) && !$_->{channel} && source_of($_->{remembered} // {}) eq $former->{id} }
-        $snapshot->{servers}->@*;
-    return if @freed != 1;
-    return followers($snapshot, $freed[0]{id}) || !followers($snapshot, $former->{id}) ? $freed[0] : ();
 }
 
 # What a replica has committed that the primary never had.

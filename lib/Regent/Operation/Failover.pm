@@ -211,7 +211,7 @@ async sub step_promote ($self) {
     elsif (my @way_back = await $self->confirmation->before_opening) { return @way_back }
 
     # Should the winner restart, it would be an acker of the old primary again.
-    await $promotion->drop_old_channel if $self->fence->rests_on('ackers_frozen');
+    await $promotion->park_winner if $self->fence->rests_on('ackers_frozen');
     my $text = 'replicas attach at ' . position_text($record->{position});
     return $text if !$ackers->are_wanted;
     await $promotion->winner->set_semisync($record->{wanted_semisync});
@@ -248,7 +248,6 @@ sub step_events ($self) { return $self->promotion->move_events }
 async sub take_over ($self, $snapshot, $recovery) {
     my ($record, $cluster) = ($self->record, $self->cluster);
     $self->snapshot($snapshot);
-    $self->leave_promoting if $recovery->{action} eq 'undo' && !$self->can_be_undone;
 
     # A manager in the minority must not take a new number, which would shut out the one that can act.
     await $self->gate->confirm_locks if $self->can_be_undone;
@@ -312,12 +311,6 @@ sub conclude ($self) {
         for $record->{mismatch} ? sort keys(($record->{hastened} // {})->%*) : ();
     background($_->call('release')->else_done) for grep { $_->is_ready } $self->cluster->all_nodes;
     return Future->done;
-}
-
-# Only for a winner that is known never to have been opened.
-sub leave_promoting ($self) {
-    delete $self->record->@{qw(position gtids)};
-    return $self->enter('closing');
 }
 
 # The rules against losing data may have been waived on the strength of a binlog that then could not be read.

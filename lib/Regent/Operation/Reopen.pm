@@ -10,6 +10,7 @@ use Future::AsyncAwait;
 
 use parent 'Regent::Operation';
 
+use List::Util 'min';
 use Regent::Act::Fence;
 use Regent::Decide::Diagnosis 'diagnose_restart';
 use Regent::Decide::Return 'why_not_reopen';
@@ -49,7 +50,7 @@ async sub step_open ($self) {
     my ($server, $row) = ($self->server($id), row_of($self->{snapshot}, $id));
     my $before   = $row->{remembered}      // {};
     my $closed   = $memory->data->{closed} // { semisync => $before->{semisync} };
-    my $semisync = $closed->{semisync};
+    my $semisync = $self->_attainable($closed->{semisync});
     $memory->set(closed => $closed);
     await $memory->save;
 
@@ -65,6 +66,13 @@ async sub step_open ($self) {
     $self->enter('open');
     await $self->save;
     return "$id takes writes again";
+}
+
+# A count that had been lowered for lack of ackers stays so, until a monitor finds enough of them.
+sub _attainable ($self, $semisync) {
+    return $semisync if !$semisync || !$self->memory->data->{owed};
+    my $ackers = grep { $_->{semisync}{acknowledges} } followers($self->{snapshot}, $self->record->{primary});
+    return $ackers ? { %$semisync, acks => min $ackers, $semisync->{acks} } : undef;
 }
 
 sub undo ($self, $error) { return Future->done('failed') }

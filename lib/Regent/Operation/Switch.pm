@@ -207,7 +207,7 @@ async sub take_over ($self, $snapshot, $recovery) {
     await $self->take_locks($snapshot, grep { $self->server($_)->is_locked } $record->{primary},
         $record->{replicas}->@*);
     $self->_show_replicas($snapshot);
-    return $self->enter('closing') if $recovery->{action} eq 'undo';
+    return if $recovery->{action} eq 'undo';
 
     # The old primary may have restarted, writable, and its write lock died with the manager.
     my $old = row_of($snapshot, $record->{primary});

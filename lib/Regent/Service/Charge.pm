@@ -66,10 +66,10 @@ sub _is_in_order ($snapshot, $primary) {
     return all { is_receiving($_) && $_->{channel}{applier} eq 'running' } @others;
 }
 
-# A primary that this manager was about to reopen, or one that it has deposed and not yet closed.
+# A primary that this manager was about to reopen, or one that it has deposed and not yet attached.
 sub _has_work_left ($snapshot, $primary) {
     return 1 if $snapshot->{memory}{closed} && $primary && $primary->{read_only};
-    return any { is_up($_) && !$_->{read_only} && is_deposed($snapshot, $_->{id}) } $snapshot->{servers}->@*;
+    return any { is_up($_) && !is_receiving($_) && is_deposed($snapshot, $_->{id}) } $snapshot->{servers}->@*;
 }
 
 async sub _acquire ($self) {

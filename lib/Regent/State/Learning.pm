@@ -64,7 +64,7 @@ sub begin_reign ($self, $id) {
     );
 }
 
-# For an operation that another manager has overtaken, and whose old primary is the primary again.
+# For an operation whose old primary is the primary after all.
 sub forget_promotion ($self, $record) {
     my $memory = $self->memory;
     $self->begin_reign($record->{primary});

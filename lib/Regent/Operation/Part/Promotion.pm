@@ -14,7 +14,7 @@ my @LAST_SEEN =
 
 use List::Util 'first';
 use Regent::Decide::Containment 'mark_of';
-use Regent::Decide::Topology qw(followers is_up known row_of source_of);
+use Regent::Decide::Topology qw(followers is_stopped is_up known row_of source_of);
 use Regent::Position 'gtids';
 use Regent::Util::Async qw(failure_of now within);
 use Regent::Util::Error qw(error_kind error_text);
@@ -140,12 +140,26 @@ async sub _publish ($self) {
     return $error && $self->note('clients may not find the new primary: ' . error_text($error));
 }
 
+# Unlike dropping its channel, this can be undone.
+async sub park_winner ($self) {
+    my $channel = (await $self->_old_channel) // return;
+    my $winner  = $self->operation->replicas->get($self->record->{winner});
+    return                               if $channel->{user} ne $winner->saved->{user};
+    return await $self->drop_old_channel if !$channel->{executed} || !is_stopped({ channel => $channel });
+    return await $winner->lock_out($channel->{executed});
+}
+
 async sub drop_old_channel ($self) {
+    my $channel = (await $self->_old_channel) // return;
+    return await $self->gate->forget_source($self->record->{winner}, $channel, { drained => 1 });
+}
+
+# Unless it is to be left alone.
+async sub _old_channel ($self) {
     my ($record, $winner) = ($self->record, $self->winner);
     return if $winner->config->{skip_reset_slave} || $record->{skip_repoint} || $record->{winner_lost};
-    my $name    = $record->{channels}{ $record->{winner} }{name};
-    my $channel = (first { $_->{name} eq $name } (await $winner->channels)->@*) // return;
-    return await $self->gate->forget_source($winner->id, $channel, { drained => 1 });
+    my $name = $record->{channels}{ $record->{winner} }{name};
+    return first { $_->{name} eq $name } (await $winner->channels)->@*;
 }
 
 # From here on the winner is the primary, whatever else happens.

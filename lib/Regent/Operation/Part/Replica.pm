@@ -204,13 +204,15 @@ async sub park ($self, $seconds) {
     my $check = sub { fail(deferred => 'it is still applying its relay log') if $saved->{delay} || now > $deadline };
     $channel = await $self->drain(await($self->goal), check => $check, patience => 60);
     fail(deferred => 'its position is not known') if !$channel->{executed};
-    await $self->point_at(
-        { drained => 1 }, $saved->%{qw(host port options)},
-        user     => FEED_USER . 'parked',
-        position => $channel->{executed}
-    );
+    await $self->lock_out($channel->{executed});
     $self->expect($channel->{executed});
     return;
+}
+
+# For a replica that is drained and stopped.
+sub lock_out ($self, $position) {
+    my %source = ($self->saved->%{qw(host port options)}, user => FEED_USER . 'parked');
+    return $self->point_at({ drained => 1 }, %source, position => $position);
 }
 
 # Points the stopped replica at the server $source_id, and waits until its receiver is connected.

@@ -37,7 +37,7 @@ async sub confirm_block ($self) {
     my $snapshot = await $self->gate->look(0);
     return if !is_unopened($record, $snapshot);
     my $error = (await failure_of($self->_confirm_unwritten($snapshot))) // return;
-    $self->operation->enter('closing');
+    $self->operation->leave_promoting;
     die $error;
 }
 

@@ -88,10 +88,11 @@ my %VERB = (
         };
     },
     relay_end => sub ($self, $host, %) {
-        +{ whole => place($self->{held}{file}, $self->{held}{received} // fail(gap => 'the relay log is empty')) };
+        +{ whole => place($self->{held}->@{qw(file received)}) };
     },
     feed_listen => sub ($self, $host, %args) { $self->{skips_known} = defined $args{applied}; +{ port => 1 } },
     feed_finish => sub ($self, $host, %args) {
+        fail(unreachable => 'the replica hung up') if !($host->{channel} // {})->{on_feed};
         $host->{channel}{file} = file($args{to});
         +{ sent_to => place($host->{channel}->@{qw(file received)}) };
     },

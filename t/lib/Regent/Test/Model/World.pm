@@ -47,7 +47,7 @@ sub run_for ($self, $seconds, $is_over = sub { 0 }) {
         my $next = ($self->{timers} = [sort { $a->[0] <=> $b->[0] } @live])->[0];
         return $self->{now} = $deadline if !$next || $next->[0] > $deadline;
         my ($time, $timer, $actor) = @$next;
-        if ($actor && ($actor->{paused_until} // 0) > $time) { $next->[0] = $actor->{paused_until}; next }
+        if ($actor && ($actor->{paused_until} // 0) > $time) { $next->[0] = $actor->{paused_until} + 1e-5; next }
         $self->{now} = $time if $time > $self->{now};
         $self->step;
         local $self->{actor} = $actor;
@@ -61,8 +61,10 @@ sub act ($self, $actor, $action) {
     $self->on_call->($actor) if !$actor->{dead};
     return Future->new       if $actor->{dead};
     if ($self->is_suspended($actor)) {
-        local $self->{actor} = $actor;
-        return $self->delay(0)->then(sub (@) { $self->act($actor, $action) });
+
+        # It was sent before whatever the manager does when it wakes.
+        push $self->{timers}->@*, [$actor->{paused_until}, my $waking = Future->new, $actor];
+        return $waking->then(sub (@) { $self->act($actor, $action) });
     }
     $self->step if rand() < 0.15;
     return Future->call($action);

@@ -84,6 +84,9 @@ sub _idle_servers ($self) {
     # What a rewound primary has fetched back looks like writes of its own, once the rejoin has been cut short.
     return if $run->plot eq 'shorter_binlog' && ($run->struck_in // '') eq 'rejoin attach';
 
+    # A winner that restarts with its old channel fetches the old primary's last writes, to a place that nobody knows.
+    return if !$world->gtid && $primary->{started_at} > 1 && ($run->struck_in // '') =~ /\Afailover (?:open|repoint)/;
+
     my $is_sound = sub ($host) {
         my @held = ($host->{binlog}->@*, ($host->{channel} // { relay => [] })->{relay}->@*);
         $host->{state} eq 'up' && $host->{flush_at_commit} && all { $primary->{rows}{ $_->{id} } } @held;

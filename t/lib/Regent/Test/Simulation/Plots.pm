@@ -90,12 +90,19 @@ sub _restart ($run, $host, %how) {
     return $run->world->after(rand 0.02, sub { $host->start });
 }
 
+# Again and again, since the manager may be dead just now.
+sub _resume ($run) {
+    $run->order('resume');
+    my $is_paused = sub { $run->homes->{first}{state} =~ /"paused":\{/ };
+    return $run->world->after(1, sub { $is_paused->() && _resume($run) });
+}
+
 # Runs $work while Regent is paused or stopped, for some seconds.
 sub _keep_away ($run, $seconds, $work) {
     my $is_paused = rand() < 0.5;
     $is_paused ? $run->order('pause') : ($_->{dead} = 1) for $run->living_managers;
     $run->world->after(0.1, $work);
-    return $run->world->after($seconds, sub { $is_paused ? $run->order('resume') : $run->start_manager('first') });
+    return $run->world->after($seconds, sub { $is_paused ? _resume($run) : $run->start_manager('first') });
 }
 
 # What only the primary had is the DBA's own loss.
