@@ -36,7 +36,7 @@ async sub follow ($replica, $rescue, %limit) {
     # By GTID it can ask the winner for whatever it lacks, if the winner is there to be asked.
     my $can_ask = $by_gtid && $record->{winner_logs_updates};
     my $grounds = { drained => 1 };
-    if ($can_ask && (!$record->{winner_lost} || !$record->{end} || $record->{beyond_end} || $channel->{delay})) {
+    if ($can_ask && (!$limit{winner_is_down} || !$record->{end} || $record->{beyond_end} || $channel->{delay})) {
         my $must_drain =
                Regent::Operation::Part::Replica::is_stuck_on_fragments($row)
             && $replica->held

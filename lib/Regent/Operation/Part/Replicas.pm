@@ -43,8 +43,11 @@ async sub _follow ($self, $id, $seconds) {
     };
     await $self->before_move->($id) if $self->before_move;
     my $replica = $self->get($id);
+
+    # After a switch, the old primary still has whatever a replica lacks.
+    my $is_down = $self->record->{winner_lost} && $operation->kind eq 'failover';
     return await $self->allow_for_lost_winner(
-        follow($replica, $operation->rescue, check => $check, patience => $seconds));
+        follow($replica, $operation->rescue, check => $check, patience => $seconds, winner_is_down => $is_down));
 }
 
 # A replica that cannot connect because the winner has died follows it none the less.
