@@ -52,6 +52,18 @@ A server returned an error (see C<error_code>), could not be reached, or did not
 
 This manager does not hold, or no longer holds, the cluster's lock.
 
+=item C<gate>, C<discard>
+
+The gate objects to a dangerous act; the latter, to discarding a relay log.
+
+=item C<mismatch>, C<superseded>
+
+The servers no longer match a journal; or another manager has seen to its operation.
+
+=item C<connection>, C<replication>, C<applier>, C<diverged>, C<deferred>
+
+A replica cannot reach its source, has stopped with an error, has what its source lacks, or needs more time.
+
 =item C<gap>, C<corrupt>, C<unreadable>
 
 A log does not continue from the position asked for, is damaged, or cannot be opened.
