@@ -118,6 +118,8 @@ sub _next_rejoin ($self, $snapshot, $primary) {
     return if !$self->cluster->policy->{attaches_laggards} && !$snapshot->{settings}{auto_rejoin};
 
     my %is_orphan = map { $_ => 1 } $self->_orphans($snapshot, $primary);
+    my $is_due    = sub ($id) { $is_orphan{$id} || $memory->{behind}{$id} || $memory->{deposed}{$id} };
+    delete $self->{tried}{$_} for grep { !$is_due->($_) } keys(($self->{tried} // {})->%*);
     for my $id (
         sort keys %is_orphan,
         keys $memory->{behind}->%*,
@@ -127,7 +129,7 @@ sub _next_rejoin ($self, $snapshot, $primary) {
         next if any { $_ } ($memory->{deposed}{$id} // $memory->{behind}{$id} // {})->@{qw(reseeding spared)};
         my $row   = row_of($snapshot, $id) // next;
         my $tried = $self->{tried}{$id}    // { at => -RETRY_SECONDS };
-        next if $self->sentinel->is_watching($id);
+        next if $self->sentinel->is_watching($id) || $row->{obstacle};
         next
             if !$row->{locked}
             || $row->{channel} && $row->{channel}{applier_error} && $row->{channel}{applier} eq 'stopped';

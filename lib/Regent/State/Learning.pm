@@ -88,7 +88,12 @@ sub follow_change ($self, $snapshot, $primary) {
     my $is_short = $wanted && $wanted->{enabled} && !($semisync->{enabled} && $semisync->{acks} >= $wanted->{acks});
     $memory->set(owed => $wanted) if $is_short && $semisync->{available} && $self->policy->{moves_semisync};
     $memory->set(unpublished => { from => $former->{id} }) if $memory->data->{took_over} && $self->policy->{announces};
-    return is_receiving($former) || $self->_depose($snapshot, $former, $primary);
+    return $self->_depose($snapshot, $former, $primary) if !is_receiving($former);
+
+    # The other manager's switch did not get as far as moving these.
+    my @unmoved = grep { $_ != $primary && source_of($_) eq $former->{id} } $snapshot->{servers}->@*;
+    $memory->mark(behind => $_->{id}, { misled => 1 }) for $memory->data->{took_over} ? @unmoved : ();
+    return;
 }
 
 # One that someone has closed, and is still at work on, is spared everything but being kept read-only.

@@ -44,7 +44,7 @@ sub within ($seconds, $work, $what) {
     return $result;
 }
 
-sub value_within ($seconds, $work) { return within($seconds, $work, 'no answer')->else_done(undef) }
+sub value_within ($seconds, $work) { return background(within($seconds, $work, 'no answer')->else_done(undef)) }
 
 sub failure_of ($work) {
     return $work->followed_by(sub ($ready) {
