@@ -225,6 +225,12 @@ async sub set_semisync ($self, $wanted) {
         map { 'GLOBAL ' . $name->($_->[0]) . " = $_->[1]" } grep { $name->($_->[0]) } @settings);
 }
 
+sub admit_clients ($self) { return $self->change($self->dialect->admit_clients_sql) }
+
+# A connection that ends before its login counts towards max_connect_errors, and a frozen server leaves a probe no
+# other way. Setting the size empties the cache on every version. The side connection outlives a freeze.
+sub forget_connect_errors ($self) { return $self->side_rows('SET GLOBAL host_cache_size = @@global.host_cache_size') }
+
 sub become_acker ($self) {
     return $self->{real_name}{rpl_semi_sync_slave_enabled}
         ? $self->set_number(rpl_semi_sync_slave_enabled => 1)

@@ -12,7 +12,7 @@ use Regent::Decide::Containment qw(containment holding_of progress_of);
 use Regent::Decide::Evidence 'may_have_holes';
 use Regent::Decide::Topology qw(followers has_restarted is_deposed is_receiving is_up source_of);
 
-our @EXPORT_OK = qw(diagnose diagnose_restart diagnose_stall);
+our @EXPORT_OK = qw(diagnose diagnose_restart diagnose_stall waits_for_lock);
 
 # $evidence:
 #   probe       the manager's own: { answer => alive, refused, silent or untested, detail }
@@ -111,7 +111,7 @@ sub _beyond_restarted ($row, $primary, $restart) {
 # not move), write_failing_for (seconds, under ping_type=INSERT). Returns nothing if commits go through.
 sub diagnose_stall ($settings, $evidence) {
     my $timeout = $settings->{failure_timeout};
-    my @waiting = grep { $_->{time} >= $timeout } $evidence->{sessions}->@*;
+    my @waiting = grep { $_->{time} >= $timeout && !waits_for_lock($_) } $evidence->{sessions}->@*;
     my $for_ack = any { ($_->{state} // '') =~ /semi-sync ACK/i } $evidence->{sessions}->@*;
     my $writing = $evidence->{write_failing_for} >= $timeout;
     return _wait(stalled => 'commits wait for a semi-sync acknowledgement that no replica gives')
@@ -124,6 +124,9 @@ sub diagnose_stall ($settings, $evidence) {
     my $reason = 'it answers but cannot commit; its disk may be full or stalled';
     return $writing ? _act(stalled => $reason) : _wait(stalled => $reason);
 }
+
+# For a backup's lock, say. Blocked is not dead.
+sub waits_for_lock ($session) { return ($session->{state} // '') =~ /\AWaiting for .*\block\b/ }
 
 sub _wait ($name, $reason) { return { name => $name, reason => $reason, fail_over => 0 } }
 sub _act  ($name, $reason) { return { name => $name, reason => $reason, fail_over => 1 } }

@@ -10,6 +10,7 @@ use Exporter 'import';
 use List::Util                  qw(any first min);
 use Regent::Decide::Containment qw(containment holding_of progress_of);
 use Regent::Decide::Evidence 'may_have_holes';
+use Regent::Decide::Fitness 'why_not_lead';
 use Regent::Decide::Topology qw(errant_transactions followers has_restarted is_deposed is_up known source_of);
 use Regent::Position::File   qw(furthest reaches);
 
@@ -69,14 +70,15 @@ sub doubt_about_tables ($snapshot, $row, $restart = { crashed => 1 }) {
 sub _bar ($row, $context) {
     my ($snapshot, $primary, $to) = @$context{qw(snapshot primary to)};
     my $channel = $row->{channel};
-    return $context->{excluded}{ $row->{id} }          if $context->{excluded}{ $row->{id} };
-    return "$to was asked for"                         if $to && $to ne $row->{id};
-    return "it cannot be reached: $row->{error}"       if !is_up($row);
-    return 'it is a deposed primary'                   if is_deposed($snapshot, $row->{id});
-    return "it does not replicate from $primary->{id}" if source_of($row) ne $primary->{id};
-    return 'it has no_master=1'                        if $row->{no_master};
-    return 'its binary log is off'                     if !$row->{log_bin};
-    return "it is delayed by $channel->{delay} s"      if $channel->{delay};
+    return $context->{excluded}{ $row->{id} }                if $context->{excluded}{ $row->{id} };
+    return "$to was asked for"                               if $to && $to ne $row->{id};
+    return "it cannot be reached: $row->{error}"             if !is_up($row);
+    return 'it is a deposed primary'                         if is_deposed($snapshot, $row->{id});
+    return "it does not replicate from $primary->{id}"       if source_of($row) ne $primary->{id};
+    return 'it has no_master=1'                              if $row->{no_master};
+    return 'its binary log is off'                           if !$row->{log_bin};
+    return 'it gives GTIDs of its own to what it replicates' if $channel->{assigns_gtids};
+    return "it is delayed by $channel->{delay} s"            if $channel->{delay};
     return "its applier stopped with error $channel->{applier_error}{code}"
         if $channel->{applier_error} && $channel->{applier} ne 'running';
     return
@@ -112,8 +114,10 @@ sub _merits ($row, $context) {
     my $semisync = known($primary)->{semisync} // {};
     my $behind   = _rivals_with_more($row, $context);
     my $holes    = doubt_about_tables($snapshot, $row);
+    my $unfit    = $row->{obstacle} || why_not_lead($row, $context->{replicas});
     return (
         [$holes                                      ? 0 : 1, $holes],
+        [$unfit                                      ? 0 : 1, $unfit],
         [$snapshot->{memory}{stranded}{ $row->{id} } ? 0 : 1, q{it follows an earlier history of the primary's binlog}],
         [$errant->is_empty                           ? 1 : 0, 'it has errant transactions: ' . $errant->text],
         [progress_of($row)                           ? 1 : 0, 'it has not connected to the primary since it started'],
@@ -124,6 +128,7 @@ sub _merits ($row, $context) {
         [!$semisync->{enabled} || $row->{semisync}{available} ? 1 : 0, 'it lacks the semi-sync source plugin'],
         [($row->{site} // '') eq ($primary->{site} // '')     ? 1 : 0, 'it is in another site'],
         [_has_large_backlog($row, $context)                   ? 0 : 1, 'it has more than 100 MB to apply'],
+        [$row->{offline}                                      ? 0 : 1, 'it has offline_mode=ON'],
         [$row->{candidate_master}, 'another server has candidate_master=1'],
         [
             $snapshot->{settings}{latest_priority} && !$context->{live} ? -$behind : 0,

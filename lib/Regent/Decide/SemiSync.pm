@@ -17,13 +17,24 @@ use Regent::Decide::Containment qw(containment has_gtids holding_of progress_of 
 use Regent::Decide::Topology    qw(has_restarted is_deposed is_up known source_of);
 use Regent::Position::File 'reaches';
 
-our @EXPORT_OK = qw(acknowledgements never_falls_back has_lost_relay_log);
+our @EXPORT_OK = qw(acknowledgements never_falls_back waits_for_own_acks has_lost_relay_log);
 
 # A timeout of a day or more, in milliseconds, counts as never.
 use constant NEVER => 86_400_000;
 
 sub never_falls_back ($semisync) {
     return $semisync->{enabled} && $semisync->{active} && $semisync->{waits_alone} && $semisync->{timeout} >= NEVER;
+}
+
+# A read-only replica with the source side on, as from a shared option file: its applier waits for an acker of its own.
+sub waits_for_own_acks ($row) {
+    my $semisync = $row->{semisync};
+    return
+           $row->{read_only}
+        && $row->{log_updates}
+        && $semisync->{active}
+        && $semisync->{waits_alone}
+        && !$semisync->{clients} ? 1 : 0;
 }
 
 sub acknowledgements ($snapshot, $primary) {

@@ -26,9 +26,9 @@ sub feed_listen ($self, %source) {
     return { port => $listener->sockport };
 }
 
-sub feed_accept ($self) {
+sub feed_accept ($self, %args) {
     my $listener = delete $self->{listener} // fail(refused => 'no feed is listening');
-    my $deadline = clock_gettime(CLOCK_MONOTONIC) + LOGIN_SECONDS;
+    my $deadline = clock_gettime(CLOCK_MONOTONIC) + ($args{seconds} // LOGIN_SECONDS);
     my $problem  = 'it never connected';
     while ((my $seconds = $deadline - clock_gettime(CLOCK_MONOTONIC)) > 0) {
         IO::Select->new($listener)->can_read($seconds) or next;
@@ -37,9 +37,9 @@ sub feed_accept ($self) {
         $socket->setsockopt(SOL_SOCKET, SO_SNDTIMEO, pack 'l! l!', SEND_SECONDS, 0);
         my $session = Regent::Node::Feed::Session->new($socket, $self->{source}->%*);
         if (my $wanted = eval { $session->negotiate }) {
-            $self->{socket} = $socket;
-            $self->{stream} = Regent::Node::Feed::Stream->new(
-                $self->{source}->%{qw(server_id applied)},
+            $self->{session} = $session;
+            $self->{stream}  = Regent::Node::Feed::Stream->new(
+                $self->{source}->%{qw(server_id applied domains)},
                 wanted   => $wanted,
                 sequence => $session->sequence
             );
@@ -52,13 +52,13 @@ sub feed_accept ($self) {
 
 sub feed_write ($self, %args) {
     my $packets = $self->_stream->packets_for($args{payload});
-    print  { $self->{socket} } $packets or fail(unreachable => "the replica stopped reading from the feed: $!");
+    $self->{session}->transmit($packets);
     return {};
 }
 
 sub feed_restart ($self, %args) {
     my $packets = $self->_stream->packets_for_restart($self->{source}{restart_at}, pack 'H*', $args{format});
-    print  { $self->{socket} } $packets or fail(unreachable => "the replica hung up: $!");
+    $self->{session}->transmit($packets);
     return {};
 }
 

@@ -11,19 +11,23 @@ use Future::AsyncAwait;
 use Exporter 'import';
 use Regent::Util::Error 'fail';
 
-our @EXPORT_OK = qw(replication_password);
+our @EXPORT_OK = qw(replication_password working_password);
 
 async sub replication_password ($cluster, $snapshot, $source_id) {
-    my $configured = $cluster->server($source_id)->config->{repl_password};
-    return $configured if defined $configured;
+    return $cluster->server($source_id)->config->{repl_password} // (await working_password($cluster, $snapshot))
+        // fail(refused =>
+            'the replication password is needed to make a primary a replica, and no replica gives it. Set repl_password'
+        );
+}
+
+# The one that the replicas use.
+async sub working_password ($cluster, $snapshot) {
     for my $row (grep { $_->{channel} } $snapshot->{servers}->@*) {
         my $stored = await $cluster->server($row->{id})->stored_password($row->{channel}, $cluster->node($row->{id}))
             ->else_done(undef);
         return $cluster->learned_password($stored) if defined $stored;
     }
-    return $cluster->learned_password // fail(refused =>
-            'the replication password is needed to make a primary a replica, and no replica gives it. Set repl_password'
-    );
+    return $cluster->learned_password;
 }
 
 1;

@@ -25,7 +25,7 @@ my @SETTINGS    = qw(
     self_fence boot_read_only auto_rejoin cross_site check_repl_delay check_repl_filter latest_priority vip
 );
 
-# %options: patience (seconds), skip (a server's id), and those of Regent::Server::observe.
+# %options: patience (seconds), skip (a server's id), obstacles (look for them even if `quick`), and those of Regent::Server::observe.
 async sub take ($class, $cluster, %options) {
     my @servers = $cluster->servers;
     my $began   = now;
@@ -73,10 +73,17 @@ sub _read ($cluster, $server, %options) {
 # That a server has restarted, or has ended an idle connection, shows only when the connection is used.
 sub _observe ($cluster, $server, %options) {
     my $read = sub () {
-        $cluster->lock->log_in($server)->then(sub (@) { $server->observe(%options) });
+        $cluster->lock->log_in($server)->then(sub (@) { _observe_fully($server, %options) });
     };
     return $read->() if !$server->is_connected;
     return $read->()->else(sub ($error, @) { error_kind($error) eq 'unreachable' ? $read->() : Future->fail($error) });
+}
+
+async sub _observe_fully ($server, %options) {
+    my $row = await $server->observe(%options);
+    $row->{obstacle} = await $server->obstacle if $row->{channels}->@* && (!$options{quick} || $options{obstacles});
+    $row->{missing_privileges} = await $server->missing_privileges if !$options{quick};
+    return $row;
 }
 
 sub _row ($cluster, $server, $read) {
@@ -180,6 +187,7 @@ primary, while what is remembered of it is current) and C<servers>, a row for ea
     state        up, error (it answered with an error) or down
     locked       this manager holds its lock; `session` tells one holding of it from the next
     helper       the helper on its host is running
+    obstacle     what keeps a replica from applying anything now
     has_written  without GTIDs: a stopped replica has logged transactions of its own since it was remembered
     remembered   its row as last seen while the primary was alive
     channel      its replication from a member of the cluster, whose id is channel->{source}

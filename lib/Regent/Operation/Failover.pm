@@ -97,7 +97,8 @@ sub plan ($self, $snapshot) {
     my $view        = $is_underway ? { %$snapshot, watched => $record->{watched} && $record->{primary} } : $snapshot;
     return plan_failover(
         $view, row_of($snapshot, $record->{primary}),
-        $record->%{qw(manual to accept_loss excluded lossy host)},
+        $record->%{qw(manual to accept_loss excluded lossy)},
+        host        => { $record->{host}->%*, $record->{forgoes_feed} ? (binlog => 0) : () },
         any_history => $record->{diagnosis}{name} eq 'rewound',
         underway    => $is_underway
     );
@@ -140,6 +141,10 @@ async sub step_decide ($self) {
     }
 
     my $plan = $self->plan($self->snapshot);
+    if (!$plan->{winner} && $record->{unfed} && !$record->{forgoes_feed}) {
+        $self->catch_up->forgo_feed;
+        $plan = $self->plan($self->snapshot);
+    }
     if (!$plan->{winner} && $record->{accept_loss} && !$record->{lossy}++) {
         delete $record->{excluded}->@{ ($record->{short} // [])->@* };
         $plan = $self->plan($self->snapshot);
@@ -151,6 +156,11 @@ async sub step_decide ($self) {
     $self->promotion->record_absent($self->snapshot);
     $record->{absent} = { $record->{absent}->%*, $self->freeze->failures->%* };
     $self->log->info("$_ is passed over: $plan->{passed_over}{$_}") for sort keys $plan->{passed_over}->%*;
+    my $obstacle = row_of($self->snapshot, $record->{winner})->{obstacle};
+    $self->cluster->alert(
+        obstacle => $obstacle ? "the failover waits for $record->{winner}: $obstacle. End that session" : undef,
+        'error'
+    );
     return "$plan->{winner} is elected: $plan->{reason}";
 }
 
@@ -283,6 +293,7 @@ async sub recover ($self, $error) {
     $self->leave_promoting;
     my $reason = $record->{excluded}{ $record->{winner} } = 'it could not catch up: ' . error_text($error);
     push $record->{short}->@*, $record->{winner} if $kind ne 'applier';
+    push $record->{unfed}->@*, $record->{winner} if $kind eq 'feed';
     $self->log->warning("$record->{winner}: $reason");
     await failure_of($self->catch_up->leave_peer);
     await $self->catch_up->end_haste;

@@ -14,7 +14,7 @@ use List::Util 'first';
 use Regent::Act::Fence;
 use Regent::Decide::Return   qw(can_move_up judge_rejoin);
 use Regent::Decide::Topology qw(find_primary followers is_up row_of source_of);
-use Regent::Observe::Account 'replication_password';
+use Regent::Observe::Account qw(replication_password working_password);
 use Regent::Observe::Restart 'examine_restart';
 use Regent::Operation::Part::Follower qw(follow move_up);
 use Regent::Operation::Part::Replica;
@@ -239,9 +239,10 @@ async sub _attach_former_primary ($self) {
     await $server->set_number(server_id => 2**32 - 1 - $row->{server_id}) if $fetch_own;
     await $replica->attach(
         $record->{primary}, { source_has_all => 1 },
-        password => $password,
-        by_gtid  => $by_position ? '' : $model->{by_gtid} || 'auto',
-        position => $promotion && $promotion->{position}
+        password       => $password,
+        other_password => sub { working_password($self->cluster, $self->{snapshot}) },
+        by_gtid        => $by_position ? '' : $model->{by_gtid} || 'auto',
+        position       => $promotion && $promotion->{position}
     );
     await $self->_fetch_own($replica, $fetch_own) if $fetch_own;
     return;

@@ -35,9 +35,11 @@ my %OPTION_COLUMN = (
     PUBLIC_KEY_PATH        => 'Master_public_key_path',
     GET_PUBLIC_KEY         => 'Get_master_public_key',
     HEARTBEAT_PERIOD       => 'Slave_heartbeat_period',
+    DO_DOMAIN_IDS          => 'Replicate_Do_Domain_Ids',
+    IGNORE_DOMAIN_IDS      => 'Replicate_Ignore_Domain_Ids',
 );
 my %IS_NUMBER = map { $_ => 1 } qw(PORT LOG_POS AUTO_POSITION CONNECT_RETRY DELAY SSL SSL_VERIFY_SERVER_CERT
-    RETRY_COUNT GET_PUBLIC_KEY HEARTBEAT_PERIOD);
+    RETRY_COUNT GET_PUBLIC_KEY HEARTBEAT_PERIOD ZSTD_COMPRESSION_LEVEL CONNECTION_AUTO_FAILOVER GTID_ONLY REQUIRE_ROW_FORMAT);
 
 sub for_version ($class, $version) {
     my ($major, $minor, $patch) = $version =~ /\A(?:5\.5\.5-)?(\d+)\.(\d+)\.(\d+)/a;
@@ -64,6 +66,7 @@ sub settings_sql ($self) {
         relay_log_purge slave_parallel_workers replica_parallel_workers slave_parallel_threads event_scheduler
         binlog_encryption encrypt_binlog wsrep_on group_replication_group_name gtid_strict_mode slave_parallel_type
         slave_preserve_commit_order replica_preserve_commit_order innodb_log_writer_threads
+        slave_compressed_protocol replica_compressed_protocol require_secure_transport slave_skip_errors replica_skip_errors
     );
     my $counters = join ',',
         map { ("'RPL_SEMI_SYNC_MASTER_$_'", "'RPL_SEMI_SYNC_SOURCE_$_'") } qw(STATUS CLIENTS NO_TIMES);
@@ -101,7 +104,7 @@ sub channel ($self, $row) {
         options        => \%options,
         filters        => join(' ',
             map  { length $column{$_} ? "$_=" . join ',', sort split /,/, $column{$_} : () }
-            grep { /\AReplicate_.*_(?:DB|Table)\z/ } sort keys %column),
+            grep { /\AReplicate_.*_(?:DB|Table|Domain_Ids)\z/ } sort keys %column),
         $self->channel_details(\%column),
     };
 }
@@ -110,11 +113,20 @@ sub channel ($self, $row) {
 sub assignments ($self, @settings) {
     my (@clauses, @values);
     for my $setting (pairs @settings) {
-        my ($name, $value) = @$setting;
-        push @clauses, $self->option_name($name) . ' = ' . ($IS_NUMBER{$name} ? 0 + $value : '?');
-        push @values,  $IS_NUMBER{$name} ? () : "$value";
+        my ($name, $value)   = @$setting;
+        my ($form, @fillers) = $self->option_value($name, $value);
+        push @clauses, $self->option_name($name) . " = $form";
+        push @values,  @fillers;
     }
     return (join(', ', @clauses), @values);
+}
+
+sub option_value ($self, $name, $value) { return $IS_NUMBER{$name} ? 0 + $value : ('?', "$value") }
+
+# An applier that has waited a second or more for somebody's lock.
+sub applier_wait_sql ($self) {
+    return q{SELECT state FROM information_schema.processlist WHERE user = 'system user' AND command <> 'Slave_IO'}
+        . q{ AND state LIKE 'Waiting for %lock' AND time >= 1 LIMIT 1};
 }
 
 sub stop_sql              ($self, $channel, $thread = '') { return $self->threads_sql(STOP  => $channel, $thread) }

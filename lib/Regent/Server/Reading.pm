@@ -14,17 +14,22 @@ use List::Util qw(any first);
 use Regent::Node::Probe;
 use Regent::Position::File qw(file_number next_file position);
 use Regent::Server::Dialect;
-use Regent::Util::Async qw(delay failure_of readable within);
+use Regent::Server::Privileges 'missing_from';
+use Regent::Util::Async qw(delay failure_of now readable within);
 use Regent::Util::Error qw(error_code error_kind fail);
 use Socket              qw(SOCK_DGRAM getaddrinfo);
 
-use constant LOCK_WAIT_TIMEOUT => 1205;
+use constant { LOCK_WAIT_TIMEOUT => 1205, TRIAL_CHANNEL => 'regent_trial', GRANT_SECONDS => 5 };
 
 async sub probe ($self, $seconds) {
     my $probe = Regent::Node::Probe->new($self->config->@{qw(ip port)});
     await Future->wait_any(readable($probe->handle), delay($seconds)) if $probe->handle;
+    $self->{hung_up_at} = now                                         if $probe->result->{answer} eq 'silent';
     return $probe->result;
 }
+
+# When a probe last gave up on it.
+sub hung_up_at ($self) { return $self->{hung_up_at} }
 
 # Whether the server is on the manager's host. Connecting a datagram socket sends nothing.
 sub is_local ($self) {
@@ -76,6 +81,8 @@ async sub _standing ($self) {
     return {
         read_only    => 0 + $row->{read_only},
         sealed       => 0 + $row->{sealed},
+        offline      => 0 + ($row->{offline} // 0),
+        gtids_purged => ($row->{purged} // '') =~ s/\s+//gr,
         gtids        => $row->{gtids} =~ s/\s+//gr,
         gtid_applied => $row->{applied},
     };
@@ -86,22 +93,49 @@ async sub current_gtids ($self) { return (await $self->_standing)->{gtids} }
 async sub channels ($self, %options) {
     my $rows     = await $self->rows($self->dialect->channels_sql);
     my @channels = map { $self->dialect->channel($_) } grep { length($_->{Master_Host} // $_->{Source_Host}) } @$rows;
+    $self->{channel_count} = @channels;
+    @channels = grep { $_->{name} ne TRIAL_CHANNEL } @channels;
     if (@channels && $options{extras} && $self->dialect->can('channel_extras_sql')) {
         my $extras = await $self->rows($self->dialect->channel_extras_sql)->else_done([]);
         $self->{extras} = { map { $_->{name} => $_ } @$extras };
     }
     for my $channel (@channels) {
         my $extra = $self->{extras}{ $channel->{name} } or next;
-        (@$channel{qw(heartbeats applying_for)}, $channel->{options}{HEARTBEAT_PERIOD}) =
-            @$extra{qw(heartbeats applying_for period)};
+        $self->dialect->add_extras($channel, $extra);
     }
-    $self->{channel_count} = @channels;
     return \@channels;
 }
 
 async sub channel ($self, $name) {
     my $channels = await within(10, $self->channels, $self->id . ' did not answer');
     return (first { $_->{name} eq $name } @$channels) // fail(refused => $self->id . ' is no longer a replica');
+}
+
+# What keeps a replica from applying anything now, if something does.
+async sub obstacle ($self) {
+    my $dialect = $self->dialect;
+    my $found   = (await $self->rows($dialect->obstacle_sql)->else_done([]))->[0] // {};
+    return "session $found->{holder} holds the global read lock, as a backup does" if $found->{holder};
+    return 'its applier is ' . lcfirst $found->{state}                             if $found->{state};
+    my $error = $dialect->can('try_write_lock_sql') && await failure_of($self->rows($dialect->try_write_lock_sql));
+    return $error
+        && error_code($error) == LOCK_WAIT_TIMEOUT ? 'a session holds the global read lock, as a backup does' : '';
+}
+
+# Those that Regent's account should have here, and has not; see Regent::Server::Privileges.
+async sub missing_privileges ($self) {
+    my $known = $self->{grants};
+    return $known->{missing} if $known && $known->{session} == $self->control_id && now < $known->{at} + GRANT_SECONDS;
+    my @grants  = map { values %$_ } (await $self->rows('SHOW GRANTS'))->@*;
+    my @missing = missing_from($self->dialect, @grants);
+    $self->{grants} = { session => $self->control_id, at => now, missing => \@missing };
+    return \@missing;
+}
+
+# The account, as GRANT wants it.
+async sub account ($self) {
+    my ($user, $host) = (await $self->rows('SELECT CURRENT_USER() AS name'))->[0]{name} =~ /\A(.*)\@(.*)\z/s;
+    return join '@', map { $self->dialect->quote_name($_) } $user, $host;
 }
 
 # True when the applier has read the whole relay log and no worker is executing anything.
@@ -294,12 +328,15 @@ async sub read_settings ($self) {
         relay_log_purge => $on->('relay_log_purge'),
         event_scheduler => $on->('event_scheduler'),
         encrypted_logs  => $on->('binlog_encryption') || $on->('encrypt_binlog'),
-        clustered  => $on->('wsrep_on') ? 'Galera' : $value{group_replication_group_name} ? 'Group Replication' : '',
-        datadir    => $datadir,
-        binlog_dir => _absolute($datadir, dirname($value{log_bin_basename}   || 'log')),
-        relay_dir  => _absolute($datadir, dirname($value{relay_log_basename} || 'log')),
-        pid_file   => _absolute($datadir, $value{pid_file}),
-        semisync   => _semisync(\%value, $on),
+        clustered    => $on->('wsrep_on') ? 'Galera' : $value{group_replication_group_name} ? 'Group Replication' : '',
+        datadir      => $datadir,
+        compresses   => $on->('slave_compressed_protocol'),
+        requires_tls => $on->('require_secure_transport'),
+        skips_errors => ($value{slave_skip_errors} // 'OFF') !~ /\A(?:OFF)?\z/ ? 1 : 0,
+        binlog_dir   => _absolute($datadir, dirname($value{log_bin_basename}   || 'log')),
+        relay_dir    => _absolute($datadir, dirname($value{relay_log_basename} || 'log')),
+        pid_file     => _absolute($datadir, $value{pid_file}),
+        semisync     => _semisync(\%value, $on),
         %value{qw(basedir socket binlog_format)},
     };
 }

@@ -7,7 +7,8 @@ use Future::AsyncAwait;
 
 # Gathers the evidence for a primary that answers but cannot commit, and makes ping_type's extra trials.
 
-use Regent::Decide::Diagnosis 'diagnose_stall';
+use List::Util 'any';
+use Regent::Decide::Diagnosis qw(diagnose_stall waits_for_lock);
 use Regent::Decide::Topology 'is_up';
 use Regent::Position::File 'position_text';
 use Regent::Util::Async qw(background now value_within);
@@ -33,6 +34,7 @@ async sub look ($self, $snapshot, $primary, %options) {
 
     $self->{asked_at} = now;
     my $sessions = (await value_within(1, $server->sessions)) // return $self->{stall};
+    $failing = 0 if $self->_is_trial_blocked($sessions);
     return $self->{stall} = diagnose_stall(
         $snapshot->{settings},
         {
@@ -42,6 +44,16 @@ async sub look ($self, $snapshot, $primary, %options) {
             write_failing_for => $failing
         }
     );
+}
+
+# A trial that has waited for a lock is given its time afresh, and once more after the wait has ended.
+sub _is_trial_blocked ($self, $sessions) {
+    my $is_blocked  = any { waits_for_lock($_) && ($_->{info} // '') =~ /\binfra\b/ } @$sessions;
+    my $was_blocked = delete $self->{is_blocked};
+    $self->{is_blocked} = $is_blocked;
+    return 0 if !$is_blocked && !$was_blocked;
+    $self->{failing_since} &&= now;
+    return 1;
 }
 
 sub _try ($self, $server, $primary) {

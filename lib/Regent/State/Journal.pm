@@ -103,6 +103,8 @@ my @FIELDS = (
     beyond_end   => [catch_up => 'the winner has fetched by GTID what has no known place in that binlog'],
     excluded     => [catch_up => 'winners that failed, and why'],
     short        => [catch_up => 'those of them that only lacked transactions'],
+    unfed        => [catch_up => 'those of them that could not take in the feed'],
+    forgoes_feed => [decide   => 'no replica could, so it goes on without these files'],
     peer         => [catch_up => 'the server from which the winner is fetching by GTID'],
     hastened     => [catch_up => 'settings that are relaxed now, with their usual values'],
     unhastened   => [catch_up => 'all that ever were'],

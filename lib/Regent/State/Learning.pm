@@ -20,6 +20,7 @@ use Class::Tiny qw(memory watch policy);
 my @FACTS = qw(
     flavor version release server_id uuid started_at gtid_mode log_bin log_updates sync_binlog flush_at_commit
     datadir binlog_dir pid_file encrypted_logs binlog_filters semisync events event_scheduler read_only writes_own
+    missing_privileges
 );
 
 # The connection of a replica that has gone lasts until the primary has sent it something.

@@ -10,11 +10,14 @@ use experimental 'signatures';
 # cannot be lost, whenever the manager may die.
 
 use IO::Select;
-use List::Util 'first';
+use Compress::Zlib 'uncompress';
+use List::Util qw(first max);
 use Regent::Position::File 'position';
 use Regent::Util::Error 'fail';
 
 use constant {
+    COMPRESS             => 0x20,
+    FRAME_BYTES          => 1024 * 1024,
     COM_QUERY            => 0x03,
     COM_BINLOG_DUMP      => 0x12,
     COM_BINLOG_DUMP_GTID => 0x1e,
@@ -25,7 +28,7 @@ use constant {
 # LONG_FLAG, CONNECT_WITH_DB, PROTOCOL_41, TRANSACTIONS, SECURE_CONNECTION, PLUGIN_AUTH
 use constant CAPABILITIES => 0x4 | 0x8 | 0x200 | 0x2000 | 0x8000 | 0x80000;
 
-# %source: flavor, version, server_id, uuid, gtid_mode, and the token.
+# %source: flavor, version, server_id, uuid, gtid_mode, compresses, and the token.
 sub new ($class, $socket, %source) { return bless { %source, socket => $socket, sequence => 0 }, $class }
 
 sub sequence ($self) { return $self->{sequence} }
@@ -46,7 +49,7 @@ sub negotiate ($self) {
 sub _log_in ($self) {
     my $maria   = $self->{flavor} eq 'mariadb';
     my $plugin  = $maria || $self->{version} =~ /\A5\./ ? 'mysql_native_password' : 'caching_sha2_password';
-    my $flags   = CAPABILITIES | ($maria ? 0 : 1);
+    my $flags   = CAPABILITIES | ($maria ? 0 : 1) | (!$maria && $self->{compresses} ? COMPRESS : 0);
     my $version = $maria ? "5.5.5-$self->{version}" : $self->{version};
     my $salt    = join '', map { chr 33 + int rand 90 } 1 .. 20;
     $self->_write(
@@ -63,7 +66,8 @@ sub _log_in ($self) {
         fail(refused => 'a client without the token connected');
     }
     $self->_write("\1\3") if $plugin eq 'caching_sha2_password' && $proof_length > 1;
-    return $self->_ok;
+    $self->_ok;
+    return $self->{is_framed} = $flags & COMPRESS & unpack 'V', $login;
 }
 
 # "Unknown variable" to everything else, which also makes a semi-sync replica go on without acknowledgements.
@@ -99,11 +103,29 @@ sub _error ($self, $code, $text) { return $self->_write(pack 'C v a6 a*', 0xff, 
 
 sub _write ($self, @payloads) {
     my $packets = join '', map { pack('V', length() | ($self->{sequence}++ % 256) << 24) . $_ } @payloads;
-    print { $self->{socket} } $packets or fail(unreachable => "the replica hung up: $!");
+    return $self->transmit($packets);
+}
+
+# MySQL with replica_compressed_protocol insists on the compressed protocol. Its frames may hold plain bytes.
+sub transmit ($self, $packets) {
+    my $frame = sub ($bytes) { pack('V', length($bytes) | ($self->{frame}++ % 256) << 24) . "\0\0\0$bytes" };
+    $packets = join '', map { $frame->($_) } unpack '(a' . FRAME_BYTES . ')*', $packets if $self->{is_framed};
+    print { $self->{socket} } $packets or fail(unreachable => "the replica stopped reading from the feed: $!");
     return;
 }
 
+sub _read_frame ($self) {
+    my ($header, $plain_length) = unpack 'V V', $self->_read_exactly(7) . "\0";
+    fail(refused => 'a client sent a malformed request') if max($header & 0xffffff, $plain_length) > LONGEST_REQUEST;
+    $self->{frame} = ($header >> 24) + 1;
+    my $bytes = $self->_read_exactly($header & 0xffffff);
+    $bytes = uncompress($bytes) // fail(refused => 'a client sent a malformed request') if $plain_length;
+    $self->{sequence} = 1 + unpack 'x3 C', $bytes;
+    return substr $bytes, 4;
+}
+
 sub _read ($self) {
+    return $self->_read_frame if $self->{is_framed};
     my $header = unpack 'V', $self->_read_exactly(4);
     my $length = $header & 0xffffff;
     fail(refused => 'a client sent a malformed request') if !$length || $length > LONGEST_REQUEST;

@@ -18,7 +18,8 @@ use Regent::Util::Error 'fail';
 
 use constant LONGEST_PACKET => 0xffffff;
 
-# %args: wanted (a position), sequence (of the next packet), server_id, applied (MariaDB's gtid_slave_pos).
+# %args: wanted (a position), sequence (of the next packet), server_id, applied (MariaDB's gtid_slave_pos),
+# domains (the lists `only` and `but` of its channel).
 sub new ($class, %args) {
     my %applied = map { /\A(\d+)-(\d+)-(\d+)\z/ ? ($1 => [$2, $3]) : () } split /,/, $args{applied} // '';
     return bless { %args, applied => \%applied, input => '', remaining => 0, checksums => 1 }, $class;
@@ -83,7 +84,8 @@ sub _begin_transaction ($self, $type, $event, $start) {
     my $at = $self->{at};
     $self->_gap(position($at ? $at->{file} : '?', $start)) if !$at || $at->{pos} != $start;
     $self->{before_wanted} = !reaches($at, $self->{wanted});
-    $self->{sending}       = !$self->{before_wanted} && !($type == MARIA_GTID && $self->_is_applied($event));
+    $self->{sending}       = !$self->{before_wanted}
+        && !($type == MARIA_GTID && ($self->_is_filtered($event) || $self->_is_applied($event)));
     return if !$self->{sending} || !compare_positions($at, $self->{sent_to});
 
     return $self->_announce($at, $self->{format});
@@ -97,6 +99,13 @@ sub _announce ($self, $position, $format) {
     }
     $self->{checksums} = has_checksums($format);
     return;
+}
+
+# A channel that goes by position cannot filter domains itself.
+sub _is_filtered ($self, $event) {
+    my $domain = unpack 'x27 V', $event;
+    my ($only, $but) = ($self->{domains} // {})->@{qw(only but)};
+    return length $only && $only !~ /\b$domain\b/ || length $but && $but =~ /\b$domain\b/;
 }
 
 # Just after a reconnect by GTID, a replica's file position lies before what it has. MySQL skips the repeats

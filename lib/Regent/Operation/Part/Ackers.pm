@@ -25,7 +25,7 @@ sub are_wanted ($self) {
 sub start_moves ($self) {
     my ($record, $replicas) = ($self->record, $self->operation->replicas);
     my @ackers  = grep { ($record->{semisyncs}{$_} // {})->{acknowledges} } $replicas->others;
-    my @healthy = grep { !$record->{channels}{$_}{applier_error} } @ackers;
+    my @healthy = grep { !$record->{channels}{$_}{applier_error} && !$replicas->obstacle_of($_) } @ackers;
     return map { $replicas->move($_) } @healthy;
 }
 

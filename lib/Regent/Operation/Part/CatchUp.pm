@@ -29,9 +29,13 @@ async sub collect ($self) {
     my $from   = await $self->_place_of($winner);
     if (!$from) {
         fail(gap => q{its place in the old primary's binlog is not known})
-            if $record->{host}{binlog} && !$record->{lossy};
+            if $record->{host}{binlog} && !$record->{lossy} && !$record->{forgoes_feed};
         $rescue->restart_at(undef);
         return 'nothing can be collected: the winner has no position';
+    }
+    if ($record->{forgoes_feed}) {
+        $rescue->restart_at($from);
+        return 'nothing is collected, since no replica can be fed';
     }
     my $leads_on =
         $record->{base} && reaches($record->{collected}, $from) && !await failure_of($rescue->extracts_from($from));
@@ -58,6 +62,16 @@ async sub collect ($self) {
     await $self->operation->save if @extracts || $lead_ins;
     return join(', ', map { "$_->{transactions} transactions from $_->{source}" } @extracts)
         || 'no log has more than the winner';
+}
+
+# When no replica can be fed, the failover goes on as if no log could be read, and the loss rules say whether it may.
+sub forgo_feed ($self) {
+    my $record = $self->record;
+    $record->{forgoes_feed} = [map { $_->{path} } grep { $_->{transactions} } $record->{extracts}->@*];
+    delete $record->{excluded}->@{ $record->{unfed}->@* };
+    $self->_rescue->restart_at(undef);
+    return $self->note('no replica could take in the rescued transactions; they are kept in ' . join ', ',
+        $record->{forgoes_feed}->@*);
 }
 
 async sub _place_of ($self, $winner) {
@@ -105,7 +119,8 @@ async sub apply ($self) {
 # Resolves to the number of transactions that have turned up since.
 sub collect_more ($self) {
     my $record = $self->record;
-    return $record->{collected} && !$record->{peer} && !$record->{starved} ? $self->_rescue->extend : Future->done(0);
+    return Future->done(0) if !$record->{collected} || grep { $_ } @$record{qw(peer starved forgoes_feed)};
+    return $self->_rescue->extend;
 }
 
 sub _replica ($self, $id) { return $self->operation->replicas->get($id) }
@@ -118,7 +133,8 @@ sub _patience ($self) {
             $self->operation->check_cancelled;
             fail(cancelled => 'the failover has moved on') if $self->{is_giving_up} || $self->record->{outcome};
         },
-        patience => $self->winner->config->{catch_up_timeout}
+        patience => $self->winner->config->{catch_up_timeout},
+        yields   => !$self->_replica($self->record->{winner})->row->{obstacle}
     );
 }
 

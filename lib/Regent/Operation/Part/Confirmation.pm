@@ -70,7 +70,9 @@ async sub before_opening ($self) {
 sub _was_read_to_end ($self) {
     my $record = $self->record;
     return 0
-        if !$record->{host}{binlog} || !($record->{tail} // {})->{complete} || $record->{peer} || $record->{starved};
+        if !$record->{host}{binlog}
+        || !($record->{tail} // {})->{complete}
+        || grep { $_ } @$record{qw(peer starved forgoes_feed)};
     return any { $_->{stops_binlog} } $record->{fences}->@*;
 }
 

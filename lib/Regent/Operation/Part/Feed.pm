@@ -12,9 +12,12 @@ use Regent::Cluster;
 use Regent::Observe::Snapshot 'FEED_USER';
 use Regent::Position::File qw(position_text reaches);
 use Regent::Util::Async    qw(background failure_of poll);
-use Regent::Util::Error 'fail';
+use Regent::Util::Error    qw(error_kind error_text fail);
 
 our @EXPORT_OK = qw(feed roll_back_fragment);
+
+# Options that would keep a receiver from the feed, each with the value that turns it off.
+my %PLAIN = (BIND => '', NETWORK_NAMESPACE => '', COMPRESSION_ALGORITHMS => 'uncompressed');
 
 # Resolves to the end of the last transaction that the replica has now received, or undef if it needed none.
 # $grounds are the gate's, for discarding its relay log.
@@ -26,15 +29,17 @@ async sub feed ($replica, $channel, $extracts, $grounds = { drained => 1 }) {
         && (!$extracts[0]{last} || reaches($channel->{executed}, $extracts[0]{last}));
     return undef if !@extracts;    ## no critic (ProhibitExplicitReturnUndef)
 
-    my $node = $replica->node;
-    await $node->start;
+    my $node   = $replica->node;
+    my $no_ssh = await failure_of($node->start);
+    fail(feed => error_text($no_ssh)) if $no_ssh;
     my $sent_to = eval { await _send($replica, $channel, \@extracts, $grounds) };
     my $error   = $@;
     $error ||= await failure_of(_await_receipt($replica, $sent_to));
     my $now = await $replica->channel;
     await $replica->server->stop_receiver($now);
     background($node->call('feed_close')->else_done);
-    die $error if $error;
+    die $error if $error && error_kind($error) =~ /\A(?:bug|cancelled|corrupt|discard|gap|lock|store)\z/;
+    fail(feed => error_text($error)) if $error;
     return $sent_to;
 }
 
@@ -67,7 +72,7 @@ async sub roll_back_fragment ($replica, $channel, $goal) {
 async sub _listen ($replica, %more) {
     my ($saved, $token) = ($replica->saved, FEED_USER . Regent::Cluster::random_token());
     my $listener = await $replica->node->call(
-        feed_listen => $replica->row->%{qw(flavor version gtid_mode)},
+        feed_listen => $replica->row->%{qw(flavor version gtid_mode compresses)},
         token       => $token,
         server_id   => $saved->{source_id},
         uuid        => $saved->{source_uuid},
@@ -82,9 +87,17 @@ async sub _send ($replica, $channel, $extracts, $grounds) {
     # If the feed starts after the replica's position, an extract without transactions has vouched for the stretch between.
     my $from     = reaches($channel->{executed}, $extracts->[0]{from}) ? $channel->{executed} : $extracts->[0]{from};
     my $progress = await $server->progress;
-    my ($port, $token) = await _listen($replica, applied => $saved->{by_gtid} ? $progress->{gtid_applied} : undef);
-    my %options =
-        (SSL => 0, SSL_VERIFY_SERVER_CERT => 0, CONNECT_RETRY => 1, $saved->{options}{BIND} ? (BIND => '') : ());
+    my ($port, $token) = await _listen(
+        $replica,
+        applied => $saved->{by_gtid} ? $progress->{gtid_applied} : undef,
+        domains => { only => $saved->{options}{DO_DOMAIN_IDS}, but => $saved->{options}{IGNORE_DOMAIN_IDS} }
+    );
+    my %options = (
+        %PLAIN{ grep { $saved->{options}{$_} } keys %PLAIN },
+        SSL                    => 0,
+        SSL_VERIFY_SERVER_CERT => 0,
+        CONNECT_RETRY          => 1
+    );
     await $replica->point_at(
         $grounds,
         host     => '127.0.0.1',

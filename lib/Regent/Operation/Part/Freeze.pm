@@ -11,8 +11,9 @@ use parent 'Regent::Operation::Part';
 
 use List::Util 'any';
 use Regent::Decide::Containment qw(outdated_histories past_the_cut progress_of);
-use Regent::Decide::Topology    qw(row_of source_of);
-use Regent::Observe::Histories  qw(binlog_births survey_relay_logs);
+use Regent::Decide::SemiSync 'waits_for_own_acks';
+use Regent::Decide::Topology   qw(row_of source_of);
+use Regent::Observe::Histories qw(binlog_births survey_relay_logs);
 use Regent::Position::File 'compare_positions';
 use Regent::Util::Async qw(background now settle_all within);
 use Regent::Util::Error qw(error_kind error_text);
@@ -27,8 +28,12 @@ async sub freeze ($self, $snapshot) {
     my @rows  = grep { $_->{channel} } map { row_of($snapshot, $_) } $record->{replicas}->@*;
     my $hangs = $record->{diagnosis}{name} ne 'crashed';
     my @stops = map {
-        $replicas->get($_->{id})
-            ->freeze($_->{channel}, source_hangs => $hangs, sealed => $_->{sealed} && $_->{flavor} eq 'mariadb')
+        $replicas->get($_->{id})->freeze(
+            $_->{channel},
+            source_hangs   => $hangs,
+            waits_for_acks => waits_for_own_acks($_),
+            sealed         => $_->{sealed} && $_->{flavor} eq 'mariadb'
+        )
     } @rows;
     my @errors = await settle_all(map { within(FREEZE_SECONDS, $_, 'it was not frozen') } @stops);
     $self->failures({ map { $rows[$_]{id} => error_text($errors[$_]) } grep { $errors[$_] } 0 .. $#rows });
@@ -45,7 +50,7 @@ async sub freeze ($self, $snapshot) {
 # Resolves to a snapshot in which a replica that is not frozen counts as unreachable.
 async sub look ($self) {
     my ($old, $operation) = ($self->record->{primary}, $self->operation);
-    my $snapshot = await $self->cluster->snapshot(quick => 1, skip => $old);
+    my $snapshot = await $self->cluster->snapshot(quick => 1, obstacles => 1, skip => $old);
     await survey_relay_logs($self->cluster, $snapshot, $old);
     my @frozen;
     for my $row (grep { source_of($_) eq $old } $snapshot->{servers}->@*) {

@@ -82,7 +82,11 @@ sub record_absent ($self, $snapshot) {
 async sub record_position ($self) {
     my $row = await $self->winner->observe(quick => 1);
     $self->record->@{qw(position gtids flavor winner_logs_updates)} = @$row{qw(binlog gtids flavor log_updates)};
-    return;
+    return if !$row->{offline};
+
+    # It would turn the replicas away too.
+    $self->log->warning($self->winner->id . ' had offline_mode=ON, which is turned off');
+    return await $self->winner->admit_clients;
 }
 
 # For the routes.

@@ -14,19 +14,20 @@ use Regent::Observe::Snapshot 'FEED_USER';
 use Regent::Operation::Part::Feed 'roll_back_fragment';
 use Regent::Position 'gtids';
 use Regent::Position::File qw(compare_positions position_text reaches);
-use Regent::Util::Async    qw(background delay now poll value_within);
-use Regent::Util::Error 'fail';
+use Regent::Util::Async    qw(background delay failure_of now poll value_within);
+use Regent::Util::Error    qw(error_code fail);
 
 # `saved` is the channel as it was before the operation; `row` is from a snapshot.
 # `abandoned` ends its waits, when the operation is being undone. `place` is where a replica that is adrift stands.
 use Class::Tiny qw(gate id saved row held abandoned place);
 
-use constant { CONNECT_SECONDS => 10, PROGRESS_SECONDS => 2, EARLY_STOPS => 3 };
+use constant { CONNECT_SECONDS => 10, PROGRESS_SECONDS => 2, EARLY_STOPS => 3, OBSTACLE_SECONDS => 0.1 };
+use constant { ACCESS_DENIED => 1045, NEEDS_PUBLIC_KEY => 2061 };
 
 # The channel for a server that has none: like a replica's, without what is that replica's own.
 sub modelled_on ($channel) {
     my %options = $channel->{options}->%*;
-    delete @options{qw(BIND DELAY)};
+    delete @options{qw(BIND DELAY NETWORK_NAMESPACE)};
     return { %$channel, options => \%options };
 }
 
@@ -39,8 +40,9 @@ sub channel ($self) { return $self->server->channel($self->saved->{name}) }
 
 # The applier is started first: with both threads stopped, MariaDB would discard the relay log.
 async sub freeze ($self, $channel, %options) {
-    await $self->server->let_applier_write if $options{sealed};
-    return                                 if $channel->{receiver} eq 'stopped';
+    await $self->server->let_applier_write              if $options{sealed};
+    await $self->server->set_semisync({ enabled => 0 }) if $options{waits_for_acks};
+    return                                              if $channel->{receiver} eq 'stopped';
     await $self->server->start_applier($channel)
         if $channel->{applier} eq 'stopped' && !$channel->{applier_error};
     return await $self->server->stop_receiver($channel, %options);
@@ -116,7 +118,7 @@ sub goal ($self) {
 }
 
 # Applies every whole transaction in the relay log, stops replication, and resolves to the channel.
-# %limit: check (dies to give up), patience (seconds without progress).
+# %limit: check (dies to give up), patience (seconds without progress), yields (fail if a lock is in the way).
 async sub drain ($self, $goal, %limit) {
     my ($channel, $tries);
     return await $self->_stop_in_place if $self->is_adrift;
@@ -155,6 +157,10 @@ async sub _await_applier ($self, $goal, $is_exact, %limit) {
         last if defined $idle_since && (now - $idle_since >= $quiet || await $self->_has_applied_gtids($channel));
 
         $limit{check}->();
+        if ($limit{yields} && now - $moved > OBSTACLE_SECONDS) {
+            my $obstacle = await $self->server->obstacle;
+            fail(obstacle => $obstacle) if $obstacle;
+        }
         fail(timeout => "its applier made no progress for $limit{patience} s") if now - $moved > $limit{patience};
         if (now - $told > PROGRESS_SECONDS) {
             $told = now;
@@ -215,21 +221,43 @@ sub lock_out ($self, $position) {
     return $self->point_at({ drained => 1 }, %source, position => $position);
 }
 
-# Points the stopped replica at the server $source_id, and waits until its receiver is connected.
-# $grounds are the gate's, for discarding its relay log. %place: position, by_gtid, password (if the stored one will not do).
+# Points the stopped replica at the server $source_id, and waits until its receiver is connected. $grounds are the gate's,
+# for discarding its relay log. %place: position, by_gtid; for a server that has no password stored, password, and
+# other_password, a sub that resolves to one more to try.
 async sub attach ($self, $source_id, $grounds, %place) {
     my ($saved, $source) = ($self->saved, $self->cluster->server($source_id)->config);
-    await $self->gate->clear_to_receive($self->id, $source_id);
-    await $self->point_at(
-        $grounds,
-        host     => $source->{repl_host} // ($saved->{host} =~ /\A[\d.]+\z|:/ ? $source->{ip} : $source->{hostname}),
-        port     => $source->{repl_port} // $source->{port},
-        user     => $source->{repl_user} // $saved->{user},
-        password => $source->{repl_password},
-        options  => $saved->{options},
-        %place,
+    my $user   = $source->{repl_user} // $saved->{user};
+    my %source = (
+        host    => $source->{repl_host} // ($saved->{host} =~ /\A[\d.]+\z|:/ ? $source->{ip} : $source->{hostname}),
+        port    => $source->{repl_port} // $source->{port},
+        user    => $user,
+        options => $saved->{options},
+        %place{qw(position by_gtid)},
+
+        # The password that it has been using is replaced only if it does not work there.
+        password => $place{password} // ($user ne $saved->{user} ? $source->{repl_password} : undef),
     );
-    return await $self->start($source_id);
+    my %remedy = (
+        ACCESS_DENIED()    => $place{other_password} // sub { Future->done($source->{repl_password}) },
+        NEEDS_PUBLIC_KEY() => 1,
+    );
+    await $self->gate->clear_to_receive($self->id, $source_id);
+    while (1) {
+        await $self->point_at($grounds, %source);
+        my $error  = (await failure_of($self->start($source_id))) // return;
+        my $remedy = delete $remedy{ error_code($error) }         // die $error;
+        if (error_code($error) == NEEDS_PUBLIC_KEY) {
+            $self->cluster->log->warning(
+                $self->id . " has to ask $source_id for its public key, since it does not use TLS");
+            $source{options} = { $source{options}->%*, GET_PUBLIC_KEY => 1 };
+        }
+        else {
+            my $other = await $remedy->();
+            die $error if !defined $other || defined $source{password} && $other eq $source{password};
+            $source{password} = $other;
+        }
+        await $self->server->stop_replication($saved);
+    }
 }
 
 async sub start ($self, $source_id) {
@@ -240,7 +268,8 @@ async sub start ($self, $source_id) {
         my $error   = $channel->{receiver_error} // $channel->{applier_error};
         my $kind =
             $error && $channel->{receiver} eq 'connecting' && !$channel->{applier_error} ? 'connection' : 'replication';
-        fail($kind => "its replication failed with error $error->{code}: $error->{text}") if $error;
+        fail($kind => "its replication failed with error $error->{code}: $error->{text}", code => $error->{code})
+            if $error;
         return $channel->{receiver} eq 'running' && $channel->{received} && $channel->{source_id};
     };
     await poll(CONNECT_SECONDS, $connected) or fail(connection => 'its receiver did not connect');

@@ -27,6 +27,8 @@ sub others ($self) {
     return grep { $_ ne $record->{winner} && !$record->{absent}{$_} } $record->{replicas}->@*;
 }
 
+sub obstacle_of ($self, $id) { return ($self->get($id)->row // {})->{obstacle} }
+
 # Starts moving a replica, once.
 sub move ($self, $id) {
     my $seconds = $self->server($id)->config->{repoint_timeout};
@@ -41,7 +43,9 @@ async sub _follow ($self, $id, $seconds) {
         fail(deferred  => "it needs more than $seconds s to catch up; a running monitor attaches it later")
             if now > $deadline;
     };
-    await $self->before_move->($id) if $self->before_move;
+    my $obstacle = $self->obstacle_of($id) && await $self->server($id)->obstacle;
+    fail(deferred => "$obstacle; a running monitor attaches it afterwards") if $obstacle;
+    await $self->before_move->($id)                                         if $self->before_move;
     my $replica = $self->get($id);
 
     # After a switch, the old primary still has whatever a replica lacks.

@@ -12,6 +12,7 @@ use parent 'Regent::Operation::Part';
 use List::Util 'any';
 use Regent::Decide::Recovery qw(has_old_gone_on is_unopened);
 use Regent::Decide::Topology qw(is_up row_of);
+use Regent::Observe::Account 'working_password';
 use Regent::Operation::Part::Follower 'points_at';
 use Regent::Operation::Part::Replica;
 use Regent::Position::File qw(compare_positions reaches);
@@ -111,9 +112,10 @@ async sub _make_replica ($self) {
     await $self->gate->adopt_own_gtids($old->id);
     return await $replica->attach(
         $record->{winner}, { source_has_all => 1 },
-        by_gtid  => $model->{by_gtid},
-        position => $record->{position},
-        password => $operation->password
+        by_gtid        => $model->{by_gtid},
+        position       => $record->{position},
+        password       => $operation->password,
+        other_password => sub { working_password($self->cluster, $operation->snapshot) },
     );
 }
 

@@ -13,7 +13,7 @@ sub status_schema ($self)        { return 'information_schema' }
 sub channels_sql  ($self)        { return 'SHOW ALL SLAVES STATUS' }
 sub binlog_sql    ($self)        { return 'SHOW MASTER STATUS' }
 sub replicas_sql  ($self)        { return 'SHOW SLAVE HOSTS' }
-sub option_name   ($self, $name) { return "MASTER_$name" }
+sub option_name   ($self, $name) { return $name =~ /_DOMAIN_IDS\z/ ? $name : "MASTER_$name" }
 sub can_persist   ($self)        { return 0 }
 
 sub progress_sql ($self) {
@@ -22,6 +22,21 @@ sub progress_sql ($self) {
         . $self->_seal
         . ' AS sealed,'
         . q{ CONCAT(@@global.gtid_binlog_state, ',', @@global.gtid_slave_pos) AS gtids, @@global.gtid_slave_pos AS applied};
+}
+
+sub option_value ($self, $name, $value) {
+    return $self->SUPER::option_value($name, $value) if $name !~ /_DOMAIN_IDS\z/;
+    return '(' . join(',', $value =~ /(\d+)/ga) . ')';
+}
+
+# What has to be off while the channel goes by file and position.
+sub gtid_options ($self) { return (DO_DOMAIN_IDS => '', IGNORE_DOMAIN_IDS => '') }
+
+sub obstacle_sql ($self) { return 'SELECT (' . $self->applier_wait_sql . ') AS state' }
+
+# Without a plugin, the global read lock shows only to a statement that runs into it.
+sub try_write_lock_sql ($self) {
+    return 'SET STATEMENT lock_wait_timeout = 0 FOR SELECT 1 FROM mysql.gtid_slave_pos LIMIT 0 FOR UPDATE';
 }
 
 sub channel_details ($self, $column) {
@@ -51,7 +66,8 @@ sub keep_relay_log_sql ($self, $channel) {
         || $channel->{applier} ne 'stopped'
         || !$channel->{received};
     return (
-        'CHANGE MASTER ? TO MASTER_USE_GTID = no, RELAY_LOG_FILE = ?, RELAY_LOG_POS = ' . (0 + $channel->{relay}{pos}),
+        'CHANGE MASTER ? TO MASTER_USE_GTID = no, DO_DOMAIN_IDS = (), IGNORE_DOMAIN_IDS = (), RELAY_LOG_FILE = ?, RELAY_LOG_POS = '
+            . (0 + $channel->{relay}{pos}),
         $channel->{name}, $channel->{relay}{file}
     );
 }

@@ -6,6 +6,19 @@ use experimental 'signatures';
 
 use parent 'Regent::Server::Dialect';
 
+# Options that SHOW REPLICA STATUS leaves out: the column in the performance schema, and its value when they are off.
+my %HIDDEN_OPTION = (
+    COMPRESSION_ALGORITHMS          => [COMPRESSION_ALGORITHM           => 'uncompressed'],
+    ZSTD_COMPRESSION_LEVEL          => [ZSTD_COMPRESSION_LEVEL          => 3],
+    TLS_CIPHERSUITES                => [TLS_CIPHERSUITES                => ''],
+    NETWORK_NAMESPACE               => [NETWORK_NAMESPACE               => ''],
+    CONNECTION_AUTO_FAILOVER        => [SOURCE_CONNECTION_AUTO_FAILOVER => 0],
+    GTID_ONLY                       => [GTID_ONLY                       => 0],
+    PRIVILEGE_CHECKS_USER           => [PRIVILEGE_CHECKS_USER           => ''],
+    REQUIRE_ROW_FORMAT              => [REQUIRE_ROW_FORMAT              => 'NO'],
+    REQUIRE_TABLE_PRIMARY_KEY_CHECK => [REQUIRE_TABLE_PRIMARY_KEY_CHECK => 'STREAM'],
+);
+
 sub flavor        ($self) { return 'mysql' }
 sub status_schema ($self) { return 'performance_schema' }
 sub channels_sql  ($self) { return 'SHOW ' . $self->_replica . ' STATUS' }
@@ -14,13 +27,35 @@ sub replicas_sql  ($self) { return $self->_has_new_words    ? 'SHOW REPLICAS'   
 sub can_persist   ($self) { return $self->release >= 80_000 }
 
 sub option_name ($self, $name) {
-    my $source = $self->_has_new_words ? 'SOURCE' : 'MASTER';
+    return $name if $name =~ /\A(?:GTID_ONLY|NETWORK_NAMESPACE|PRIVILEGE_CHECKS_USER|REQUIRE_\w+)\z/;
+    my $source = $self->_has_new_words || $name eq 'CONNECTION_AUTO_FAILOVER' ? 'SOURCE' : 'MASTER';
     return $name eq 'GET_PUBLIC_KEY' ? "GET_${source}_PUBLIC_KEY" : "${source}_$name";
 }
 
+sub option_value ($self, $name, $value) {
+    return $value =~ s/\W//gr                                             if $name eq 'REQUIRE_TABLE_PRIMARY_KEY_CHECK';
+    return ('?@?', map { s/\\(.)/$1/gr } $value =~ /\A'(.*)'\@'(.*)'\z/s) if $name eq 'PRIVILEGE_CHECKS_USER';
+    return $self->SUPER::option_value($name, $value);
+}
+
+# What has to be off while the channel goes by file and position.
+sub gtid_options ($self) { return (GTID_ONLY => 0, CONNECTION_AUTO_FAILOVER => 0) }
+
+sub obstacle_sql ($self) {
+    return
+          'SELECT ('
+        . $self->applier_wait_sql
+        . ') AS state, (SELECT MIN(processlist_id)'
+        . ' FROM performance_schema.metadata_locks JOIN performance_schema.threads ON thread_id = owner_thread_id'
+        . q{ WHERE object_type = 'GLOBAL' AND lock_type = 'SHARED' AND lock_status = 'GRANTED') AS holder};
+}
+
+sub admit_clients_sql ($self) { return 'SET GLOBAL offline_mode = 0' }
+
 sub progress_sql ($self) {
     return
-        'SELECT @@global.read_only AS read_only, @@global.super_read_only AS sealed, @@global.gtid_executed AS gtids';
+          'SELECT @@global.read_only AS read_only, @@global.super_read_only AS sealed, @@global.gtid_executed AS gtids,'
+        . ' @@global.gtid_purged AS purged, @@global.offline_mode AS offline';
 }
 
 sub channel_details ($self, $column) {
@@ -46,10 +81,23 @@ sub channel_extras_sql ($self) {
         . ' FROM performance_schema.replication_applier_status_by_worker AS worker'
         . q{ WHERE worker.channel_name = replication_connection_status.channel_name AND applying_transaction <> '') AS applying_for};
     return
-          'SELECT channel_name AS name, heartbeat_interval AS period, count_received_heartbeats AS heartbeats'
+          'SELECT link.*, applier.*, channel_name AS name, count_received_heartbeats AS heartbeats'
         . $age
-        . ' FROM performance_schema.replication_connection_configuration'
+        . ' FROM performance_schema.replication_connection_configuration AS link'
+        . ' JOIN performance_schema.replication_applier_configuration AS applier USING (channel_name)'
         . ' JOIN performance_schema.replication_connection_status USING (channel_name)';
+}
+
+sub add_extras ($self, $channel, $extra) {
+    @$channel{qw(heartbeats applying_for)} = @$extra{qw(heartbeats applying_for)};
+    $channel->{assigns_gtids} = ($extra->{ASSIGN_GTIDS_TO_ANONYMOUS_TRANSACTIONS_TYPE} // 'OFF') ne 'OFF' ? 1 : 0;
+    $channel->{options}{HEARTBEAT_PERIOD} = $extra->{HEARTBEAT_INTERVAL};
+    for my $name (keys %HIDDEN_OPTION) {
+        my ($column, $off) = $HIDDEN_OPTION{$name}->@*;
+        my $value = $extra->{$column} // $off;
+        $channel->{options}{$name} = $value eq 'YES' ? 1 : $value if $value ne $off;
+    }
+    return;
 }
 
 sub threads_sql ($self, $verb, $channel, $thread = '') {
@@ -64,14 +112,17 @@ sub change_sql ($self, $channel, $by_gtid, @settings) {
     return ("$verb TO $clauses FOR CHANNEL ?", @values, $channel->{name});
 }
 
-sub keep_relay_log_sql  ($self, $channel) { return }
-sub adopt_gtids_sql     ($self, $gtids)   { return }
-sub seal_sql            ($self)           { return }
-sub unseal_sql          ($self)           { return 'SET GLOBAL super_read_only = 0' }
-sub seal_stops_applier  ($self)           { return 0 }
-sub read_only_sql       ($self)           { return 'SET GLOBAL super_read_only = 1' }
-sub open_sql            ($self)           { return 'SET GLOBAL read_only = 0' }
-sub needs_lock_to_block ($self)           { return 0 }
+sub keep_relay_log_sql ($self, $channel) { return }
+sub adopt_gtids_sql    ($self, $gtids)   { return }
+sub seal_sql           ($self)           { return }
+sub unseal_sql         ($self)           { return 'SET GLOBAL super_read_only = 0' }
+sub seal_stops_applier ($self)           { return 0 }
+sub read_only_sql      ($self)           { return 'SET GLOBAL super_read_only = 1' }
+
+sub open_sql ($self) {
+    return 'SET GLOBAL read_only = 0' . ($self->release < 50_720 ? '' : ', GLOBAL transaction_read_only = 0');
+}
+sub needs_lock_to_block ($self) { return 0 }
 
 sub replication_threads_sql ($self, $channel) {
     my $of_channel = join ' UNION ',

@@ -246,6 +246,14 @@ sub current_gtids ($self) {
     return $self->_read(sub { $self->{host}->gtids });
 }
 
+sub obstacle ($self) {
+    return $self->_read(sub { ($self->{host}{locked_until} // 0) > $self->{world}->now ? 'a backup holds a lock' : '' }
+    );
+}
+
+sub missing_privileges ($self) { return Future->done([]) }
+sub hung_up_at         ($self) { return }
+
 sub read_settings ($self) { return $self->observe }
 sub client_port   ($self) { return Future->done(1) }
 
