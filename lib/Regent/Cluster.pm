@@ -24,12 +24,13 @@ use Regent::Util::Log;
 use Path::Tiny 'path';
 
 use Class::Tiny qw(config learned_password latest_snapshot), {
-    policy   => sub { {} },
-    log      => sub ($self) { Regent::Util::Log->new(silent => 1) },
-    store    => sub ($self) { Regent::State::Store->new(directory => $self->config->state_directory) },
-    memory   => sub ($self) { Regent::State::Memory->new(store => $self->store) },
-    watch    => sub ($self) { Regent::State::Watch->new(config => $self->config) },
-    learning => sub ($self) {
+    policy    => sub { {} },
+    rehearsed => sub { {} },
+    log       => sub ($self) { Regent::Util::Log->new(silent => 1) },
+    store     => sub ($self) { Regent::State::Store->new(directory => $self->config->state_directory) },
+    memory    => sub ($self) { Regent::State::Memory->new(store => $self->store) },
+    watch     => sub ($self) { Regent::State::Watch->new(config => $self->config) },
+    learning  => sub ($self) {
         Regent::State::Learning->new(map { $_ => $self->$_ } qw(memory watch policy));
     },
     lock        => sub ($self) { Regent::Act::Lock->new(servers => $self->server_list) },

@@ -94,6 +94,12 @@ sub binlog_directories ($server) {
     return split /\s*,\s*/, $server->{master_binlog_dir} // '/var/lib/mysql,/var/log/mysql';
 }
 
+# Where a replica finds $server. One that has known its source by address is given an address.
+sub replication_address ($server, $former_host) {
+    my $own = $former_host =~ /\A[\d.]+\z|:/ ? $server->{ip} : $server->{hostname};
+    return (host => $server->{repl_host} // $own, port => $server->{repl_port} // $server->{port});
+}
+
 sub addresses_of ($host) {
     my ($error, @found) = getaddrinfo($host, undef, { socktype => SOCK_STREAM });
     return map { (getnameinfo($_->{addr}, NI_NUMERICHOST, NIx_NOSERV))[1] } $error ? () : @found;

@@ -10,6 +10,7 @@ use Future::AsyncAwait;
 use File::Basename 'dirname';
 use File::Temp;
 use IO::Async::Stream;
+use List::Util 'uniq';
 use Net::OpenSSH;
 use Text::ParseWords 'shellwords';
 use Regent::Node::Binlog::Event 'MAGIC';
@@ -26,6 +27,9 @@ use constant { CALL_SECONDS => 60, PIECE => 512 * 1024 };
 
 sub is_ready   ($self) { return $self->{stream} && $self->{greeted} }
 sub is_working ($self) { return $self->{stream} && $self->{calls}->@* }
+
+# Where a feed can listen: loopback, or for a server with a network of its own, this end of the SSH session.
+sub feed_addresses ($self) { return uniq '127.0.0.1', $self->config->{ssh_address} // $self->config->{ip} }
 
 sub start ($self) {
     return Future->done                           if $self->is_ready;

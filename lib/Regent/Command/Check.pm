@@ -30,7 +30,7 @@ sub examine ($cluster) {
     my %result = (cluster => $cluster->name, findings => [$primary ? () : _without_primary($survey, $why)]);
     if ($primary) {
         my %plans = rehearse($survey, $primary);
-        my %fence = map { $_ => 1 } map { $_->{fences}->@* } values %plans;
+        my %fence = map { $_ => 1 } map { $_->{fences}->@* } @plans{qw(crash host_loss)};
         $fence{lease_expired} = 1 if $survey->{settings}{self_fence};
         %result = (
             %result, $plans{crash}->%{qw(primary winner reason passed_over)},

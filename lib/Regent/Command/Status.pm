@@ -94,6 +94,7 @@ sub _lines ($status) {
         $status->{blockers}->@*
         ? ()
         : "Failover:  would promote $status->{candidate}" . ($monitor->{pid} ? '' : ', if a monitor were running'),
+        map({ "Safeguard: $status->{guarantees}{$_}" } sort keys(($status->{guarantees} // {})->%*)),
         map({ "Blocked:   $_->{text}" } $status->{blockers}->@*),
         map({ "Blocked if the primary's host is lost: $_->{text}" } $status->{host_loss_blockers}->@*),
         map({ "Warning:   $_->{text}" } ($status->{warnings} // [])->@*),

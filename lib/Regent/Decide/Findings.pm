@@ -10,6 +10,8 @@ use experimental 'signatures';
 use Exporter 'import';
 use List::Util qw(any uniq);
 use Regent::Decide::Evidence 'is_durable';
+use Regent::Decide::Fitness 'why_not_follow';
+use Regent::Decide::Readiness qw(grant_remedy hazards);
 use Regent::Decide::SemiSync 'never_falls_back';
 use Regent::Decide::Switch 'blocker_text';
 use Regent::Decide::Topology qw(errant_transactions followers is_deposed is_up source_of);
@@ -17,6 +19,9 @@ use Regent::Decide::Topology qw(errant_transactions followers is_deposed is_up s
 our @EXPORT_OK = qw(findings);
 
 my %RANK = (error => 0, warning => 1, note => 2);
+
+# `status` is red for these too, but a failover would work.
+my %IS_ONLY_WARNING = map { $_ => 1 } qw(replica_writable vip_absent cannot_apply);
 
 my %ABILITY = (
     ssh => [
@@ -64,6 +69,9 @@ sub findings ($survey, $primary, $plans) {
                 my $code = $_->{code};
                 !any { $_->{code} eq $code } $plans->{crash}{refusals}->@*
             } $plans->{host_loss}{refusals}->@*),
+        map({ +{ %$_, severity => $IS_ONLY_WARNING{ $_->{code} } ? 'warning' : 'error' } }
+            is_up($primary) ? hazards($survey, $primary, $plans) : ()),
+        _other_candidates($survey, $primary, $plans->{crash}{winner} // ''),
         map({ _unreachable($survey, $_, $primary) } grep { !is_up($_) } @rows),
         map({ (
                 _abilities($_),
@@ -96,6 +104,29 @@ sub _unreachable ($survey, $row, $primary) {
         ? 'Check user, password and the grants in docs/servers.md.'
         : 'Start it, or take it out of the config.'
     );
+}
+
+# They are passed over while a better one is there, but a switch may ask for them.
+sub _other_candidates ($survey, $primary, $winner_id) {
+    my @replicas = followers($survey, $primary->{id});
+    my @findings;
+    for my $row (grep { $_->{id} ne $winner_id && !$_->{no_master} && $_->{log_bin} } @replicas) {
+        my $no_feed = ($row->{rehearsed} // {})->{feed};
+        push @findings,
+            _finding(
+            error => 'no_feed',
+            $row, "it could not be given rescued transactions: $no_feed", Regent::Decide::Readiness::FEED_REMEDY
+            ) if $no_feed;
+        for my $other (grep { $_ != $row && $_->{flavor} eq $row->{flavor} } @replicas) {
+            my $why = why_not_follow($other, $row) // next;
+            push @findings,
+                _finding(
+                error => 'cannot_follow',
+                $other, "it could not follow $row->{id}: $why", 'Make the two agree, or set no_master=1 there.'
+                );
+        }
+    }
+    return @findings;
 }
 
 sub _abilities ($row) {
@@ -134,6 +165,18 @@ sub _any_server ($survey, $row) {
             'Use GTIDs and strict semi-sync.'
             )
         : (),
+        map({ _finding(
+                    warning => 'no_privilege',
+                    $row, "Regent's account lacks $_->{privilege}, which is needed for $_->{needed_for}",
+                    grant_remedy($_)
+        ) } grep { !$_->{is_essential} } ($row->{missing_privileges} // [])->@*),
+        $row->{refuses_config}
+        ? _finding(
+            error => 'stale_repl_password',
+            $row, "with the repl_user and repl_password of the config, $row->{refuses_config}",
+            'Correct the config, or the account.'
+            )
+        : (),
         @privileged
         ? _finding(
             note => 'privileged',
@@ -149,10 +192,6 @@ sub _primary ($survey, $row) {
         $row->{read_only} ? _finding(
             error => 'primary_read_only',
             $row, 'the primary is read-only', 'Set read_only=0 if it is meant to take writes.'
-        ) : (),
-        $survey->{settings}{vip} && defined $row->{has_vip} && !$row->{has_vip} ? _finding(
-            warning => 'vip_absent',
-            $row, 'the primary does not have the vip', 'A monitor adds it when it starts.'
         ) : (),
         $semisync->{enabled} && $semisync->{clients} < $semisync->{acks} ? _finding(
             error => 'too_few_ackers',
@@ -210,9 +249,22 @@ sub _replica ($survey, $row, $primary) {
             warning => 'errant',
             $row, 'it has transactions that the primary lacks: ' . $errant->text, q{Run 'regent repair --errant'.}
         ),
-        $row->{read_only}
-        ? ()
-        : _finding(warning => 'replica_writable', $row, 'it is a writable replica', 'Set read_only=1.'),
+        !$row->{read_only} && $row->{no_master}
+        ? _finding(warning => 'replica_writable', $row, 'it is a writable replica', 'Set read_only=1.')
+        : (),
+        $row->{skips_errors}
+        ? _finding(
+            warning => 'skips_errors',
+            $row, 'it skips errors, so it may lack transactions that it counts as applied',
+            'Remove slave_skip_errors (replica_skip_errors), and compare its data.'
+            )
+        : (),
+        $row->{offline}
+        ? _finding(
+            warning => 'offline_mode',
+            $row, 'it has offline_mode=ON, which a promotion would turn off', 'Turn it off, or set no_master=1.'
+            )
+        : (),
         $row->{log_bin} || $row->{no_master} ? () : _finding(
             warning => 'no_binlog',
             $row, 'its binary log is off, so it cannot be promoted', 'Turn log_bin on, or set no_master=1.'
@@ -237,11 +289,6 @@ sub _replica ($survey, $row, $primary) {
 sub _ready_for_change ($row, $primary) {
     my $channel = $row->{channel};
     return (
-        $row->{has_vip} ? _finding(
-            error => 'vip_on_replica',
-            $row, 'it has the vip, but is not the primary', 'Remove the address from this host.'
-            )
-        : (),
         $row->{lacks_account} ? _finding(
             error => 'no_repl_account',
             $row, "$row->{lacks_account} lacks REPLICATION SLAVE here, so nobody could follow it",
@@ -252,22 +299,13 @@ sub _ready_for_change ($row, $primary) {
             && $row->{release} >= 80_000
             && !(grep { $channel->{options}{$_} } qw(SSL GET_PUBLIC_KEY PUBLIC_KEY_PATH)) ? _finding(
             note => 'cold_login',
-            $row, 'with caching_sha2_password, it could not log in to a new primary',
+            $row, 'with caching_sha2_password, Regent would have to let it ask a new primary for its public key',
             'If that plugin is used, set SOURCE_SSL=1 or GET_SOURCE_PUBLIC_KEY=1.'
             )
         : (),
         source_of($row) ne $primary->{id} && !$channel->{by_gtid} ? _finding(
             warning => 'second_tier_by_position',
             $row, 'without GTIDs it cannot be moved if ' . source_of($row) . ' dies', 'Let it replicate by GTID.'
-            )
-        : (),
-        $row->{semisync}{enabled}
-            && $row->{log_updates}
-            && never_falls_back($row->{semisync})
-            && !$row->{semisync}{clients} ? _finding(
-            error => 'replica_waits_for_acks',
-            $row, 'semi-sync is on for its own commits, so its applier waits for ever',
-            'Turn the source side of semi-sync off on replicas; Regent turns it on at a promotion.'
             )
         : (),
         ($primary->{semisync} // {})->{enabled} && !$row->{semisync}{available} && !$row->{no_master} ? _finding(

@@ -14,12 +14,13 @@ our @EXPORT_OK = qw(why_not_lead why_not_follow essential_privileges_missing);
 # A quick snapshot does not ask for them.
 sub essential_privileges_missing ($row) {
     my $missing = $row->{missing_privileges} // ($row->{remembered} // {})->{missing_privileges} // [];
-    return map { $_->{privilege} } grep { $_->{is_essential} } @$missing;
+    return grep { $_->{is_essential} } @$missing;
 }
 
 sub why_not_lead ($candidate, $replicas) {
-    my @missing = essential_privileges_missing($candidate);
+    my @missing = map { $_->{privilege} } essential_privileges_missing($candidate);
     return q{Regent's account lacks } . join(', ', @missing) . ' there' if @missing;
+    return 'it could not be fed: ' . $candidate->{rehearsed}{feed}      if ($candidate->{rehearsed} // {})->{feed};
     for my $replica (grep { $_ != $candidate && !$_->{channel}{delay} } @$replicas) {
         return "$replica->{id} could not follow it: " . (why_not_follow($replica, $candidate) // next);
     }
@@ -33,7 +34,11 @@ sub why_not_follow ($replica, $source) {
     return 'they have the same server_uuid' if $replica->{uuid}      && $replica->{uuid} eq $source->{uuid};
     return 'require_secure_transport is on there, and the channel does not use TLS'
         if $source->{requires_tls} && !$channel->{options}{SSL};
-    return if $replica->{flavor} ne 'mysql';
+    return 'its IGNORE_SERVER_IDS would drop every write made there'
+        if grep { $_ == $source->{server_id} } ($channel->{ignored_ids} // [])->@*;
+    my $refusal = (($replica->{rehearsed} // {})->{logins} // {})->{ $source->{id} };
+    return $refusal if $refusal;
+    return          if $replica->{flavor} ne 'mysql';
 
     my ($own, $other) = map { $_->{gtid_mode} // 'OFF' } $replica, $source;
     return "gtid_mode is $own here and $other there" if $own ne $other && !grep { /PERMISSIVE/ } $own, $other;

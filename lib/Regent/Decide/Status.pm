@@ -9,14 +9,15 @@ use experimental 'signatures';
 use Exporter 'import';
 use Regent::Decide::Failover 'plan_failover';
 use Regent::Decide::Lag 'lag_of';
-use Regent::Decide::Topology qw(errant_transactions find_primary is_deposed is_up row_of source_of);
+use Regent::Decide::Readiness qw(guarantees hazard_text hazards);
+use Regent::Decide::Topology  qw(errant_transactions find_primary is_deposed is_up row_of source_of);
 use Regent::Decide::Writers 'writes_own';
 use Regent::Position::File 'position_text';
 use Regent::Util::Json 'boolean';
 
 our @EXPORT_OK = qw(status_of roles_in roles_during rehearse unknown_status trouble_of trouble_first);
 
-# The plans for a crash of the server alone, and for the loss of its host.
+# The plans for a crash of the server alone, and for the loss of its host; and whether its binlog can be read.
 sub rehearse ($snapshot, $primary) {
     my $process = $primary->{helper} && $snapshot->{memory}{processes}{ $primary->{id} };
     my $binlog  = $primary->{helper} && !$primary->{encrypted_logs} && !($primary->{abilities} // {})->{binlog};
@@ -24,7 +25,8 @@ sub rehearse ($snapshot, $primary) {
     my $seen    = row_of($then, $primary->{id});
     my %request = (live => is_up($primary));
     return (
-        crash => plan_failover(
+        reads_tail => $binlog,
+        crash      => plan_failover(
             $then, $seen, %request,
             host => { process => $process ? 'gone' : 'unknown', binlog => $binlog, binlog_whole => 1 }
         ),
@@ -64,6 +66,8 @@ sub status_of ($snapshot) {
             "clients may not find $primary->{id}: its address is not published yet. A monitor keeps trying; see its log"
         }
         if $primary && $snapshot->{memory}{unpublished};
+    push @blockers, map { { code => $_->{code}, text => hazard_text($_) } } hazards($snapshot, $primary, \%plan)
+        if $primary && is_up($primary);
     my %blocks = map { $_->{code} => 1 } @blockers;
     return {
         primary            => $primary && $primary->{id},
@@ -72,6 +76,7 @@ sub status_of ($snapshot) {
         blockers           => \@blockers,
         host_loss_blockers => [grep { !$blocks{ $_->{code} } } $primary ? $plan{host_loss}{refusals}->@* : ()],
         servers            => [map { _server($snapshot, $_, $primary // {}) } $snapshot->{servers}->@*],
+        guarantees         => $primary ? guarantees($snapshot, $primary, \%plan) : {},
         promotion          => $snapshot->{memory}{number},
         $snapshot->{memory}->%{qw(schedule last_failover)},
     };

@@ -4,31 +4,32 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 
-# The feed: for one login, on loopback, the helper plays the dead primary, so that the replica's own receiver
+# The feed: for one login, the helper plays the dead primary, so that the replica's own receiver
 # and applier take in the missing transactions.
 
 use IO::Select;
-use IO::Socket::IP;
 use Socket      qw(IPPROTO_TCP SOL_SOCKET SO_SNDTIMEO TCP_NODELAY);
 use Time::HiRes qw(CLOCK_MONOTONIC clock_gettime);
+use Regent::Node::Feed::Port;
 use Regent::Node::Feed::Session;
 use Regent::Node::Feed::Stream;
 use Regent::Util::Error qw(error_text fail);
 
-use constant { LOGIN_SECONDS => 5, SEND_SECONDS => 50 };
+use constant { SEND_SECONDS => 50 };
 
 sub new ($class) { return bless {}, $class }
 
 sub feed_listen ($self, %source) {
-    my $listener = IO::Socket::IP->new(LocalHost => '127.0.0.1', LocalPort => 0, Listen => 8)
-        or fail(unreachable => "cannot listen on loopback: $@");
+    %$self = ();
+    my $listener = Regent::Node::Feed::Port::listen_on($source{address});
     %$self = (source => \%source, listener => $listener);
     return { port => $listener->sockport };
 }
 
+# Gives `wanted` once the replica has logged in, and otherwise a `problem`; it can then be asked again.
 sub feed_accept ($self, %args) {
-    my $listener = delete $self->{listener} // fail(refused => 'no feed is listening');
-    my $deadline = clock_gettime(CLOCK_MONOTONIC) + ($args{seconds} // LOGIN_SECONDS);
+    my $listener = $self->{listener} // fail(refused => 'no feed is listening');
+    my $deadline = clock_gettime(CLOCK_MONOTONIC) + $args{seconds};
     my $problem  = 'it never connected';
     while ((my $seconds = $deadline - clock_gettime(CLOCK_MONOTONIC)) > 0) {
         IO::Select->new($listener)->can_read($seconds) or next;
@@ -37,6 +38,7 @@ sub feed_accept ($self, %args) {
         $socket->setsockopt(SOL_SOCKET, SO_SNDTIMEO, pack 'l! l!', SEND_SECONDS, 0);
         my $session = Regent::Node::Feed::Session->new($socket, $self->{source}->%*);
         if (my $wanted = eval { $session->negotiate }) {
+            delete $self->{listener};
             $self->{session} = $session;
             $self->{stream}  = Regent::Node::Feed::Stream->new(
                 $self->{source}->%{qw(server_id applied domains)},
@@ -47,7 +49,7 @@ sub feed_accept ($self, %args) {
         }
         $problem = error_text($@);
     }
-    return fail(timeout => "the replica did not log in to the feed on 127.0.0.1: $problem");
+    return { problem => $problem };
 }
 
 sub feed_write ($self, %args) {

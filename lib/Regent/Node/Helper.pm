@@ -14,7 +14,9 @@ use Regent::Node::Binlog::History;
 use Regent::Node::Client;
 use Regent::Node::Datadir;
 use Regent::Node::Feed;
+use Regent::Node::Feed::Port;
 use Regent::Node::Guard;
+use Regent::Node::Login;
 use Regent::Node::Logs;
 use Regent::Node::Probe;
 use Regent::Node::Process;
@@ -54,6 +56,8 @@ sub _verbs ($self) {
         ),
         _methods($feed, qw(feed_listen feed_accept feed_write feed_restart feed_finish feed_close)),
         _methods(Regent::Node::Programs->new, qw(program_start program_read program_write program_wait programs_end)),
+        try_feed      => \&Regent::Node::Feed::Port::rehearse,
+        try_login     => \&Regent::Node::Login::rehearse,
         binlog_births => \&Regent::Node::Binlog::History::births,
         place_of      => \&Regent::Node::Binlog::History::place_of,
         stage_datadir => \&Regent::Node::Datadir::stage,

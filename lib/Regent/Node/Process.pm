@@ -15,6 +15,9 @@ use Regent::Util::Error 'fail';
 
 use constant PROBE_SECONDS => 0.1;
 
+# The codes of identify's errors.
+use constant { NO_SERVER => 1, ANOTHER_SERVER => 2 };
+
 my $SERVER_NAME = qr/\A(?:mysqld|mariadbd)/;
 
 sub boot_id () { return (slurp('/proc/sys/kernel/random/boot_id') // '') =~ s/\s+//r }
@@ -23,12 +26,15 @@ sub boot_id () { return (slurp('/proc/sys/kernel/random/boot_id') // '') =~ s/\s
 # host may have a server with the same paths, so it is `proved` only if it serves the manager's own connection, which
 # comes from `client_port`.
 sub identify (%args) {
-    my ($pid) = (slurp($args{pid_file}) // fail(unreadable => "cannot read $args{pid_file}: $!")) =~ /(\d+)/;
+    my ($pid) = (slurp($args{pid_file})
+            // fail(unreadable => "cannot read $args{pid_file}: $!", code => $!{ENOENT} ? NO_SERVER : 0)) =~ /(\d+)/;
     my $stat = _stat($pid // 0);
-    fail(unreadable => "$args{pid_file} names no database server that is visible on this host")
+    fail(unreadable => "$args{pid_file} names no database server that is visible on this host", code => NO_SERVER)
         if !$stat || $stat->{name} !~ $SERVER_NAME || ($args{datadir} && _runs_in($pid, $args{datadir}) eq 'no');
-    fail(unreadable => "the server that $args{pid_file} names on this host is another one; check ssh_host")
-        if $args{client_port} && !_serves($pid, $args{client_port});
+    fail(
+        unreadable => "the server that $args{pid_file} names on this host is another one; check ssh_host",
+        code       => ANOTHER_SERVER
+    ) if $args{client_port} && !_serves($pid, $args{client_port});
     return {
         pid      => 0 + $pid,
         started  => $stat->{started},

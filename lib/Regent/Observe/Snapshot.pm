@@ -25,7 +25,8 @@ my @SETTINGS    = qw(
     self_fence boot_read_only auto_rejoin cross_site check_repl_delay check_repl_filter latest_priority vip
 );
 
-# %options: patience (seconds), skip (a server's id), obstacles (look for them even if `quick`), and those of Regent::Server::observe.
+# %options: patience (seconds), skip (a server's id), obstacles (look for them even if `quick`), and those of
+# Regent::Server::observe.
 async sub take ($class, $cluster, %options) {
     my @servers = $cluster->servers;
     my $began   = now;
@@ -98,6 +99,7 @@ sub _row ($cluster, $server, $read) {
         session    => $server->lock_session,
         helper     => $node->is_ready ? 1 : 0,
         remembered => $cluster->memory->server($server->id),
+        rehearsed  => $cluster->rehearsed->{ $server->id } //= {},
     };
 }
 
@@ -189,6 +191,7 @@ primary, while what is remembered of it is current) and C<servers>, a row for ea
     helper       the helper on its host is running
     obstacle     what keeps a replica from applying anything now
     has_written  without GTIDs: a stopped replica has logged transactions of its own since it was remembered
+    rehearsed    what trials have shown; see Regent::Observe::Rehearsal and Regent::Service::Drift
     remembered   its row as last seen while the primary was alive
     channel      its replication from a member of the cluster, whose id is channel->{source}
 

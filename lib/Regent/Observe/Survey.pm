@@ -11,8 +11,9 @@ use Future::AsyncAwait;
 use Exporter 'import';
 use Regent::Config;
 use Regent::Decide::Switch 'blockers';
-use Regent::Decide::Topology qw(find_primary is_up);
+use Regent::Decide::Topology qw(find_primary followers is_up);
 use Regent::Observe::Account 'replication_password';
+use Regent::Observe::Rehearsal qw(rehearse_feed rehearse_login try_login);
 use Regent::Route::Vip;
 use Regent::Util::Async qw(failure_of settle_all within);
 use Regent::Util::Error qw(error_kind error_text);
@@ -34,8 +35,37 @@ async sub survey ($cluster) {
             [await Future->needs_all(map { _try_binlog_server($_, $primary) } $cluster->binlog_nodes->@*)];
         $snapshot->{lacks_password} = await failure_of(replication_password($cluster, $snapshot, $primary->{id}));
     }
+    await _rehearse($cluster, $snapshot, $primary) if $primary;
     $snapshot->{missing_hooks} = [_missing_hooks($cluster->config)];
     return $snapshot;
+}
+
+sub _rehearse ($cluster, $snapshot, $primary) {
+    my @replicas   = followers($snapshot, $primary->{id});
+    my @candidates = grep { $_->{log_bin} && !$_->{no_master} } @replicas;
+    return Future->needs_all(map { _rehearse_replica($cluster, $_, \@candidates) } @replicas)->then(sub (@) {
+        return Future->done if !@replicas;
+        Future->needs_all(map { _try_configured_account($cluster, $replicas[$_ == $replicas[0] ? -1 : 0], $_) }
+                @candidates);
+    });
+}
+
+# One after another, since a helper does one thing at a time.
+async sub _rehearse_replica ($cluster, $row, $candidates) {
+    await rehearse_feed($cluster, $row);
+    my @others = grep { $_ != $row } @$candidates;
+    for my $candidate (@others) { await rehearse_login($cluster, $row, $candidate) }
+    return;
+}
+
+async sub _try_configured_account ($cluster, $replica, $candidate) {
+    my $config = $cluster->server($candidate->{id})->config;
+    my %account =
+        (user => $config->{repl_user} // $replica->{channel}{user}, password => $config->{repl_password} // return);
+    my $problem = await try_login($cluster, $replica, $candidate, \%account);
+
+    # In a pair the trial comes from the candidate's own host, for which the account may not be meant.
+    return $candidate->{refuses_config} = $replica == $candidate ? undef : $problem;
 }
 
 async sub _try_binlog_server ($node, $primary) {
@@ -108,7 +138,7 @@ sub _trials ($cluster, $row, $node, $config) {
         $config->{vip}
         ? (
             vip => $node->call(vip_inspect => Regent::Route::Vip::address_of($config))->then(sub ($result) {
-                $row->{has_vip} = $result->{present};
+                $row->{rehearsed}{has_vip} = $result->{present};
                 $insist->($result->{can_change}, 'the helper does not run as root');
             })
             )

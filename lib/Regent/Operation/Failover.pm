@@ -91,7 +91,7 @@ sub _examination ($cluster, $id) {
 }
 
 # What was known of the old primary counts as it stood when its replicas were frozen.
-sub plan ($self, $snapshot) {
+sub plan ($self, $snapshot, %more) {
     my $record      = $self->record;
     my $is_underway = !!$record->{replicas};
     my $view        = $is_underway ? { %$snapshot, watched => $record->{watched} && $record->{primary} } : $snapshot;
@@ -100,14 +100,25 @@ sub plan ($self, $snapshot) {
         $record->%{qw(manual to accept_loss excluded lossy)},
         host        => { $record->{host}->%*, $record->{forgoes_feed} ? (binlog => 0) : () },
         any_history => $record->{diagnosis}{name} eq 'rewound',
-        underway    => $is_underway
+        underway    => $is_underway,
+        %more
     );
+}
+
+# The row of the replica that would win if the winner gave up.
+sub runner_up ($self) {
+    my $record = $self->record;
+    my $plan = $self->plan($self->snapshot, excluded => { $record->{excluded}->%*, $record->{winner} => 'it gave up' });
+    return $plan->{winner} && !$plan->{refusals}->@* ? row_of($self->snapshot, $plan->{winner}) : undef;
 }
 
 # A refusal that can be seen now is made now, before anything has been touched.
 async sub step_lock ($self) {
     my ($record, $snapshot) = ($self->record, $self->snapshot);
     await survey_relay_logs($self->cluster, $snapshot, $record->{primary});
+
+    # The evidence may have lapsed since the snapshot was taken.
+    $snapshot->{watched} = undef if !$self->cluster->watch->holds($record->{primary});
     my $plan = $self->plan($snapshot);
     $self->refuse_if($plan->{refusals});
     await $self->take_locks($snapshot, $plan->{replicas}->@*);
@@ -156,11 +167,6 @@ async sub step_decide ($self) {
     $self->promotion->record_absent($self->snapshot);
     $record->{absent} = { $record->{absent}->%*, $self->freeze->failures->%* };
     $self->log->info("$_ is passed over: $plan->{passed_over}{$_}") for sort keys $plan->{passed_over}->%*;
-    my $obstacle = row_of($self->snapshot, $record->{winner})->{obstacle};
-    $self->cluster->alert(
-        obstacle => $obstacle ? "the failover waits for $record->{winner}: $obstacle. End that session" : undef,
-        'error'
-    );
     return "$plan->{winner} is elected: $plan->{reason}";
 }
 
@@ -320,6 +326,7 @@ sub conclude ($self) {
     $self->note(
         "$_ may still have the relaxed durability of a catch-up: check sync_binlog and innodb_flush_log_at_trx_commit")
         for $record->{mismatch} ? sort keys(($record->{hastened} // {})->%*) : ();
+    $self->cluster->alert(obstacle => undef);
     background($_->call('release')->else_done) for grep { $_->is_ready } $self->cluster->all_nodes;
     return Future->done;
 }

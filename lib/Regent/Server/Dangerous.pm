@@ -42,23 +42,6 @@ sub forget_source ($self, $channel) { return $self->server->change($self->server
 
 sub reset_binlog ($self) { return $self->server->change($self->server->dialect->reset_binlog_sql) }
 
-# A channel of its own, which touches no other and needs no lock. Its receiver logs in to a helper on loopback.
-async sub start_trial ($self, $port, $user, @options) {
-    my ($server, $dialect) = ($self->server, $self->server->dialect);
-    my $channel = { name => $server->TRIAL_CHANNEL };
-    my @source  = (HOST => '127.0.0.1', PORT => $port, USER => $user, LOG_FILE => 'trial.000001', LOG_POS => 4);
-    await $self->end_trial;
-    await $server->rows($dialect->change_sql($channel, '', @source, SSL => 0, @options));
-    return await $server->rows($dialect->start_receiver_sql($channel));
-}
-
-async sub end_trial ($self) {
-    my ($server, $dialect) = ($self->server, $self->server->dialect);
-    my $channel = { name => $server->TRIAL_CHANNEL };
-    return if await failure_of($server->rows($dialect->stop_sql($channel)));
-    return await $server->rows($dialect->forget_sql($channel));
-}
-
 async sub adopt_own_gtids ($self) {
     my @statement = $self->server->dialect->adopt_gtids_sql((await $self->server->progress)->{gtids});
     return @statement && await $self->server->change(@statement);

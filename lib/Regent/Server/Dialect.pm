@@ -102,6 +102,7 @@ sub channel ($self, $row) {
         lag            => defined $column{Seconds_Behind_Master} ? 0 + $column{Seconds_Behind_Master} : undef,
         delay          => 0 + ($column{SQL_Delay} // 0),
         options        => \%options,
+        ignored_ids    => [($column{Replicate_Ignore_Server_Ids} // '') =~ /(\d+)/ga],
         filters        => join(' ',
             map  { length $column{$_} ? "$_=" . join ',', sort split /,/, $column{$_} : () }
             grep { /\AReplicate_.*_(?:DB|Table|Domain_Ids)\z/ } sort keys %column),
@@ -127,6 +128,12 @@ sub option_value ($self, $name, $value) { return $IS_NUMBER{$name} ? 0 + $value 
 sub applier_wait_sql ($self) {
     return q{SELECT state FROM information_schema.processlist WHERE user = 'system user' AND command <> 'Slave_IO'}
         . q{ AND state LIKE 'Waiting for %lock' AND time >= 1 LIMIT 1};
+}
+
+sub row_lock_wait_sql ($self) {
+    return
+          'SELECT 1 FROM information_schema.innodb_trx JOIN information_schema.processlist ON id = trx_mysql_thread_id'
+        . q{ WHERE user = 'system user' AND trx_state = 'LOCK WAIT' AND trx_wait_started < NOW() - INTERVAL 1 SECOND};
 }
 
 sub stop_sql              ($self, $channel, $thread = '') { return $self->threads_sql(STOP  => $channel, $thread) }

@@ -9,53 +9,67 @@ use experimental 'signatures';
 use Exporter 'import';
 use List::Util 'any';
 
-our @EXPORT_OK = qw(missing_from);
+our @EXPORT_OK = qw(missing_from lets_replicate);
 
-# Each is [privilege, whether a failover needs it, the first release, the first one after it, what serves instead].
+# Each has the releases that need it (from, until), and `for`, if a failover can do without it.
 my %NEEDED = (
     mariadb => [
-        ['RELOAD',                   1],
-        ['PROCESS',                  1],
-        ['SUPER',                    1, 0, 100_502],
-        ['BINLOG MONITOR',           1, 100_502],
-        ['READ_ONLY ADMIN',          1, 101_100],
-        ['SUPER',                    1, 100_502, 110_000],
-        ['CONNECTION ADMIN',         1, 110_000],
-        ['REPLICATION SLAVE ADMIN',  1, 110_000],
-        ['REPLICATION MASTER ADMIN', 1, 110_000],
-        ['EVENT',                    0],
+        { privilege => 'RELOAD' },
+        { privilege => 'PROCESS' },
+        { privilege => 'SUPER',                    until => 110_000 },
+        { privilege => 'BINLOG MONITOR',           from  => 100_502 },
+        { privilege => 'READ_ONLY ADMIN',          from  => 101_100 },
+        { privilege => 'CONNECTION ADMIN',         from  => 110_000 },
+        { privilege => 'REPLICATION SLAVE ADMIN',  from  => 110_000 },
+        { privilege => 'REPLICATION MASTER ADMIN', from  => 110_000 },
+        { privilege => 'EVENT',                    for   => 'moving scheduled events' },
     ],
     mysql => [
-        ['RELOAD',                  1],
-        ['PROCESS',                 1],
-        ['REPLICATION SLAVE',       1],
-        ['SUPER',                   1, 0,      80_000],
-        ['REPLICATION_SLAVE_ADMIN', 1, 80_000, undef, 'SUPER'],
-        ['SYSTEM_VARIABLES_ADMIN',  1, 80_000, undef, 'SUPER'],
-        ['CONNECTION_ADMIN',        1, 80_000, undef, 'SUPER'],
-        ['SYSTEM_USER',             0, 80_016],
-        ['EVENT',                   0],
-        ['SET_USER_ID',             0, 80_000, 80_200, 'SUPER'],
-        ['SET_ANY_DEFINER',         0, 80_200, undef,  'SUPER'],
+        { privilege => 'RELOAD' },
+        { privilege => 'PROCESS' },
+        { privilege => 'REPLICATION SLAVE' },
+        { privilege => 'SUPER',                   until => 80_000 },
+        { privilege => 'REPLICATION_SLAVE_ADMIN', from  => 80_000, or  => 'SUPER' },
+        { privilege => 'SYSTEM_VARIABLES_ADMIN',  from  => 80_000, or  => 'SUPER' },
+        { privilege => 'CONNECTION_ADMIN',        from  => 80_000, or  => 'SUPER' },
+        { privilege => 'SYSTEM_USER',             from  => 80_016, for => q{ending administrators' sessions} },
+        { privilege => 'EVENT',                   for   => 'moving scheduled events' },
+        {
+            privilege => 'SET_USER_ID',
+            from      => 80_000,
+            until     => 80_200,
+            or        => 'SUPER',
+            for       => 'moving scheduled events'
+        },
+        { privilege => 'SET_ANY_DEFINER',      from => 80_200, or  => 'SUPER', for => 'moving scheduled events' },
+        { privilege => 'TRANSACTION_GTID_TAG', from => 80_300, for => 'a repair of tagged GTIDs' },
+        { privilege => 'SELECT',               on   => 'performance_schema.*' },
     ],
 );
 
-# Gives { privilege, on, is_essential } for each.
+# Gives { privilege, on, is_essential, needed_for } for each.
 sub missing_from ($dialect, @grants) {
     my %has = _granted(@grants);
-    return if $has{'*.*'}{'ALL PRIVILEGES'};
-
     my @missing;
     for my $need ($NEEDED{ $dialect->flavor }->@*) {
-        my ($privilege, $is_essential, $from, $until, @instead) = @$need;
-        next if $dialect->release < ($from // 0) || $until && $dialect->release >= $until;
-        next if any { $has{'*.*'}{$_} } $privilege, @instead;
-        push @missing, { privilege => $privilege, on => '*.*', is_essential => $is_essential };
+        next if $dialect->release < ($need->{from} // 0) || $need->{until} && $dialect->release >= $need->{until};
+        my $on   = $need->{on} // '*.*';
+        my %held = map { ($has{$_} // {})->%* } '*.*', $on;
+        next if any { $held{$_} } $need->{privilege}, $need->{or} // (), 'ALL PRIVILEGES';
+        push @missing,
+            {
+            privilege    => $need->{privilege},
+            on           => $on,
+            is_essential => $need->{for} ? 0 : 1,
+            needed_for   => $need->{for}
+            };
     }
-    my $reads_schema = any { $has{$_}{SELECT} || $has{$_}{'ALL PRIVILEGES'} } '*.*', 'performance_schema.*';
-    push @missing, { privilege => 'SELECT', on => 'performance_schema.*', is_essential => 0 }
-        if $dialect->flavor eq 'mysql' && !$reads_schema;
     return @missing;
+}
+
+sub lets_replicate (@grants) {
+    my %has = _granted(@grants);
+    return any { $has{'*.*'}{$_} } 'REPLICATION SLAVE', 'ALL PRIVILEGES';
 }
 
 sub _granted (@grants) {

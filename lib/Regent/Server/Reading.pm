@@ -19,7 +19,7 @@ use Regent::Util::Async qw(delay failure_of now readable within);
 use Regent::Util::Error qw(error_code error_kind fail);
 use Socket              qw(SOCK_DGRAM getaddrinfo);
 
-use constant { LOCK_WAIT_TIMEOUT => 1205, TRIAL_CHANNEL => 'regent_trial', GRANT_SECONDS => 5 };
+use constant { LOCK_WAIT_TIMEOUT => 1205, GRANT_SECONDS => 5 };
 
 async sub probe ($self, $seconds) {
     my $probe = Regent::Node::Probe->new($self->config->@{qw(ip port)});
@@ -94,7 +94,6 @@ async sub channels ($self, %options) {
     my $rows     = await $self->rows($self->dialect->channels_sql);
     my @channels = map { $self->dialect->channel($_) } grep { length($_->{Master_Host} // $_->{Source_Host}) } @$rows;
     $self->{channel_count} = @channels;
-    @channels = grep { $_->{name} ne TRIAL_CHANNEL } @channels;
     if (@channels && $options{extras} && $self->dialect->can('channel_extras_sql')) {
         my $extras = await $self->rows($self->dialect->channel_extras_sql)->else_done([]);
         $self->{extras} = { map { $_->{name} => $_ } @$extras };
@@ -122,18 +121,26 @@ async sub obstacle ($self) {
         && error_code($error) == LOCK_WAIT_TIMEOUT ? 'a session holds the global read lock, as a backup does' : '';
 }
 
+# An applier that waits for a row lock shows only among InnoDB's transactions, which are too costly to list each round.
+async sub row_lock_obstacle ($self) {
+    my $waiting = await $self->rows($self->dialect->row_lock_wait_sql)->else_done([]);
+    return @$waiting ? 'its applier is waiting for a row lock' : '';
+}
+
 # Those that Regent's account should have here, and has not; see Regent::Server::Privileges.
 async sub missing_privileges ($self) {
     my $known = $self->{grants};
     return $known->{missing} if $known && $known->{session} == $self->control_id && now < $known->{at} + GRANT_SECONDS;
     my @grants  = map { values %$_ } (await $self->rows('SHOW GRANTS'))->@*;
     my @missing = missing_from($self->dialect, @grants);
+    my $account = @missing && await $self->_account;
+    $_->{account}   = $account for @missing;
     $self->{grants} = { session => $self->control_id, at => now, missing => \@missing };
     return \@missing;
 }
 
 # The account, as GRANT wants it.
-async sub account ($self) {
+async sub _account ($self) {
     my ($user, $host) = (await $self->rows('SELECT CURRENT_USER() AS name'))->[0]{name} =~ /\A(.*)\@(.*)\z/s;
     return join '@', map { $self->dialect->quote_name($_) } $user, $host;
 }

@@ -18,7 +18,7 @@ use Regent::Util::Error 'error_text';
 
 use Class::Tiny qw(cluster manager);
 
-use constant { FIRST_RETRY_SECONDS => 1, LAST_RETRY_SECONDS => 60 };
+use constant { FIRST_RETRY_SECONDS => 1, LAST_RETRY_SECONDS => 60, MEND_SECONDS => 5 };
 
 sub announce_due ($self, $snapshot, $primary) {
     my ($cluster, $id) = ($self->cluster, $primary->{id});
@@ -43,12 +43,30 @@ sub announce_due ($self, $snapshot, $primary) {
     );
 }
 
-async sub _announce ($self, $snapshot, $id, $is_certain) {
+# A restart of the network takes the vip away, or brings it back where it once was. True if it is being put right.
+sub mend_vip ($self, $snapshot, $primary) {
+    my ($cluster, $id) = ($self->cluster, $primary->{id});
+    my @strays  = grep { $_ != $primary && $_->{rehearsed}{has_vip} } $snapshot->{servers}->@*;
+    my $is_lost = !($primary->{rehearsed}{has_vip} // 1);
+    return 0 if !@strays && !$is_lost || ($self->{told} // '') ne $id || now < ($self->{mend_at} // 0);
+    return 0 if $primary->{read_only} || $self->manager->operation || !is_uncontested($snapshot, $id);
+
+    $self->{mend_at} = now + MEND_SECONDS;
+    $cluster->log->warning("the vip is not on $id alone, and is put right");
+    my $mending = failure_of($self->_announce($snapshot, $id, 1, @strays));
+    background($mending->on_done(sub ($error) {
+        $cluster->alert(announce => $error && error_text($error), 'error');
+    }));
+    return 1;
+}
+
+async sub _announce ($self, $snapshot, $id, $is_certain, @strays) {
     my $cluster = $self->cluster;
     my $gate    = Regent::Act::Gate->new(cluster => $cluster);
     my %change  = (to => $cluster->server($id)->config, number => $cluster->number, is_certain => $is_certain);
     my @formers = grep { $is_certain && $_->{helper} && is_deposed($snapshot, $_->{id}) } $snapshot->{servers}->@*;
-    await settle_all(map { $gate->remove_address({ %change, from => $cluster->server($_->{id})->config }) } @formers);
+    await settle_all(map { $gate->remove_address({ %change, from => $cluster->server($_->{id})->config }) } @formers,
+        @strays);
     return await $gate->announce(\%change);
 }
 

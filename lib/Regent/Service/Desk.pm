@@ -7,14 +7,17 @@ use Future::AsyncAwait;
 
 # Answers what commands and the web ask of a watcher.
 
-use Regent::Decide::Status qw(roles_during roles_in status_of);
+use Regent::Decide::Status   qw(roles_during roles_in status_of);
+use Regent::Decide::Topology qw(find_primary is_up);
 use Regent::Operation::Manager::Ticket;
 use Regent::Service::Storage qw(storage_blockers storage_warnings);
-use Regent::Util::Async 'background';
+use Regent::Util::Async      qw(background value_within);
 use Regent::Util::Error 'fail';
 use Regent::Util::Json 'boolean';
 
 use Class::Tiny 'watcher';
+
+use constant TRIAL_SECONDS => 2;
 
 async sub handle ($self, $request, $ticket = Regent::Operation::Manager::Ticket->new) {
     my $watcher = $self->watcher;
@@ -44,6 +47,7 @@ async sub status ($self, %request) {
           $request{recent}
         ? $watcher->upkeep->recent_snapshot // await $watcher->upkeep->fresh_snapshot
         : await $watcher->cluster->snapshot;
+    await $self->_rehearse($snapshot) if !$request{recent};
     my $status = status_of($snapshot);
     my ($store, $log) = ($watcher->cluster->store, $watcher->cluster->log);
     unshift $status->{blockers}->@*, await storage_blockers($store);
@@ -70,6 +74,12 @@ async sub status ($self, %request) {
             leader            => $watcher->election && $watcher->election->leader
         },
     };
+}
+
+sub _rehearse ($self, $snapshot) {
+    my ($primary) = find_primary($snapshot);
+    return Future->done if !$primary || !is_up($primary) || $self->watcher->state ne 'watching';
+    return value_within(TRIAL_SECONDS, $self->watcher->upkeep->drift->refresh($snapshot, $primary, TRIAL_SECONDS));
 }
 
 sub _about_log ($log) {

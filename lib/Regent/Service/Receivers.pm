@@ -6,9 +6,11 @@ use experimental 'signatures';
 use Future::AsyncAwait;
 
 # Starts again the receivers that a manager stopped and then could not start, and stops one that must not run.
+# Frees an applier that waits for acknowledgements.
 
 use Regent::Act::Gate;
-use Regent::Decide::Topology qw(is_deposed source_of);
+use Regent::Decide::Topology qw(followers is_deposed is_receiving source_of);
+use Regent::Decide::SemiSync qw(never_falls_back waits_for_own_acks);
 use Regent::Operation::Part::Replica;
 use Regent::Util::Async 'failure_of';
 use Regent::Util::Error 'error_text';
@@ -19,7 +21,8 @@ async sub put_right ($self, $snapshot, $primary) {
     my $cluster = $self->cluster;
     await $self->_stop_leftover($snapshot, $primary);
     for my $row (grep { $_->{locked} && $_ != $primary } $snapshot->{servers}->@*) {
-        last if $self->manager->operation;
+        last                                        if $self->manager->operation;
+        await $self->_free_applier($snapshot, $row) if _hangs_on_acks($row);
         my $work  = $self->_resume($row, $primary) // next;
         my $error = await failure_of($work);
         $cluster->alert("receiver $row->{id}" => $error && "$row->{id} is left stopped: " . error_text($error));
@@ -27,6 +30,22 @@ async sub put_right ($self, $snapshot, $primary) {
         $cluster->memory->mark($_ => $row->{id}, undef) for qw(witnessing unsettled);
     }
     return;
+}
+
+sub _hangs_on_acks ($row) {
+    return is_receiving($row) && waits_for_own_acks($row) && never_falls_back($row->{semisync});
+}
+
+# On a primary this would acknowledge the commits that wait, so the server is read once more just before.
+async sub _free_applier ($self, $snapshot, $row) {
+    my $server = $self->cluster->server($row->{id});
+    return
+           if followers($snapshot, $row->{id})
+        || is_deposed($snapshot, $row->{id})
+        || await $server->is_writable->else_done(1);
+    my $error = await failure_of($server->set_semisync({ enabled => 0 }));
+    return $error
+        || $self->cluster->log->warning("$row->{id} waited for semi-sync ackers of its own; that is turned off there");
 }
 
 sub _resume ($self, $row, $primary) {

@@ -7,20 +7,21 @@ use Future::AsyncAwait;
 
 # A watcher's round, every ping_interval: read all servers, remember them, and start whatever repair is due.
 
-use List::Util 'first';
+use List::Util 'any';
 use Regent::Decide::Election 'doubt_about_tables';
-use Regent::Decide::Status 'rehearse';
 use Regent::Decide::Topology qw(find_primary has_restarted is_up usurpers);
 use Regent::Observe::Restart 'examine_restart';
 use Regent::Observe::Survey 'identify_process';
 use Regent::Service::Announcer;
 use Regent::Service::Charge;
 use Regent::Service::Comeback;
+use Regent::Service::Drift;
 use Regent::Service::Guard;
 use Regent::Service::Receivers;
 use Regent::Service::Repairs;
 use Regent::Service::Sentinel;
 use Regent::Service::Stall;
+use Regent::Service::Troubles;
 use Regent::Util::Async qw(background now value_within);
 
 use Class::Tiny qw(watcher), {
@@ -28,6 +29,8 @@ use Class::Tiny qw(watcher), {
     comeback  => sub ($self) { Regent::Service::Comeback->new(watcher => $self->watcher) },
     announcer =>
         sub ($self) { Regent::Service::Announcer->new(cluster => $self->cluster, manager => $self->watcher->manager) },
+    drift => sub ($self) { Regent::Service::Drift->new(cluster => $self->cluster, manager => $self->watcher->manager) },
+    troubles  => sub ($self) { Regent::Service::Troubles->new(cluster => $self->cluster) },
     guard     => sub ($self) { Regent::Service::Guard->new(cluster => $self->cluster) },
     sentinel  => sub ($self) { Regent::Service::Sentinel->new(cluster => $self->cluster) },
     stall     => sub ($self) { Regent::Service::Stall->new(cluster => $self->cluster) },
@@ -42,7 +45,7 @@ use Class::Tiny qw(watcher), {
     },
 };
 
-use constant { SSH_RETRY_SECONDS => 5, EVENT_SECONDS => 5 };
+use constant { SSH_RETRY_SECONDS => 5, EVENT_SECONDS => 5, BACKLOG_SECONDS => 10, HOST_BLOCKED => 1129 };
 
 sub cluster ($self) { return $self->watcher->cluster }
 
@@ -59,6 +62,7 @@ async sub round ($self) {
     $self->keep($snapshot);
     $watcher->election->tell_fitness($snapshot, idle => !$manager->operation && !$watcher->doubt) if $watcher->election;
     $self->start_helpers($snapshot);
+    $self->_unblock_hosts($snapshot) if !$cluster->policy->{observe};
 
     my ($primary, $why) = find_primary($snapshot);
     $cluster->alert(topology => $why && "cannot tell which server is the primary: $why");
@@ -74,6 +78,7 @@ async sub round ($self) {
 
     await Future->needs_all($self->_list_events($primary), $self->_judge_restarts($snapshot, $primary));
     return if $is_stale->();
+    background($self->drift->refresh($snapshot, $primary));
     $self->_learn($snapshot, $primary);
     return if $cluster->policy->{observe};
     await($self->_may_act ? $self->_mend($snapshot, $primary) : $self->guard->disarm);
@@ -114,6 +119,7 @@ sub _watch ($self, $id) {
         if $self->cluster->log->is_news(watching => $id) && $id;
     return if $watcher->state eq 'watching' && ($watcher->primary // '') eq ($id // '');
     $watcher->primary($id);
+    $self->drift->forget_vip;
     $watcher->doubt(undef);
     $watcher->state('watching');
     return $watcher->wake;
@@ -135,25 +141,6 @@ async sub _list_events ($self, $primary) {
     return $primary->{events} = await value_within(1, $self->cluster->server($primary->{id})->enabled_events);
 }
 
-sub _tell_troubles ($self, $snapshot, $primary) {
-    my $cluster = $self->cluster;
-    for my $row ($snapshot->{servers}->@*) {
-        my $channel = $row->{channel};
-        my $trouble =
-              !is_up($row)                                  ? 'cannot be reached'
-            : $row == $primary                              ? $row->{read_only} && 'is the primary, but read-only'
-            : $channel && $channel->{applier} ne 'running'  ? 'does not apply what it receives'
-            : $channel && $channel->{receiver} ne 'running' ? 'does not receive from its source'
-            :                                                 undef;
-        $cluster->alert("server $row->{id}" => $trouble ? "$row->{id} $trouble" : undef);
-    }
-    return if now < ($self->{rehearsed_at} // -5) + 5;
-    $self->{rehearsed_at} = now;
-    my %plan    = rehearse($snapshot, $primary);
-    my $blocker = first { $_->{code} ne 'paused' } $plan{crash}{refusals}->@*;
-    return $cluster->alert(blocked => $blocker && "a failover would be refused now: $blocker->{text}");
-}
-
 sub start_helpers ($self, $snapshot) {
     my $cluster = $self->cluster;
     if (now > ($self->{ssh_tried_at} // -SSH_RETRY_SECONDS) + SSH_RETRY_SECONDS) {
@@ -167,6 +154,19 @@ sub start_helpers ($self, $snapshot) {
         # The former process tells whether the host has rebooted, until the restart has been judged.
         background(identify_process($cluster, $row)->else_done)
             if !has_restarted($row) || !delete $self->{identified}{ $row->{id} };
+    }
+    return;
+}
+
+# A server that thaws works through the probes that gave up on it, and counts each against the host that it came from.
+sub _unblock_hosts ($self, $snapshot) {
+    my @channels = grep { $_ && $_->{receiver_error} } map { $_->{channel} } $snapshot->{servers}->@*;
+    for my $server ($self->cluster->servers) {
+        my $id         = $server->id;
+        my $was_probed = now < ($server->hung_up_at // -BACKLOG_SECONDS) + BACKLOG_SECONDS;
+        my $blocks     = any { $_->{source} eq $id && $_->{receiver_error}{code} == HOST_BLOCKED } @channels;
+        next if !$was_probed && !$blocks || $self->{unblocking}{$id} && !$self->{unblocking}{$id}->is_ready;
+        $self->{unblocking}{$id} = background($server->forget_connect_errors->else_done);
     }
     return;
 }
@@ -200,7 +200,7 @@ sub _learn ($self, $snapshot, $primary) {
     $cluster->learning->learn($snapshot, $primary);
     $cluster->alert(adoption => "$primary->{id} has been made the primary in place of $former, and not by this manager")
         if $former ne $primary->{id};
-    return $self->_tell_troubles($snapshot, $primary);
+    return $self->troubles->review($snapshot, $primary);
 }
 
 # A primary that is stalled may only be waiting for the receivers that a manager had stopped.
@@ -208,6 +208,7 @@ async sub _mend ($self, $snapshot, $primary) {
     my $doubt = $self->watcher->doubt;
     await $self->receivers->put_right($snapshot, $primary) if !$doubt || $doubt->{name} eq 'stalled';
     return                                                 if $doubt  || $primary->{is_blocked};
+    $self->drift->forget_vip                               if $self->announcer->mend_vip($snapshot, $primary);
     $self->announcer->announce_due($snapshot, $primary);
     $self->guard->keep($snapshot, $primary);
     return await $self->repairs->start_due($snapshot, $primary, sub { $self->watcher->note_outcome(@_) });

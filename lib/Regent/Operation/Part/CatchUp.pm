@@ -22,6 +22,8 @@ use Class::Tiny {
     holders => sub ($self) { Regent::Operation::Part::Holders->new(operation => $self->operation) },
 };
 
+use constant MOST_NAMED => 10;
+
 async sub collect ($self) {
     my ($record, $rescue) = ($self->record, $self->_rescue);
     return if $record->{peer};
@@ -133,8 +135,26 @@ sub _patience ($self) {
             $self->operation->check_cancelled;
             fail(cancelled => 'the failover has moved on') if $self->{is_giving_up} || $self->record->{outcome};
         },
-        patience => $self->winner->config->{catch_up_timeout},
-        yields   => !$self->_replica($self->record->{winner})->row->{obstacle}
+        patience    => $self->winner->config->{catch_up_timeout},
+        on_obstacle => sub ($obstacle) { $self->_face($obstacle) },
+    );
+}
+
+# A winner that cannot apply gives way to one that can. If there is none, only a person can cut the wait short.
+async sub _face ($self, $obstacle) {
+    my $id    = $self->record->{winner};
+    my $other = $self->operation->runner_up;
+    fail(obstacle => $obstacle) if $other && !$other->{obstacle};
+    return                      if $self->{has_told}{$id}++;
+
+    my %is_own   = map { $_ => 1 } $self->winner->own_ids;
+    my $sessions = await $self->winner->sessions->else_done([]);
+    my @clients  = map { "$_->{id} ($_->{user}\@$_->{host})" } grep { !$is_own{ $_->{id} } } @$sessions;
+    splice @clients, MOST_NAMED if @clients > MOST_NAMED;
+    return $self->cluster->alert(
+        obstacle => "the failover waits for $id: $obstacle. End that session with KILL; the sessions there are "
+            . join(', ', @clients),
+        'error'
     );
 }
 

@@ -11,10 +11,12 @@ use Exporter 'import';
 use Regent::Cluster;
 use Regent::Observe::Snapshot 'FEED_USER';
 use Regent::Position::File qw(position_text reaches);
-use Regent::Util::Async    qw(background failure_of poll);
+use Regent::Util::Async    qw(background delay failure_of now poll);
 use Regent::Util::Error    qw(error_kind error_text fail);
 
 our @EXPORT_OK = qw(feed roll_back_fragment);
+
+use constant { RETRY_SECONDS => 5, LOGIN_SECONDS => 2.5, GLANCE_SECONDS => 0.1 };
 
 # Options that would keep a receiver from the feed, each with the value that turns it off.
 my %PLAIN = (BIND => '', NETWORK_NAMESPACE => '', COMPRESSION_ALGORITHMS => 'uncompressed');
@@ -47,7 +49,7 @@ async sub feed ($replica, $channel, $extracts, $grounds = { drained => 1 }) {
 # roll it back if their source restarts, so the feed pretends that.
 async sub roll_back_fragment ($replica, $channel, $goal) {
     my ($server, $node) = ($replica->server, $replica->node);
-    my ($port,   $user) = await _listen($replica, restart_at => $goal->{whole});
+    my ($port,   $user) = await _listen($replica, address => '127.0.0.1', restart_at => $goal->{whole});
     await $replica->gate->point_receiver_at(
         $replica->id, $channel,
         HOST                   => '127.0.0.1',
@@ -56,9 +58,7 @@ async sub roll_back_fragment ($replica, $channel, $goal) {
         SSL                    => 0,
         SSL_VERIFY_SERVER_CERT => 0
     );
-    my $accepted = background($node->call('feed_accept'));
-    await $replica->gate->start_receiver($replica->id, $channel, 'feed');
-    await $accepted;
+    await _admit($replica, sub { $replica->gate->start_receiver($replica->id, $channel, 'feed') });
     await $node->call(feed_restart => format => $goal->{format});
     my $has_seen_it = async sub {
         my $now = await $replica->channel;
@@ -81,14 +81,27 @@ async sub _listen ($replica, %more) {
     return ($listener->{port}, $token);
 }
 
-async sub _send ($replica, $channel, $extracts, $grounds) {
-    my ($server, $node, $saved) = ($replica->server, $replica->node, $replica->saved);
+# Has $start start the receiver, and waits for its login.
+async sub _admit ($replica, $start) {
+    my $accept   = sub () { $replica->node->call(feed_accept => seconds => GLANCE_SECONDS) };
+    my $accepted = background($accept->());
+    await $start->();
+    my ($reply, $deadline) = (await($accepted), now + LOGIN_SECONDS);
+    until ($reply->{wanted}) {
+        my $error = (await $replica->channel)->{receiver_error};
+        fail(connection => 'it did not log in to the feed: ' . ($error ? $error->{text} : $reply->{problem}))
+            if $error || now > $deadline;
+        $reply = await $accept->();
+    }
+    return;
+}
 
-    # If the feed starts after the replica's position, an extract without transactions has vouched for the stretch between.
-    my $from     = reaches($channel->{executed}, $extracts->[0]{from}) ? $channel->{executed} : $extracts->[0]{from};
-    my $progress = await $server->progress;
+async sub _connect_at ($replica, $address, $from, $grounds) {
+    my $saved    = $replica->saved;
+    my $progress = await $replica->server->progress;
     my ($port, $token) = await _listen(
         $replica,
+        address => $address,
         applied => $saved->{by_gtid} ? $progress->{gtid_applied} : undef,
         domains => { only => $saved->{options}{DO_DOMAIN_IDS}, but => $saved->{options}{IGNORE_DOMAIN_IDS} }
     );
@@ -100,16 +113,35 @@ async sub _send ($replica, $channel, $extracts, $grounds) {
     );
     await $replica->point_at(
         $grounds,
-        host     => '127.0.0.1',
+        host     => $address,
         port     => $port,
         user     => $token,
         position => $from,
         options  => \%options
     );
+    return await _admit($replica, sub { $replica->gate->start_replication($replica->id, $saved, 'feed') });
+}
 
-    my $accepted = background($node->call('feed_accept'));
-    await $replica->gate->start_replication($replica->id, $channel, 'feed');
-    await $accepted;
+# Tries each address in turn, again and again for a while. Until a login, the feed has sent nothing that could be lost.
+async sub _connect ($replica, $from, $grounds) {
+    my @addresses = $replica->node->feed_addresses;
+    my ($deadline, $tries) = (now + RETRY_SECONDS, 0);
+    while (my $error = await failure_of(_connect_at($replica, $addresses[$tries++ % @addresses], $from, $grounds))) {
+        die $error
+            if error_kind($error) !~ /\A(?:connection|unreachable)\z/ || !$replica->node->is_ready || now > $deadline;
+        await $replica->server->stop_receiver(await($replica->channel), source_hangs => 1);
+        await $replica->server->stop_replication($replica->saved);
+        await delay(0.5) if $tries % @addresses == 0;
+    }
+    return;
+}
+
+async sub _send ($replica, $channel, $extracts, $grounds) {
+    my $node = $replica->node;
+
+    # If the feed starts after the replica's position, an extract without transactions has vouched for the stretch between.
+    my $from = reaches($channel->{executed}, $extracts->[0]{from}) ? $channel->{executed} : $extracts->[0]{from};
+    await _connect($replica, $from, $grounds);
     for my $extract (@$extracts) {
         await $node->send_extract(@$extract{qw(path growing)});
     }

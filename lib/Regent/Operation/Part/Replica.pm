@@ -10,6 +10,8 @@ use Future::AsyncAwait;
 
 use Regent::Decide::Containment 'holding_of';
 use Regent::Observe::Histories;
+use List::Util 'max';
+use Regent::Config;
 use Regent::Observe::Snapshot 'FEED_USER';
 use Regent::Operation::Part::Feed 'roll_back_fragment';
 use Regent::Position 'gtids';
@@ -118,7 +120,7 @@ sub goal ($self) {
 }
 
 # Applies every whole transaction in the relay log, stops replication, and resolves to the channel.
-# %limit: check (dies to give up), patience (seconds without progress), yields (fail if a lock is in the way).
+# %limit: check (dies to give up), patience (seconds without progress), on_obstacle (told of a lock that is in the way).
 async sub drain ($self, $goal, %limit) {
     my ($channel, $tries);
     return await $self->_stop_in_place if $self->is_adrift;
@@ -135,7 +137,7 @@ async sub drain ($self, $goal, %limit) {
 
 async sub _await_applier ($self, $goal, $is_exact, %limit) {
     my ($started, $channel, $was_started, $must_see_idle) = (now);
-    my ($moved,   $told,    $idle_since,  $position)      = ($started, $started);
+    my ($moved, $told, $looked, $idle_since, $position) = ($started) x 3;
     while (1) {
         $channel = await $self->channel;
         $must_see_idle ||= $self->_may_overstate($channel) || $self->_may_understate($channel);
@@ -157,9 +159,10 @@ async sub _await_applier ($self, $goal, $is_exact, %limit) {
         last if defined $idle_since && (now - $idle_since >= $quiet || await $self->_has_applied_gtids($channel));
 
         $limit{check}->();
-        if ($limit{yields} && now - $moved > OBSTACLE_SECONDS) {
-            my $obstacle = await $self->server->obstacle;
-            fail(obstacle => $obstacle) if $obstacle;
+        if ($limit{on_obstacle} && now - max($moved, $looked) > OBSTACLE_SECONDS) {
+            my $obstacle = (await $self->server->obstacle) || await $self->server->row_lock_obstacle;
+            await $limit{on_obstacle}->($obstacle) if $obstacle;
+            $looked = now;
         }
         fail(timeout => "its applier made no progress for $limit{patience} s") if now - $moved > $limit{patience};
         if (now - $told > PROGRESS_SECONDS) {
@@ -225,39 +228,46 @@ sub lock_out ($self, $position) {
 # for discarding its relay log. %place: position, by_gtid; for a server that has no password stored, password, and
 # other_password, a sub that resolves to one more to try.
 async sub attach ($self, $source_id, $grounds, %place) {
-    my ($saved, $source) = ($self->saved, $self->cluster->server($source_id)->config);
-    my $user   = $source->{repl_user} // $saved->{user};
+    my ($saved,   $config)        = ($self->saved, $self->cluster->server($source_id)->config);
+    my ($account, $other_account) = await $self->_accounts($config, %place);
     my %source = (
-        host    => $source->{repl_host} // ($saved->{host} =~ /\A[\d.]+\z|:/ ? $source->{ip} : $source->{hostname}),
-        port    => $source->{repl_port} // $source->{port},
-        user    => $user,
+        Regent::Config::replication_address($config, $saved->{host}),
         options => $saved->{options},
-        %place{qw(position by_gtid)},
-
-        # The password that it has been using is replaced only if it does not work there.
-        password => $place{password} // ($user ne $saved->{user} ? $source->{repl_password} : undef),
-    );
-    my %remedy = (
-        ACCESS_DENIED()    => $place{other_password} // sub { Future->done($source->{repl_password}) },
-        NEEDS_PUBLIC_KEY() => 1,
+        %place{qw(position by_gtid)}, %$account
     );
     await $self->gate->clear_to_receive($self->id, $source_id);
     while (1) {
         await $self->point_at($grounds, %source);
-        my $error  = (await failure_of($self->start($source_id))) // return;
-        my $remedy = delete $remedy{ error_code($error) }         // die $error;
-        if (error_code($error) == NEEDS_PUBLIC_KEY) {
+        my $error = (await failure_of($self->start($source_id))) // return;
+        if (error_code($error) == NEEDS_PUBLIC_KEY && !$source{options}{GET_PUBLIC_KEY}) {
             $self->cluster->log->warning(
                 $self->id . " has to ask $source_id for its public key, since it does not use TLS");
             $source{options} = { $source{options}->%*, GET_PUBLIC_KEY => 1 };
         }
         else {
-            my $other = await $remedy->();
-            die $error if !defined $other || defined $source{password} && $other eq $source{password};
-            $source{password} = $other;
+            my $other = error_code($error) == ACCESS_DENIED && $other_account && await $other_account->();
+            die $error if !$other || !defined $other->{password};
+            %source = (%source, %$other);
+            undef $other_account;
         }
         await $self->server->stop_replication($saved);
     }
+}
+
+# The account to try first, and a sub that resolves to another. A stored password is replaced only if it has been
+# refused, or can be put back.
+async sub _accounts ($self, $config, %place) {
+    my $own        = $self->saved->{user};
+    my $configured = { user => $config->{repl_user} // $own, password => $config->{repl_password} };
+    if (defined $place{password}) {
+        my $other =
+            async sub () { +{ user => $own, password => $place{other_password} && await $place{other_password}->() } };
+        return ({ %$configured, password => $place{password} }, $other);
+    }
+    my $is_another = $configured->{user} ne $own;
+    my $stored = $is_another ? await value_within(1, $self->server->stored_password($self->saved, $self->node)) : undef;
+    return ($configured,      sub () { Future->done({ user => $own, password => $stored }) }) if defined $stored;
+    return ({ user => $own }, sub () { Future->done($configured) });
 }
 
 async sub start ($self, $source_id) {

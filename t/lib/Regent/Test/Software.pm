@@ -83,7 +83,7 @@ sub grants ($self) {
             . (
             $self->is_modern
             ? 'REPLICATION_SLAVE_ADMIN, SYSTEM_VARIABLES_ADMIN, CONNECTION_ADMIN, SYSTEM_USER, PERSIST_RO_VARIABLES_ADMIN, '
-                . ($self->name > 8.1 ? 'SET_ANY_DEFINER' : 'SET_USER_ID')
+                . ($self->name > 8.1 ? 'SET_ANY_DEFINER, TRANSACTION_GTID_TAG' : 'SET_USER_ID')
             : 'SUPER'
             )
             . ' ON *.*',

@@ -22,6 +22,8 @@ sub is_ready   ($self) { return $self->{host}{ssh} && $self->{started} }
 sub is_working ($self) { return !$self->_is_heard }
 sub stop       ($self) { return }
 
+sub feed_addresses ($self) { return '127.0.0.1' }
+
 sub start ($self) {
     return Future->done if $self->is_ready;
     return $self->_ask(sub { @$self{qw(started highest_number)} = (1, $self->{host}{number}) });
@@ -91,6 +93,8 @@ my %VERB = (
         +{ whole => place($self->{held}->@{qw(file received)}) };
     },
     feed_listen => sub ($self, $host, %args) { $self->{skips_known} = defined $args{applied}; +{ port => 1 } },
+    feed_accept => sub (@) { +{ wanted => 1 } },
+    try_login   => sub (@) { +{ grants => ['GRANT REPLICATION SLAVE ON *.* TO repl'] } },
     feed_finish => sub ($self, $host, %args) {
         fail(unreachable => 'the replica hung up') if !($host->{channel} // {})->{on_feed};
         $host->{channel}{file} = file($args{to});
@@ -98,7 +102,7 @@ my %VERB = (
     },
     map {
         $_ => sub (@) { +{} }
-    } qw(release feed_accept feed_close),
+    } qw(release feed_close try_feed),
 );
 
 sub call ($self, $verb, %args) {

@@ -251,6 +251,7 @@ sub obstacle ($self) {
     );
 }
 
+sub row_lock_obstacle  ($self) { return Future->done('') }
 sub missing_privileges ($self) { return Future->done([]) }
 sub hung_up_at         ($self) { return }
 
