@@ -116,6 +116,31 @@ subtest 'mistakes name the file, the line and the fix' => sub {
     like load("${servers}port=1\nport=2\n")->warnings->[0], qr/line 6: port repeats/, 'a repeated key is a warning';
 };
 
+subtest 'extreme files give a result or a refusal' => sub {
+
+    # With no handler, the alarm ends even a pattern match that would take hours.
+    alarm 120;
+    my $gap   = ' ' x 8000;
+    my $lines = sub ($line) { "[server default]\n" . "$line\n" x 120 . $servers };
+    my $many  = sub ($count) {
+        join '', map { "[server$_]\nhostname=127.0.0.1\nport=$_\n" } 1 .. $count;
+    };
+    is scalar load($many->(100))->servers->@*, 100, 'a hundred servers';
+    is_rejected $many->(300), qr/line 301: .*at most 100 servers/;
+    my @warnings = load("${servers}" . "port=1\nport=2\n" x 5000)->warnings->@*;
+    is scalar @warnings, 21, 'warnings are not repeated without end';
+    like $warnings[-1], qr/9979 more/, 'but counted';
+
+    is load($lines->("site=a${gap}b"))->get('site'),             "a${gap}b", 'spaces in a value';
+    is load($lines->("site=a${gap}b ; note"))->get('site'),      "a${gap}b", 'before a comment';
+    is load($lines->("ping_interval=2${gap}s#x"))->get('ping_interval'), 2, 'in a time';
+    is_rejected "[${gap}x\n",                                 qr/line 1: a section header/;
+    is_rejected join('', map { "[server$_]\n" } 1 .. 70_000), qr/line 101: .*at most 100 servers/;
+    is_rejected "${servers}password_file=/dev/zero\n",        qr/line 5: .*more than 64 kB/;
+    like eval { Regent::Config->load('/dev/zero') } // "$@", qr/larger than 1 MB/, 'a file without an end';
+    alarm 0;
+};
+
 subtest 'versions as servers report them' => sub {
     my %expected = (
         '8.0.36-0ubuntu0.22.04.1'       => 'mysql 80036',

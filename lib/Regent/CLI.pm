@@ -8,6 +8,7 @@ use experimental 'signatures';
 
 use Regent;
 use Regent::Command;
+use Regent::Util::Printable 'printable';
 
 my @VERBS = qw(check status monitor failover switch rejoin repair pause resume history);
 
@@ -17,7 +18,7 @@ sub run ($class, @arguments) {
     if ($verb eq '--version') { say "regent $Regent::VERSION"; return 0 }
     return Regent::Command::show_help($0) if $verb =~ /\A(?:--help|-h)\z/;
     if (!grep { $_ eq $verb } @VERBS) {
-        say {*STDERR} 'regent: ', $verb =~ /\A[^-]/ ? "unknown command '$verb'" : 'name a command first',
+        say {*STDERR} 'regent: ', $verb =~ /\A[^-]/ ? printable("unknown command '$verb'") : 'name a command first',
             '. Commands: ', join(', ', @VERBS), q{. See 'regent --help'.};
         return 2;
     }

@@ -17,6 +17,7 @@ use Regent::Util::Async 'loop';
 use Regent::Util::Error qw(error_kind error_text fail);
 use Regent::Util::Json 'public_json';
 use Regent::Util::Log;
+use Regent::Util::Printable qw(printable printable_lines);
 
 use Class::Tiny qw(verb source),
     {
@@ -43,7 +44,7 @@ sub main ($self, @arguments) {
 
     $exit = $EXIT{ error_kind($error) } // 1;
     print public_json({ error => error_text($error), exit => $exit }) if $self->option('json');
-    say {*STDERR} 'regent ', $self->verb, ': ', error_text($error);
+    $self->remark(error_text($error));
     return $exit;
 }
 
@@ -83,9 +84,11 @@ sub load_config    ($self, $file) { return $self->loading_config($file)->get }
 sub server_id ($self, $name) { return defined $name ? $self->config->find_server($name)->{id} : undef }
 
 sub print_result ($self, $data, @lines) {
-    print $self->option('json') ? public_json($data) : map { tr/\x00-\x09\x0b-\x1f\x7f/ /r . "\n" } @lines;
+    print $self->option('json') ? public_json($data) : printable_lines(@lines);
     return;
 }
+
+sub remark ($self, $text) { return say {*STDERR} 'regent ', $self->verb, ': ', printable($text) }
 
 sub manager ($self) {
     return $self->{manager} //= do {
@@ -106,7 +109,7 @@ sub request ($self, %request) {
     my $is_told;
     my $show = sub ($level, $text) {
         $is_told ||= $text =~ /\Atoo late/;
-        say { $self->option('json') ? *STDERR : *STDOUT } $text if $level ne 'error';
+        print { $self->_dialogue } printable_lines(split /\n/, $text) if $level ne 'error';
     };
     my $monitor = Regent::Service::Control->reach($self->config->state_directory);
     my $manager = $monitor ? undef : $self->_local_manager(%request);
@@ -147,12 +150,14 @@ sub operate ($self, $question, %request) {
 }
 
 sub confirm ($self, $question, @lines) {
-    print { $self->option('json') ? *STDERR : *STDOUT } map({ "$_\n" } @lines), "$question (yes/NO): ";
+    print { $self->_dialogue } printable_lines(@lines), printable("$question (yes/NO): ");
     my $answer = readline(*STDIN)
         // fail(refused => 'no answer, so nothing was changed. Use --yes to run without a question');
     fail(refused => 'nothing was changed') if $answer !~ /\A\s*y(?:es)?\s*\z/i;
     return;
 }
+
+sub _dialogue ($self) { return $self->option('json') ? *STDERR : *STDOUT }
 
 sub _local_manager ($self, %request) {
     my $cluster = $self->manager->cluster;

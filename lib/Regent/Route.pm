@@ -19,6 +19,7 @@ use Module::Load 'load';
 use Scalar::Util 'weaken';
 use Regent::Util::Async 'settle_all';
 use Regent::Util::Error 'error_text';
+use Regent::Util::Printable 'printable';
 
 # By the parameter that turns them on.
 my %OPTIONAL = (
@@ -43,8 +44,8 @@ sub remove_address ($self, $change) { return $self->_all_must(remove_address => 
 sub power_off      ($self, $change) { return $self->{routes}[0]->power_off($change) }
 sub may_fail_over  ($self, $server) { return $self->{routes}[0]->secondary_check($server) }
 
-sub alert  ($self, @message) { return $self->_all_may(alert  => @message) }
-sub report ($self, @message) { return $self->_all_may(report => @message) }
+sub alert  ($self, $topic, $level, $text) { return $self->_all_may(alert  => $topic, $level, printable($text)) }
+sub report ($self, @message)              { return $self->_all_may(report => @message) }
 
 async sub _all_must ($self, $method, @arguments) {
     my @errors = grep { defined } await $self->_call($method, @arguments);

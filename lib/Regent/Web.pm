@@ -16,17 +16,22 @@ use Mojo::IOLoop;
 use Mojo::Server::Daemon;
 use Mojo::Util 'secure_compare';
 use Regent::Config::Parameters 'seconds_in';
+use Regent::State::History;
 use Regent::Util::Json qw(from_json public_json);
+use Regent::Util::Log;
 use Regent::Web::Fleet;
 use Regent::Web::Metrics 'metrics';
+use Scalar::Util 'weaken';
 
-use constant { LARGEST_REQUEST => 16_384, OPERATION_SECONDS => 600, HISTORY => 20, USABLE_LAG => 30 };
+use constant { LARGEST_REQUEST => 16_384, REQUEST_SECONDS => 10, OPERATION_SECONDS => 600 };
+use constant { HISTORY => 20, LONGEST_HISTORY => 100, USABLE_LAG => 30 };
 
 my %STATUS = (usage => 400, refused => 409, lock => 409, unreachable => 503);
 
 # $supervisor is a socket on which each line lists the clusters.
-sub serve ($class, $listener, $supervisor, $token) {
+sub serve ($class, $listener, $supervisor, $token, $request_seconds = REQUEST_SECONDS) {
     my $self = $class->new(mode => 'production', token => $token, fleet => Regent::Web::Fleet->new);
+    $self->hook(after_build_tx => sub ($tx, $) { _close_if_unfinished($tx, $request_seconds) });
     my ($stream, $buffer) = (Mojo::IOLoop::Stream->new($supervisor), '');
     Mojo::IOLoop->stream($stream);
     $stream->timeout(0);
@@ -38,14 +43,15 @@ sub serve ($class, $listener, $supervisor, $token) {
         app                => $self,
         listen             => ['http://*?fd=' . fileno $listener],
         silent             => 1,
-        inactivity_timeout => 10
+        inactivity_timeout => $request_seconds
     )->run;
     return 0;
 }
 
 sub startup ($self) {
     $self->max_request_size(LARGEST_REQUEST);
-    $self->log->level('error');
+    my $log = Regent::Util::Log->new(name => 'web');
+    $self->log->level('error')->unsubscribe('message')->on(message => sub ($, $, @words) { $log->error("@words") });
     $self->exception_format('txt');
     $self->static->paths([curfile->sibling('Web', 'public')->to_string])->extra({});
     $self->hook(before_dispatch => \&_protect);
@@ -67,11 +73,21 @@ sub startup ($self) {
 
     my $cluster = $routes->under('/api/clusters/#cluster' => \&_is_known);
     $cluster->get('/' => sub ($c) { _reply($c, $c->app->{fleet}->status(_name($c))) });
-    $cluster->get('/history' =>
-            sub ($c) { _reply($c, $c->app->{fleet}->ask(_name($c), { action => 'history', most => HISTORY })) });
+    $cluster->get('/history' => \&_history);
     $routes->under('/api/clusters/#cluster' => \&_is_authorised)->under('/' => \&_is_known)
         ->post('/:order' => [order => [qw(pause resume switch)]] => \&_act);
     return;
+}
+
+# The inactivity timeout starts anew with each byte, so alone it never ends a request that drips in.
+sub _close_if_unfinished ($tx, $seconds) {
+    weaken $tx;
+    my $close = sub (@) {
+        my $stream = $tx && Mojo::IOLoop->stream($tx->connection);
+        $stream->close if $stream;
+    };
+    my $timer = Mojo::IOLoop->timer($seconds => $close);
+    return $tx->on(request => sub (@) { Mojo::IOLoop->remove($timer) });
 }
 
 sub _protect ($c) {
@@ -93,6 +109,16 @@ sub _is_authorised ($c) {
     return 1 if secure_compare(sha256($c->req->headers->authorization // ''), sha256("Bearer $token"));
     $c->res->headers->www_authenticate('Bearer');
     return _error($c, 401, 'this needs the header Authorization: Bearer TOKEN') && undef;
+}
+
+sub _history ($c) {
+    my $limit  = $c->param('limit') // HISTORY;
+    my $before = $c->param('before');
+    return _error($c, 400, '"limit" takes a number from 1 to ' . LONGEST_HISTORY)
+        if $limit !~ /\A[1-9]\d*\z/a || $limit > LONGEST_HISTORY;
+    return _error($c, 400, '"before" takes the id of an operation')
+        if defined $before && !Regent::State::History::is_id($before);
+    return _reply($c, $c->app->{fleet}->history(_name($c), limit => $limit, before => $before));
 }
 
 sub _act ($c) {
@@ -133,26 +159,32 @@ sub _health ($c) {
         return $answer->(
             defined $row->{"is_$role"} ? $is_usable ? (200, 'ready up') : (503, 'down') : (503, 'unknown'));
     };
-    $c->render_later;
-    return $fleet->ask(_name($c), { action => 'roles' })->then($judge, sub (@) { $answer->(503, 'unknown') });
+    return _when_ready($c, $fleet->roles(_name($c)), $judge, sub (@) { $answer->(503, 'unknown') });
 }
 
 sub _metrics ($c) {
-    $c->render_later;
     $c->res->headers->content_type('text/plain; version=0.0.4; charset=utf-8');
-    return $c->app->{fleet}->statuses->then(
-        sub ($all) { $c->render(data => Encode::encode('UTF-8', Encode::decode('UTF-8', metrics($all)))) });
+    return _when_ready($c, $c->app->{fleet}->statuses, sub ($all) { $c->render(data => metrics($all)) });
 }
 
 # An operation's record says with its exit code how it went.
 sub _reply ($c, $promise) {
-    $c->render_later;
     my $status_of = sub ($exit) { !$exit || $exit == 10 ? 200 : $exit == 1 ? 409 : 500 };
-    return $promise->then(
+    return _when_ready(
+        $c, $promise,
         sub ($result) {
             $c->render(data => public_json($result, 1), format => 'json', status => $status_of->($result->{exit}));
         },
         sub ($error) { _error($c, $STATUS{ $error->[0] } // 500, $error->[1]) },
+    );
+}
+
+# A client that has hung up takes its transaction with it, and rendering without one dies.
+sub _when_ready ($c, $promise, $on_result, $on_error = sub ($error) { die $error }) {
+    $c->render_later;
+    return $promise->then(
+        sub ($result) { $c->tx && $on_result->($result) },
+        sub ($error)  { $c->tx && $on_error->($error) },
     );
 }
 

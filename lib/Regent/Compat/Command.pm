@@ -14,6 +14,7 @@ use Regent::Command;
 use Regent::Config;
 use Regent::Util::Error qw(error_text fail);
 use Regent::Util::Log;
+use Regent::Util::Printable 'printable';
 
 use Class::Tiny { options => sub { {} }, config => sub ($self) { $self->_load_config } };
 
@@ -43,7 +44,7 @@ sub option ($self, $name, $default = undef) { return $self->options->{$name} // 
 sub config_flags ($self) { return qw(conf=s global_conf=s) }
 
 sub failed ($self, $error) {
-    say {*STDERR} log_line(error => undef, 'Got ERROR: ' . error_text($error));
+    say {*STDERR} log_line(error => undef, 'Got ERROR: ' . printable(error_text($error)));
     return 1;
 }
 

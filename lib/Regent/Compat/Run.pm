@@ -20,6 +20,7 @@ use Regent::Decide::Topology qw(find_primary followers is_up);
 use Regent::Observe::Survey 'survey';
 use Regent::Operation::Report 'report_lines';
 use Regent::Util::Error qw(error_text fail);
+use Regent::Util::Printable 'printable_lines';
 
 use Class::Tiny {
     log     => sub ($self) { $self->new_log($self->log_file) },
@@ -107,11 +108,7 @@ sub discover ($self, $survey = survey($self->cluster)->get) {
     }
     fail(refused => "cannot tell which server is the primary: $why")    if !$primary;
     $log->info('Current Alive Master: ' . $self->label($primary->{id})) if is_up($primary);
-    $log->info(
-        join "\n", '',
-        $self->_drawn($primary) . ' (current master)',
-        map { ' +--' . $self->_drawn($_) } @replicas
-    );
+    $log->info('', $self->_drawn($primary) . ' (current master)', map { ' +--' . $self->_drawn($_) } @replicas);
     return ($survey, $primary);
 }
 
@@ -219,8 +216,8 @@ sub report ($self, $record) {
         $record->{verdict} ? "Verdict: $record->{verdict}{name}: $record->{verdict}{reason}" : (),
         $result,
     );
-    $log->info(join "\n", report_lines($record), '', '----- Failover Report -----');
-    return ($subject, join "\n", @body, '');
+    $log->info(report_lines($record), '', '----- Failover Report -----');
+    return ($subject, join '', printable_lines(@body));
 }
 
 sub _progress ($self, $record, $old, $new) {

@@ -15,6 +15,7 @@ use Regent::Node::Purge;
 use Regent::Node::Save;
 use Regent::Position::File qw(position position_text);
 use Regent::Util::Error    qw(error_kind error_text fail);
+use Regent::Util::Printable 'printable';
 
 my %VERB = (
     'purge-relay-logs' =>
@@ -32,7 +33,7 @@ sub run ($class, $verb = '', @arguments) {
         $action->(parse_flags(\@arguments, @flags));
     };
     return $exit if defined $exit;
-    say {*STDERR} 'regent-node: ', error_text($@);
+    say {*STDERR} 'regent-node: ', printable(error_text($@));
     return error_kind($@) eq 'usage' ? 2 : 1;
 }
 
@@ -65,7 +66,7 @@ sub purge_relay_logs (%flags) {
         workdir => $flags{workdir} // '/var/tmp',
         force   => $flags{force},
         disable => $flags{'disable-relay-log-purge'},
-        say     => sub ($text) { say $text }
+        say     => sub ($text) { say printable($text) }
     );
     $stamped->('All relay log purging operations succeeded.')
         if !$server->settings->{purges} || $flags{'disable-relay-log-purge'};
@@ -83,7 +84,7 @@ sub prefetch (%flags) {
         connections => $connections,
         seconds     => $flags{seconds} // 3,
         until_idle  => $flags{'until-idle'},
-        say         => sub ($text) { say $text }
+        say         => sub ($text) { say printable($text) }
     );
     return 0;
 }

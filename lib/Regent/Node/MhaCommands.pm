@@ -10,6 +10,7 @@ use File::Basename qw(basename dirname);
 use Regent::Node::CLI;
 use Regent::Node::LocalServer;
 use Regent::Util::Error qw(error_text fail);
+use Regent::Util::Printable 'printable';
 
 sub purge_relay_logs (@arguments) {
     return _run(
@@ -71,7 +72,7 @@ sub _run ($arguments, $flags, $action) {
             : $flags{version} ? Regent::Node::CLI::show_version(basename($0) . ' version 0.58, Regent')
             :                   $action->(%flags);
     };
-    return $exit // say({*STDERR} error_text($@)) && 1;
+    return $exit // say({*STDERR} printable(error_text($@))) && 1;
 }
 
 1;

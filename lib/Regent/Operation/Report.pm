@@ -10,6 +10,7 @@ use Exporter 'import';
 use List::Util 'max';
 use Regent::Decide::Switch 'blocker_text';
 use Regent::Util::Log;
+use Regent::Util::Printable 'printable';
 
 our @EXPORT_OK = qw(report_subject report_lines summary_lines plan_lines table);
 
@@ -27,12 +28,12 @@ sub report_subject ($name, $record) {
           $record->{server} ? "of $record->{server}"
         : $record->{opened} ? "from $record->{primary} to $record->{winner}"
         :                     'of ' . ($record->{primary} // 'the primary');
-    return "$name: $record->{kind} $what: $OUTCOME{$record->{outcome}}";
+    return printable("$name: $record->{kind} $what: $OUTCOME{$record->{outcome}}");
 }
 
 sub report_lines ($record) {
     my $diagnosis = $record->{diagnosis};
-    return (
+    return map { printable($_) } (
         _field(Operation => "$record->{id}, started " . Regent::Util::Log::timestamp($record->{started})),
         $diagnosis        ? _field(Diagnosis => "$diagnosis->{name}: $diagnosis->{reason}") : (),
         $record->{winner} ? _election($record)                                              : (),

@@ -23,7 +23,6 @@ async sub handle ($self, $request, $ticket = Regent::Operation::Manager::Ticket-
     my $watcher = $self->watcher;
     return await $self->status(%$request)                             if $request->{action} eq 'status';
     return await $self->roles                                         if $request->{action} eq 'roles';
-    return await $watcher->cluster->history->latest($request->{most}) if $request->{action} eq 'history';
     fail(refused => 'this monitor is standing by; ask the one in charge'
             . ($watcher->election ? ', ' . ($watcher->election->leader // 'once there is one') : ''))
         if $watcher->state eq 'standby' && !$request->{dry_run};

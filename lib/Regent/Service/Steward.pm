@@ -13,6 +13,7 @@ use Future::AsyncAwait;
 # and no promotion is half done. Until then the cluster is not watched.
 
 use Regent::Decide::Topology qw(is_up source_of);
+use Regent::Service::Pruner;
 use Regent::Service::Storage 'unreadable_documents';
 use Regent::State::Store;
 use Regent::Util::Async qw(delay failure_of now);
@@ -47,9 +48,14 @@ async sub run ($self) {
         last if $watcher->stopping;
         next if $watcher->manager->is_moving_primary;
         $self->_keep_room;
-        await $self->_mend_documents;
+        await $self->_prune if await $self->_mend_documents;
     }
     return;
+}
+
+async sub _prune ($self) {
+    my $error = await failure_of(Regent::Service::Pruner->new(watcher => $self->watcher)->prune);
+    return $self->cluster->alert(pruning => $error && 'the history cannot be pruned: ' . error_text($error));
 }
 
 sub _keep_room ($self) {

@@ -5,10 +5,10 @@ use warnings;
 use experimental 'signatures';
 use Future::AsyncAwait;
 
-# etcd's v3 API, through its JSON gateway.
+# etcd's v3 API, through its JSON gateway. It keeps no watch and reads no past revision, so compaction cannot hurt it.
 
-use MIME::Base64 qw(decode_base64 encode_base64);
-use Regent::Util::Error 'fail';
+use MIME::Base64        qw(decode_base64 encode_base64);
+use Regent::Util::Error qw(error_code fail);
 use Regent::Util::Http;
 use Regent::Util::Json 'from_json';
 
@@ -56,26 +56,60 @@ async sub list ($self, $prefix, %options) {
     };
 }
 
+# Releases differ in how they reject a token, and some just hang up, so any failure leads to a new login.
 async sub call ($self, $method, %body) {
-    my $user = $self->config->get('etcd_user');
-    my $reply;
+    return await $self->_post($method, \%body) if !$self->config->get('etcd_user');
+    my $error;
     for my $attempt (1, 2) {
-        $self->{token} //= (
-            await $self->_post('auth/authenticate', { name => $user, password => $self->config->get('etcd_password') }))
-            ->{token}
-            if $user;
-        $reply = await $self->_post($method, \%body, $self->{token} ? (Authorization => $self->{token}) : ());
-        return $reply if !$reply->{error};
-        last          if !delete $self->{token};    # it may have expired
+        my $login = $self->_login;
+        my $token = await $login->without_cancel;
+        my $reply = eval { await $self->_post($method, \%body, $token ? (Authorization => $token) : ()) };
+        return $reply if $reply;
+        $error = $@;
+        delete $self->{login} if ($self->{login} // 0) == $login;
+
+        # A write that is repeated this late could overtake a newer one.
+        last if error_code($error) eq 'timeout';
     }
-    return fail(unreachable => 'etcd refuses: '
-            . (ref $reply->{error} ? $reply->{error}{message} : $reply->{error})
-            . '. Check etcd_user and etcd_password');
+    die $error;
 }
 
+# Calls that come together share one login.
+sub _login ($self) {
+    delete $self->{login} if $self->{login} && $self->{login}->is_failed;
+    return $self->{login} //= $self->_new_token;
+}
+
+# Resolves to '' if etcd asks for no account.
+async sub _new_token ($self) {
+    my %account = (name => $self->config->get('etcd_user'), password => $self->config->get('etcd_password'));
+    my $reply   = eval { await $self->_post('auth/authenticate', \%account) };
+    return $reply->{token} if $reply;
+    die $@                 if $@ !~ /authentication is not enabled/;
+    return '';
+}
+
+# Empty fields are left out of an answer, so a refusal that passed for one would read as "there is no such key".
 async sub _post ($self, $method, $body, @headers) {
     my $response = await $self->http->request(POST => "/v3/$method", $body, @headers);
-    return eval { from_json($response->content) } // { error => $response->status_line };
+    my $decoded  = eval { from_json($response->content) };
+    my $reply    = ref $decoded eq 'HASH' ? $decoded : {};
+    return $reply if $response->is_success && !$reply->{error} && ($reply->{header} || $reply->{result});
+
+    my $reason = _reason_in($reply) // 'the reply is not one of etcd (' . $response->status_line . ')';
+    return fail(unreachable => "etcd refuses: $reason" . _remedy_for($reason));
+}
+
+# From 3.6 on there is only `message`. In a stream, it lies inside `error`.
+sub _reason_in ($reply) {
+    return $reply->{error}{message} if ref $reply->{error} eq 'HASH';
+    return $reply->{message} // $reply->{error};
+}
+
+sub _remedy_for ($reason) {
+    return '. Make room with etcdctl: compact, defrag, and alarm disarm' if $reason =~ /space exceeded/;
+    return '. Check etcd_user and etcd_password'                         if $reason =~ /auth|user|permission/;
+    return '';
 }
 
 sub _key ($self, $name) { return _encoded($self->key($name)) }

@@ -28,8 +28,9 @@ sub BUILD ($self, $) {
     return loop->add($self->{agent});
 }
 
+# The error's code is 'timeout' if any address was silent.
 async sub request ($self, $method, $path, $data = undef, @headers) {
-    my ($urls, $problem) = ($self->urls);
+    my ($urls, $problem, $was_silent) = ($self->urls);
     for my $url ([@$urls]->@*) {
         my $request = HTTP::Request->new(
             $method,
@@ -40,9 +41,10 @@ async sub request ($self, $method, $path, $data = undef, @headers) {
         my $response = eval { await $self->{agent}->do_request(request => $request, timeout => $self->seconds) };
         return $response if $response && $response->code < 500;
         $problem = $response ? $response->status_line : "$@" =~ s/ at \S+ line \d+.*|\s+\z//sr;
+        $was_silent ||= $problem =~ /\ATimed out/;
         push @$urls, shift @$urls if $urls->[0] eq $url;
     }
-    return fail(unreachable => $self->name . " does not answer: $problem");
+    return fail(unreachable => $self->name . " does not answer: $problem", code => $was_silent ? 'timeout' : 0);
 }
 
 sub split_urls ($text) {

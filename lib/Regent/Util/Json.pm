@@ -10,6 +10,7 @@ use experimental 'signatures';
 use Cpanel::JSON::XS ();
 use Encode           ();
 use Exporter 'import';
+use Regent::Util::Printable 'CONTROL';
 
 our @EXPORT_OK = qw(to_json from_json public_json boolean);
 
@@ -21,7 +22,11 @@ sub from_json ($text) { return $COMPACT->decode($text) }
 sub boolean   ($flag) { return $flag ? Cpanel::JSON::XS::true : Cpanel::JSON::XS::false }
 
 sub public_json ($data, $compact = 0) {
-    return Encode::encode('UTF-8', Encode::decode('UTF-8', ($compact ? $COMPACT : $PRETTY)->encode($data)));
+    my $text = Encode::decode('UTF-8', ($compact ? $COMPACT : $PRETTY)->encode($data));
+
+    # The encoder escapes only the controls below the space.
+    $text =~ s/([^\x00-\x7e])(?<=${\ CONTROL})/sprintf '\u%04x', ord $1/ge;
+    return Encode::encode('UTF-8', $text);
 }
 
 1;

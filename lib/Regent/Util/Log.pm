@@ -15,11 +15,13 @@ use Regent::Util::Json 'public_json';
 use Regent::Util::Log::File;
 use Regent::Util::Log::Stderr;
 use Regent::Util::Log::Syslog;
+use Regent::Util::Printable 'printable';
 
 # %args: file (stderr without one), syslog, level, name (put before each line), silent, format (a sub).
 sub new ($class, %args) {
-    my $self = bless { format => \&plain_line, %args, listeners => {}, said => {} }, $class;
-    my ($format, $name) = @$self{qw(format name)};
+    my $self   = bless { format => \&plain_line, %args, listeners => {}, said => {} }, $class;
+    my $format = $self->{format};
+    my $name   = $args{name} && printable($args{name});
     return $self if $args{silent};
 
     # Log::Dispatch's own outputs wait for their reader, which would hold up a failover.
@@ -44,15 +46,17 @@ sub json_line ($level, $name, $text) {
     return public_json({ time => $utc, level => $level, cluster => $name, message => $text }, 1);
 }
 
-sub debug   ($self, $text) { return $self->_write(debug   => $text) }
-sub info    ($self, $text) { return $self->_write(info    => $text) }
-sub warning ($self, $text) { return $self->_write(warning => $text) }
-sub error   ($self, $text) { return $self->_write(error   => $text) }
+# An entry has a line for each argument, whatever the arguments hold.
+sub debug   ($self, @lines) { return $self->_write(debug   => @lines) }
+sub info    ($self, @lines) { return $self->_write(info    => @lines) }
+sub warning ($self, @lines) { return $self->_write(warning => @lines) }
+sub error   ($self, @lines) { return $self->_write(error   => @lines) }
 
-# A command prints its own summary, so listeners are spared the report.
+# A command prints its own summary, so listeners are spared the report. Whoever joined its lines has
+# made each printable.
 sub report ($self, $text) {
     local $self->{listeners} = {};
-    return $self->info($text);
+    return $self->info(split /\n/, $text);
 }
 
 # For a condition that lasts: true only when what there is to say about the topic has changed.
@@ -69,8 +73,8 @@ sub remove_listener ($self, $listener) { return delete $self->{listeners}{$liste
 sub trouble ($self) { return $self->{outlet} && $self->{outlet}->trouble }
 sub dropped ($self) { return $self->{outlet} ? $self->{outlet}->dropped : 0 }
 
-sub _write ($self, $level, $text) {
-    $text =~ tr/\x00-\x08\x0b-\x1f\x7f/?/;
+sub _write ($self, $level, @lines) {
+    my $text = join "\n", map { printable($_) } @lines;
     $_->($level, $text) for $level eq 'debug' ? () : values $self->{listeners}->%*;
     return $self->{dispatch} && $self->{dispatch}->log(level => $level, message => $text);
 }

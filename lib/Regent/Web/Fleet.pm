@@ -4,26 +4,33 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 
-# The web process's view of the clusters: it asks their watchers, and never a database.
+# The web process's view of the clusters: it asks their watchers, and never a database. The history it reads itself.
 
+use List::Util 'max';
 use Mojo::IOLoop;
 use Mojo::Promise;
 use Regent::Decide::Status qw(trouble_first trouble_of unknown_status);
 use Regent::Service::Control;
+use Regent::State::History;
+use Regent::State::Store;
+use Regent::Util::Async 'now';
 use Regent::Util::Json qw(from_json to_json);
 
 use Class::Tiny { clusters => sub { {} } };
 
 use constant ANSWER_SECONDS => 3;
 
+# The least time between two questions of a kind to one watcher. Proxies wait for the roles, which cost little.
+my %SPACING = (status => 0.25, roles => 0.02);
+
 sub knows ($self, $name) { return $self->clusters->{$name} }
 
 # Rejects with [kind, text].
 sub ask ($self, $name, $request, $seconds = ANSWER_SECONDS) {
-    my $cluster = $self->clusters->{$name};
+    my $cluster = $self->clusters->{$name} // {};
     my $socket =
         $cluster->{directory} && Regent::Service::Control::socket_in($cluster->{directory}, 'Peer', Timeout => 0.05)
-        or return Mojo::Promise->reject([unreachable => $cluster->{error} // 'its watcher is not running']);
+        or return _unreachable($cluster);
     $socket->blocking(0);
     my ($promise, $buffer, $stream) = (Mojo::Promise->new, '', Mojo::IOLoop::Stream->new($socket));
     Mojo::IOLoop->stream($stream);
@@ -41,20 +48,41 @@ sub ask ($self, $name, $request, $seconds = ANSWER_SECONDS) {
 }
 
 sub status ($self, $name) {
-    return $self->ask($name, { action => 'status', recent => 1 })->catch(sub ($error) {
+    return $self->_ask_with_others($name, { action => 'status', recent => 1 })->catch(sub ($error) {
         unknown_status($name, 'not running', $error->[1]);
     })->then(sub ($status) {
         +{ %$status, trouble => scalar trouble_of($status) };
     });
 }
 
-# Requests that come together share one round of questions.
 sub statuses ($self) {
     my @names = keys $self->clusters->%* or return Mojo::Promise->resolve([]);
-    return $self->{round} //= Mojo::Promise->all(map { $self->status($_) } @names)->then(sub (@all) {
-        delete $self->{round};
+    return Mojo::Promise->all(map { $self->status($_) } @names)->then(sub (@all) {
         [trouble_first(map { $_->[0] } @all)];
     });
+}
+
+sub roles ($self, $name) { return $self->_ask_with_others($name, { action => 'roles' }) }
+
+sub history ($self, $name, %range) {
+    my $cluster = $self->clusters->{$name};
+    my $store   = Regent::State::Store->new(directory => $cluster->{directory} // return _unreachable($cluster));
+    return Mojo::Promise->resolve(Regent::State::History->new(store => $store)->latest(%range)->get);
+}
+
+# Readers wait for the next question and share it. No answer is older than its request, and the watcher's load does
+# not grow with the number of readers.
+sub _ask_with_others ($self, $name, $request) {
+    my $turn = $self->{turns}{$name}{ $request->{action} } //= { due => 0 };
+    my $ask  = sub (@) {
+        %$turn = (due => now + $SPACING{ $request->{action} });
+        return $self->ask($name, $request);
+    };
+    return $turn->{answer} //= Mojo::Promise->timer(max 0, $turn->{due} - now)->then($ask);
+}
+
+sub _unreachable ($cluster) {
+    return Mojo::Promise->reject([unreachable => $cluster->{error} // 'its watcher is not running']);
 }
 
 1;

@@ -8,6 +8,7 @@ use experimental 'signatures';
 
 use Exporter 'import';
 use List::Util 'pairmap';
+use Regent::Util::Printable 'printable';
 
 our @EXPORT_OK = qw(metrics);
 
@@ -93,7 +94,7 @@ sub _family ($statuses, $name, $help, $samples) {
 }
 
 sub _labels (@pairs) {
-    return join ',', pairmap { qq{$a="} . $b =~ s/(["\\])/\\$1/gr =~ s/\n/\\n/gr . '"' } @pairs;
+    return join ',', pairmap { qq{$a="} . printable($b) =~ s/(["\\])/\\$1/gr . '"' } @pairs;
 }
 
 1;

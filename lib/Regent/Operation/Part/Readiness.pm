@@ -24,11 +24,11 @@ async sub await_readiness ($self) {
     my $deadline = now + ($self->record->{wait} // WAIT_SECONDS);
     my $told     = '';
     while (my @obstacles = await $self->_obstacles) {
-        my $text = join "\n  ", '', @obstacles;
-        fail(refused => "the switch would be held up by:$text\nWait, or use --kill-blockers to end sessions")
+        my $text = join '; also, ', @obstacles;
+        fail(refused => "the switch would be held up by: $text. Wait, or use --kill-blockers to end sessions")
             if now >= $deadline;
         my $without_numbers = $text =~ tr/0-9//dr;
-        $self->log->info("waiting for:$text") if $told ne $without_numbers;
+        $self->log->info("waiting for: $text") if $told ne $without_numbers;
         $told = $without_numbers;
         await $self->operation->bounded(1, delay(0.1), 'waiting');
     }

@@ -1,10 +1,17 @@
 'use strict';
 
+// The same filter as Regent::Util::Printable, since JSON carries the exact text.
+function printable(text) {
+  const spelled = (control) => `<U+${control.codePointAt(0).toString(16).toUpperCase().padStart(4, '0')}>`;
+  return text.replace(/[\t\n\r]/g, ' ').replace(/[\p{Cc}\p{Zl}\p{Zp}\p{Bidi_Control}]/gu, spelled);
+}
+
 // Everything from the server goes into the page as text nodes, never as markup.
 function element(tag, className, ...children) {
   const node = document.createElement(tag);
   node.className = className;
-  node.append(...children.flat().filter((child) => child));
+  const present = children.flat().filter((child) => child);
+  node.append(...present.map((child) => (typeof child === 'string' ? printable(child) : child)));
   return node;
 }
 
