@@ -67,9 +67,17 @@ subtest 'passwords are exact' => sub {
 };
 
 subtest 'values' => sub {
-    is value('ping_interval=0.5#half'),           0.5,                  'a fraction';
-    is value('failover_cooldown=2h'),             7200,                 'a unit';
-    is value('ping_type="insert"'),               'INSERT',             'a word';
+    is value('ping_interval=0.5#half'),      0.5,           'a fraction';
+    is value('failover_cooldown=2h'),        7200,          'a unit';
+    is value('ping_type="insert"'),          'INSERT',      'a word';
+    is value(qq{$_="a"b"}),                  'a"b',         "a quoted $_ with a quote inside" for qw(user repl_user);
+    is value(q{user='o'b' # note}),          q{o'b},        'also before a comment';
+    is value(q{user="a"b" ; note}),          'a"b',         'of either kind';
+    is value(q{user="a # b" # "c"}),         'a # b',       'which may have quotes of its own';
+    is value(q{user="a ; b" ; "c"}),         'a ; b',       'as the value may have a semicolon';
+    is value(q{password="a ; b" ; note}),    'a ; b',       'and so may a password';
+    is value(q{ssh_user='o'b'}),             q{o'b},        'any text is read like a user';
+    is value('report_script="x --a "b c""'), 'x --a "b c"', 'a quoted command with a quoted argument';
     is value(q{report_script=x --a 'b # c' # d}), q{x --a 'b # c'},     'a command keeps its own quotes';
     is value('report_script="a" --x "b"'),        '"a" --x "b"',        'also at both ends';
     is value('report_script=curl https://x/y#z'), 'curl https://x/y#z', 'and a URL';

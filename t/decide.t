@@ -138,6 +138,15 @@ subtest topology => sub {
     is $primary->(@promoted, 'memory.primary' => 'A'), 'A', 'with memory it is';
     is $primary->(@promoted, 'B.channel.source' => 'A', 'memory.primary' => 'P'), 'A',
         q{another manager's failover is adopted};
+
+    my @active = ('A.read_only'                 => 0, 'memory.primary' => 'A', 'A.remembered.channel.source' => 'P');
+    my @leaf   = ('B.remembered.channel.source' => 'P');
+    is $primary->(@active, @leaf), 'A', 'the passive half of a ring has died, with a replica of its own';
+    is $primary->(@active, @leaf, 'P.state' => 'up', 'P.read_only' => 1), 'A', 'or it has lost its channel';
+    is $primary->(@active, 'B.remembered.channel.source' => 'A'),         'P', 'unless a replica has been moved to it';
+    is $primary->(@active, @leaf, 'A.remembered.channel' => undef),       'P', 'or the former primary has';
+    like $primary->('A.read_only' => 0, 'B.channel.source' => 'A'), qr/A is writable and has replicas, but follows P/,
+        'with no memory, half a ring is no guess';
 };
 
 subtest verdict => sub {

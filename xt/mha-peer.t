@@ -9,6 +9,8 @@ use experimental 'signatures';
 use lib 't/lib';
 use Test::More;
 use Regent::Test;
+use Regent::Test::Case;
+use Regent::Test::Layout qw(lay_out layout_of);
 use Regent::Test::Mha;
 
 sub script ($is_mha, $gtid) {
@@ -131,8 +133,10 @@ sub script ($is_mha, $gtid) {
     return @steps;
 }
 
-for my $gtid (grep { ($ENV{GTID} // $_) == $_ } 0, 1) {
-    subtest $gtid ? 'GTID' : 'file/position' => sub {
+my @MODES = grep { ($ENV{GTID} // $_) == $_ } 0, 1;
+
+for my $gtid (@MODES) {
+    scenario $gtid ? 'GTID' : 'file/position' => sub {
         my ($mha, $regent) = map { [script($_, $gtid)] } 1, 0;
         is_deeply $regent->[$_], $mha->[$_], ref $mha->[$_] eq 'HASH' ? $mha->[$_]{what} : 'config and data'
             or diag explain $regent->[$_], $mha->[$_]
@@ -140,7 +144,132 @@ for my $gtid (grep { ($ENV{GTID} // $_) == $_ } 0, 1) {
     };
 }
 
-subtest 'Regent and MHA never both act' => sub {
+# Plays a habit on a new cluster with each of the two. $play gets the sandbox, and a sub that starts a masterha_*
+# command; it returns pairs of a name and what was seen.
+sub compare ($name, $options, $play) {
+    my $seen_with = sub ($is_mha) {
+        my $box = Regent::Test::Mha::prepare(sandbox(Regent::Test::Mha::sandbox_options(%$options)));
+        $box->directory->child('work')->mkpath;
+        my $start = sub ($command, @flags) {
+            my @command = ("masterha_$command", '--conf', $box->config, @flags);
+            return $is_mha ? Regent::Test::Mha::command($box, @command) : $box->command(@command);
+        };
+        my %seen = $play->($box, $start);
+        note explain \%seen if $ENV{VERBOSE};
+        return \%seen;
+    };
+    return scenario "$name, " . ($options->{gtid} ? 'by GTID' : 'by position') => sub {
+        my ($mha, $regent) = map { $seen_with->($_) } 1, 0;
+        is_deeply $regent->{$_}, $mha->{$_}, $_ for sort keys %$mha;
+    };
+}
+
+sub fate_of ($manager) {
+    my $watches = sub { $manager->output =~ /Ping\(SELECT\) succeeded/ };
+    wait_until 'the manager watches or ends', sub { $watches->() || !$manager->is_running };
+    return 'exit ' . $manager->exit_code if !$watches->();
+    $manager->stop;
+    return 'it watches';
+}
+
+sub dead_flags ($database) {
+    return qw(--master_state=dead --interactive=0 --dead_master_host=127.0.0.1),
+        '--dead_master_port=' . $database->port;
+}
+
+my %STAR = (sources => { 2 => 1, 3 => 1, 4 => 1 }, writable => [1]);
+my %RING = (sources => { 1 => 2, 2 => 1, 3 => 1, 4 => 1 }, writable => [1]);
+my %TIER = (sections => { server4 => { multi_tier_slave => 1 } });
+
+sub starts ($box, $start) {
+    my (undef, $passive, $replica) = $box->databases;
+    my %layouts = (
+        'a writable replica'               => { %STAR, writable => [1, 2] },
+        'a read-only intermediate primary' => { %TIER, sources => { 2 => 1, 3 => 1, 4 => 2 }, writable => [1] },
+        'a writable intermediate primary'  => { %TIER, sources => { 2 => 1, 3 => 1, 4 => 2 }, writable => [1, 2] },
+        'a ring with one writer'           => \%RING,
+        'a ring with two writers'          => { %RING, writable => [1, 2] },
+    );
+    my %seen;
+    for my $name (sort keys %layouts) {
+        lay_out($box, $layouts{$name}->%*);
+        $seen{$name} = fate_of($start->('manager'));
+    }
+
+    lay_out($box, %STAR);
+    $replica->sql('STOP SLAVE');
+    $seen{'a stopped replica'} = fate_of($start->('manager'));
+    $replica->sql('RESET SLAVE');
+    $seen{'a replica after RESET SLAVE'} = fate_of($start->('manager'));
+
+    lay_out($box, %RING);
+    $passive->crash;
+    $seen{'a ring whose passive half is dead'} = fate_of($start->('manager'));
+    $seen{'a failover of the passive half'}    = $start->('master_switch', dead_flags($passive))->exit_code;
+    $seen{'what is left of the ring'}          = layout_of($box);
+    return %seen;
+}
+
+sub switches ($box, $start) {
+    my %keeps   = (server2 => { skip_reset_slave => 1 });
+    my %layouts = (
+        'a ring'                                  => \%RING,
+        'a ring with a third tier'                => { %RING, %TIER, sources => { 1 => 2, 2 => 1, 3 => 1, 4 => 2 } },
+        'a ring with skip_reset_slave'            => { %RING, sections => \%keeps },
+        'a star with skip_reset_slave'            => { %STAR, sections => \%keeps },
+        'a ring, switched to a server outside it' => { %RING, sources  => { 1 => 3, 2 => 1, 3 => 1, 4 => 1 } },
+    );
+    my @switch = (
+        qw(--master_state=alive --interactive=0 --new_master_host=127.0.0.1),
+        '--new_master_port=' . ($box->databases)[1]->port
+    );
+    my %seen;
+    for my $name (sort keys %layouts) {
+        for my $flags ([], ['--orig_master_is_new_slave']) {
+            lay_out($box, $layouts{$name}->%*);
+            my $exit = $start->('master_switch', @switch, @$flags)->exit_code;
+            $seen{"$name (@$flags)"} = [$exit, layout_of($box)->@*];
+        }
+    }
+    return %seen;
+}
+
+# The first replica has received nothing and the second half, so each lacks something that only the primary has.
+sub failover_with ($box, $start, @flags) {
+    my ($primary, @replicas) = $box->databases;
+    for my $replica (@replicas) {
+        $box->await_replicas($primary, $replica);
+        $replica->sql('STOP SLAVE IO_THREAD');
+        insert_rows($primary, 3);
+    }
+    $primary->crash;
+    return (
+        'the exit code' => $start->('master_switch', dead_flags($primary), @flags)->exit_code,
+        'the channels'  => layout_of($box),
+        'the rows'      => [map { $_->value('SELECT COUNT(*) FROM app.writes') } @replicas],
+    );
+}
+
+for my $gtid (@MODES) {
+    compare('habits: what a manager starts with',  { gtid => $gtid, size => 4 }, \&starts);
+    compare('habits: the channels after a switch', { gtid => $gtid, size => 4 }, \&switches);
+}
+
+# With GTIDs MHA rescues nothing, and ignores --skip_change_master.
+compare('habits: --skip_change_master',             {}, sub (@peer) { failover_with(@peer, '--skip_change_master') });
+compare('habits: a failover with skip_reset_slave', { settings => { skip_reset_slave => 1 } }, \&failover_with);
+
+compare(
+    'habits: a quoted user with quotes inside',
+    { gtid => 1, size => 2 },
+    sub ($box, $start) {
+        $_->local_sql(q{CREATE USER 'a"b' IDENTIFIED BY 'secret'}, q{GRANT ALL ON *.* TO 'a"b'}) for $box->databases;
+        $box->write_config(user => '"a"b"');
+        return ('the check' => $start->('check_repl')->exit_code);
+    }
+);
+
+scenario 'Regent and MHA never both act' => sub {
     my $box = Regent::Test::Mha::prepare(sandbox(Regent::Test::Mha::sandbox_options(gtid => 1)));
     my ($primary, $winner, $other) = $box->databases;
     my $mha_manager = sub {

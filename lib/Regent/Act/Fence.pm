@@ -43,8 +43,11 @@ sub is_proved ($self) {
     return grep { $_->{proved} } $self->record->{fences}->@*;
 }
 
-sub rests_on ($self, $name) {
-    return $self->holds($name) && !grep { $_->{name} ne $name } $self->is_proved;
+sub rests_on ($self, $name) { return is_sole_proof($self->record, $name) }
+
+sub is_sole_proof ($record, $name) {
+    my @proved = grep { $_->{proved} } ($record->{fences} // [])->@*;
+    return @proved == 1 && $proved[0]{name} eq $name;
 }
 
 sub text ($self) {

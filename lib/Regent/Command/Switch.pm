@@ -6,8 +6,8 @@ use experimental 'signatures';
 
 use parent 'Regent::Command';
 
-use Regent::Config::Time qw(duration parse_time time_text);
-use Regent::Operation::Report 'plan_lines';
+use Regent::Config::Time      qw(duration parse_time time_text);
+use Regent::Operation::Report qw(plan_lines warning_lines);
 use Regent::Service::Control;
 use Regent::Util::Async 'wall_time';
 use Regent::Util::Error 'fail';
@@ -43,15 +43,17 @@ sub _schedule ($self, %switch) {
             q{a scheduled switch is carried out by the monitor, and none is running. Start 'regent monitor' first})
         if !Regent::Service::Control->reach($self->config->state_directory);
 
-    my $what = "from $plan->{primary} to " . ($switch{to} // 'the best replica then') . ' at ' . time_text($at);
-    $self->confirm("Switch $what?", plan_lines($plan)) if !$self->option('yes') && !$self->option('dry-run');
+    my $what     = "from $plan->{primary} to " . ($switch{to} // 'the best replica then') . ' at ' . time_text($at);
+    my $is_asked = !$self->option('yes') && !$self->option('dry-run');
+    $self->confirm("Switch $what?", plan_lines($plan)) if $is_asked;
     my $result = $self->request(
         action   => 'schedule',
         schedule => { %switch, at => $at, primary => $plan->{primary} },
         dry_run  => $self->option('dry-run')
     );
     $self->print_result(
-        $result,
+        { %$result, warnings => $plan->{warnings} },
+        $is_asked ? () : warning_lines($plan),
         ($self->option('dry-run') ? 'Would schedule' : 'Scheduled') . " a switch $what.",
         $result->{previous} ? 'It replaces the one at ' . time_text($result->{previous}{at}) . '.' : ()
     );

@@ -9,7 +9,7 @@ use experimental 'signatures';
 use Exporter 'import';
 use List::Util 'uniq';
 use Regent::Decide::Election 'elect';
-use Regent::Decide::Topology qw(followers is_up source_of);
+use Regent::Decide::Topology qw(followers is_up is_writable_source source_of);
 
 our @EXPORT_OK = qw(against_failover against_start against_health against_filters uses_gtids);
 
@@ -28,6 +28,8 @@ sub against_failover ($survey, $primary) {
 
 sub _unfit ($survey, $row, $primary) {
     my $channel = $row->{channel} // return "$row->{id} is no replica of this cluster, so there are two primaries";
+    return "$row->{id} is writable and has replicas, so there are two primaries. Set read_only=1 on one of them"
+        if is_writable_source($survey, $row);
     return
         "$row->{id} replicates from ${\ source_of($row)}, which is not the primary. Set multi_tier_slave=1 if that is intended"
         if source_of($row) ne $primary->{id} && !$row->{multi_tier_slave};
@@ -46,6 +48,8 @@ sub against_start ($survey, $primary, %flags) {
         map({ "$_->{id} cannot be used: $_->{error}" } grep { $_->{state} eq 'error' } @rows),
         map({ "$_->{id} is dead; --ignore_fail_on_start is needed to start without it" }
             grep { $_ != $primary && !is_up($_) && $_->{ignore_fail} && !$flags{ignore_fail_on_start} } @rows),
+        map({ "$_->{id} has no position, as after RESET SLAVE. Attach it again" }
+            grep { $_ != $primary && _was_reset($_) } @rows),
         map({ "the account $_->{lacks_account} lacks REPLICATION SLAVE on $_->{id}" }
             grep { $_->{lacks_account} } @replicas),
         elect($survey, $primary, live => 1)->{winner} ? () : 'no replica can become the primary',
@@ -57,6 +61,11 @@ sub against_start ($survey, $primary, %flags) {
             is_up($primary) && $primary->{abilities}{binlog} ? "$primary->{id}: $primary->{abilities}{binlog}" : (),
         ),
     );
+}
+
+sub _was_reset ($row) {
+    my $channel = $row->{channel} // return 0;
+    return $channel->{receiver} eq 'stopped' && !$channel->{received};
 }
 
 sub against_filters ($survey, $primary) {

@@ -37,6 +37,8 @@ use Class::Tiny {
             refuses_errant     => 0,
             moves_semisync     => 0,
             moves_events       => 0,
+            keeps_ring         => 0,
+            stops_kept_channel => 0,
             demotes_deposed    => 0,
             reopens            => 0,
             attaches_laggards  => 0,

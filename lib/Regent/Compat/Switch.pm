@@ -144,6 +144,7 @@ sub _agree_on_winner ($self, $plan, %request) {
     my $replan = sub {
         $plan = $self->manager->handle({ %request, to => $to, dry_run => 1 })->get->{plan} if $to;
         $self->refuse_if(map { $_->{text} } $plan->{refusals}->@*);
+        $self->log->warning("$_->{text}. $_->{remedy}") for $plan->{warnings}->@*;
         $self->label($plan->{winner});
     };
     my $new = $replan->();

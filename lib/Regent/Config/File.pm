@@ -64,9 +64,7 @@ sub _setting ($self, $line) {
     $self->_reject("$name has typographic quotes. Use plain ones, or none.")
         if $parameter->{type} ne 'secret' && $text =~ /\A\xe2\x80[\x98\x9c]/;
 
-    # Config::Tiny ends a value at " ; ", but a quoted password is exact, and so are bytes beyond ASCII.
-    $text = Config::Tiny->read_string("value=$text")->{_}{value} if $text =~ /[ \t];[ \t]/ && $text !~ /\A(["']).*\1\z/;
-    my ($value, $expected) = read_value($name, $text);
+    my ($value, $expected) = read_value($name, _before_semicolon($text, $parameter->{type}));
     $self->_reject("$name must be $expected") if $expected;
 
     if (my $earlier = $section->{places}{$name}) {
@@ -78,6 +76,14 @@ sub _setting ($self, $line) {
     $section->{values}{$name} = $value;
     $section->{places}{$name} = $self->{where};
     return;
+}
+
+# Config::Tiny ends a value at " ; ", but a quoted value is exact, and so are bytes beyond ASCII.
+sub _before_semicolon ($text, $type) {
+    return $text if $text !~ /[ \t];[ \t]/;
+    return $text if $text =~ /\A(["']).*\1\z/ && ($type eq 'secret' || $type eq 'command');
+    return $1    if $text =~ /\A((["']).*?\2)(?:[ \t]+;[ \t]|\z)/;
+    return Config::Tiny->read_string("value=$text")->{_}{value};
 }
 
 sub _suggestion ($name) {

@@ -172,7 +172,7 @@ sub defaults () {
 # Returns the value (undef for an empty one), and what was expected if the text is no such value.
 sub read_value ($name, $text) {
     my $type = $PARAMETER{$name}{type};
-    $text = _unquoted($type eq 'secret' ? $text : _without_comment($text), $type);
+    $text = _unquoted($type eq 'secret' ? $text : _without_comment($text, $type), $type);
     return if $text eq '';
     my ($expected, $reader) = $TYPE{$type}->@*;
     $text =~ s/\s*#.*// if $expected ne 'text';
@@ -181,15 +181,17 @@ sub read_value ($name, $text) {
 }
 
 # A comment starts at a # or // that stands outside quotes, after a space.
-sub _without_comment ($text) {
-    return '' if $text =~ /\A#/;
+sub _without_comment ($text, $type) {
+    return '' if $text                       =~ /\A#/;
+    return $1 if $type ne 'command' && $text =~ m{\A((["']).*?\2)(?:[ \t]+(?:#|//)|\z)}s;
     return $text =~ m{\A((?:"[^"]*"|'[^']*'|[^"'])*?)[ \t]+(?:#|//)} ? $1 : $text;
 }
 
-# In a command such as "a" --x "b" the outer quotes are no pair.
+# In a command such as "a" --x "b" the outer quotes are no pair. In "a --x "b"" they are: the second one opens a word.
 sub _unquoted ($text, $type) {
     my ($quote, $inner) = $text =~ /\A(["'])(.*)\1\z/s or return $text;
-    return $type eq 'secret' || index($inner, $quote) < 0 ? $inner : $text;
+    return $inner if $type ne 'command';
+    return $inner =~ /\A[^$quote]*(?:\z|[ =]$quote)/ ? $inner : $text;
 }
 
 1;

@@ -17,6 +17,8 @@ my %CHOICE = (
     refuses_errant     => 1,        # no switch to a replica with errant transactions
     moves_semisync     => 1,        # the source side of semi-sync moves with the role
     moves_events       => 1,        # and so do scheduled events
+    keeps_ring         => 1,        # after a switch in a ring, the winner goes on following the old primary
+    stops_kept_channel => 1,        # after a switch with skip_reset_slave, the winner's receiver is stopped too
     demotes_deposed    => 1,        # a former primary is closed at first contact
     reopens            => 1,        # a primary that restarted read-only is opened again
     attaches_laggards  => 1,        # replicas that were left behind are attached, even with auto_rejoin=0

@@ -12,7 +12,8 @@ use Regent::Decide::Containment qw(containment holding_of progress_of);
 use Regent::Decide::Evidence 'may_have_holes';
 use Regent::Decide::Fitness 'why_not_lead';
 use Regent::Decide::Topology qw(errant_transactions followers has_restarted is_deposed is_up known source_of);
-use Regent::Position::File   qw(furthest reaches);
+use Regent::Decide::Versions 'series_of';
+use Regent::Position::File qw(furthest reaches);
 
 our @EXPORT_OK = qw(elect doubt_about_tables);
 
@@ -93,14 +94,12 @@ sub _bar ($row, $context) {
         && any { (known($_)->{channel} // $channel)->{filters} ne $channel->{filters} && !$_->{no_master} }
         $snapshot->{servers}->@*;
 
-    my $oldest = min map { _series($_) } $row, $context->{replicas}->@*;
-    return "it runs $row->{version}, which older replicas cannot follow" if _series($row) > $oldest;
+    my $oldest = min map { series_of($_) } $row, $context->{replicas}->@*;
+    return "it runs $row->{version}, which older replicas cannot follow" if series_of($row) > $oldest;
     return 'it is in another site, and cross_site is off'
         if !$snapshot->{settings}{cross_site} && defined $primary->{site} && ($row->{site} // '') ne $primary->{site};
     return;
 }
-
-sub _series ($row) { return int $row->{release} / 100 }
 
 sub _can_catch_up ($row, $context) {
     return 1 if $context->{live} || $context->{lossy} || $row->{helper} || $row->{channel}{by_gtid};

@@ -13,6 +13,7 @@ use Regent::Decide::Election 'elect';
 use Regent::Decide::SemiSync 'acknowledgements';
 use Regent::Decide::Topology
     qw(can_commit followers has_restarted interim_primaries is_deposed is_stopped is_up known other_writers row_of voters);
+use Regent::Decide::Versions 'version_warnings';
 use Regent::Position::File 'position_text';
 
 our @EXPORT_OK = qw(plan_failover votes_needed);
@@ -34,8 +35,9 @@ sub plan_failover ($snapshot, $primary, %request) {
         voters   => [map { $_->{id} } voters($snapshot, $primary->{id})],
         semisync => acknowledgements($snapshot, $primary),
     };
-    $plan->{votes}  = $request{manual} ? 0 : votes_needed(scalar $plan->{voters}->@*, $host->{process} eq 'gone');
-    $plan->{fences} = [_fences_at_hand($snapshot, $plan, $host)];
+    $plan->{votes}    = $request{manual} ? 0 : votes_needed(scalar $plan->{voters}->@*, $host->{process} eq 'gone');
+    $plan->{fences}   = [_fences_at_hand($snapshot, $plan, $host)];
+    $plan->{warnings} = [version_warnings($snapshot, $plan->{winner}, $primary, followers($snapshot, $primary->{id}))];
 
     my @rules = (\&_no_candidate, \&_other_writer, \&_clustered, \&_no_fence);
     push @rules, \&_paused, \&_cooldown, \&_no_quorum if !$request{manual};

@@ -72,6 +72,7 @@ sub findings ($survey, $primary, $plans) {
         map({ +{ %$_, severity => $IS_ONLY_WARNING{ $_->{code} } ? 'warning' : 'error' } }
             is_up($primary) ? hazards($survey, $primary, $plans) : ()),
         _other_candidates($survey, $primary, $plans->{crash}{winner} // ''),
+        map({ +{ %$_, severity => 'warning' } } $plans->{crash}{warnings}->@*),
         map({ _unreachable($survey, $_, $primary) } grep { !is_up($_) } @rows),
         map({ (
                 _abilities($_),

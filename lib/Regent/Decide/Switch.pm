@@ -10,6 +10,7 @@ use Exporter 'import';
 use List::Util 'first';
 use Regent::Decide::Election 'elect';
 use Regent::Decide::Topology qw(errant_transactions followers is_receiving is_up is_writer usurpers row_of);
+use Regent::Decide::Versions 'version_warnings';
 use Regent::Util::Error 'without_passwords';
 
 our @EXPORT_OK = qw(plan_switch blockers blocker_text);
@@ -23,6 +24,8 @@ sub plan_switch ($snapshot, $primary, %request) {
     };
     $plan->{refusals} =
         [map { { code => $_->[0], text => $_->[1] } } _refusals($snapshot, $primary, $plan, \%request)];
+    my @following = (($request{detach_old} ? () : $primary), followers($snapshot, $primary->{id}));
+    $plan->{warnings} = [version_warnings($snapshot, $plan->{winner}, @following)];
     return $plan;
 }
 

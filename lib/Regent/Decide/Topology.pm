@@ -7,13 +7,13 @@ use experimental 'signatures';
 # Who is the primary, who follows whom, and who has a vote.
 
 use Exporter 'import';
-use List::Util              qw(any first uniq);
+use List::Util              qw(all any first uniq);
 use Regent::Decide::Writers qw(has_own_writes was_opened_by_hand was_primary_meanwhile);
 use Regent::Position 'gtids';
 
 our @EXPORT_OK =
     qw(row_of is_up known source_of followers voters is_deposed is_stopped is_writer find_primary has_restarted errant_transactions
-    usurpers interim_primaries can_commit other_writers loyal_voters is_receiving);
+    usurpers interim_primaries can_commit other_writers loyal_voters is_receiving is_writable_source);
 
 sub row_of ($snapshot, $id) {
     return first { $_->{id} eq $id } $snapshot->{servers}->@*;
@@ -92,7 +92,17 @@ sub is_writer ($snapshot, $row) {
     return
            !$row->{channel}
         || _is_dormant($snapshot, $row)
-        || source_of(row_of($snapshot, source_of($row))) eq $row->{id};
+        || source_of(row_of($snapshot, source_of($row))) eq $row->{id}
+        || _has_lost_passive_half($snapshot, $row);
+}
+
+# The primary of a ring looks like a replica once the other half is dead or has no channel. Had someone made that
+# half the primary meanwhile, it would be writable, or have replicas that it did not have.
+sub _has_lost_passive_half ($snapshot, $row) {
+    return 0 if $row->{id} ne ($snapshot->{memory}{primary} // '');
+    my $half = row_of($snapshot, source_of($row));
+    return 0 if is_up($half) && !$half->{read_only};
+    return all { source_of($_->{remembered} // {}) eq $half->{id} } followers($snapshot, $half->{id});
 }
 
 # Returns the primary's row, or undef and the reason. What is remembered stands until the servers contradict it.
@@ -115,11 +125,26 @@ sub find_primary ($snapshot) {
     return (undef, 'several servers are writable and have replicas: ' . _ids(@leaders)) if @leaders;
 
     my @tops = grep { !$_->{channel} && followers($snapshot, $_->{id}) } @rows;
-    return $tops[0] if @tops == 1 && !@writers;
+    return _top_as_primary($snapshot, $tops[0]) if @tops == 1 && !@writers;
     return (undef, 'the replicas follow ' . _ids(@tops) . (@writers ? ', but ' . _ids(@writers) . ' is writable' : ''))
         if @tops;
     return (undef, 'no server can be reached') if !any { is_up($_) } @rows;
     return (undef, 'no configured server is the source of another');
+}
+
+# With nothing remembered, the passive half of a ring that has died looks just like a dead primary above an
+# intermediate one that is writable.
+sub _top_as_primary ($snapshot, $top) {
+    return $top if is_up($top) && !$top->{read_only};
+    my $rival = first { is_writable_source($snapshot, $_) } followers($snapshot, $top->{id});
+    return $top if !$rival;
+    return (undef,
+              "$rival->{id} is writable and has replicas, but follows $top->{id}, which takes no writes."
+            . " If $rival->{id} is the primary, stop its replication; if not, make it read-only");
+}
+
+sub is_writable_source ($snapshot, $row) {
+    return is_up($row) && !$row->{read_only} && any { source_of($_) eq $row->{id} } $snapshot->{servers}->@*;
 }
 
 # The server that a person, or a manager that has since died, put in the place of a primary that takes no writes.

@@ -162,7 +162,7 @@ async sub step_decide ($self) {
     }
     $self->refuse_if($plan->{refusals});
     delete $record->{peer};
-    @$record{qw(winner reason passed_over semisync)} = @$plan{qw(winner reason passed_over semisync)};
+    @$record{qw(winner reason passed_over semisync warnings)} = @$plan{qw(winner reason passed_over semisync warnings)};
     $record->{holes} = doubt_about_winner($self->snapshot, @$record{qw(winner primary)});
     $self->promotion->record_absent($self->snapshot);
     $record->{absent} = { $record->{absent}->%*, $self->freeze->failures->%* };

@@ -12,7 +12,7 @@ use Regent::Decide::Switch 'blocker_text';
 use Regent::Util::Log;
 use Regent::Util::Printable 'printable';
 
-our @EXPORT_OK = qw(report_subject report_lines summary_lines plan_lines table);
+our @EXPORT_OK = qw(report_subject report_lines summary_lines plan_lines warning_lines table);
 
 my %OUTCOME = (
     done        => 'done',
@@ -55,6 +55,7 @@ sub summary_lines ($record) {
         defined $record->{blocked_for}
         ? _field(Outage => sprintf 'writes were blocked for %.3f s', $record->{blocked_for})
         : (),
+        $record->{opened} ? warning_lines($record) : (),
         map({ _field(Attention => $_) } $record->{notes}->@*),
         $record->{error} ? _field(Cause => $record->{error}) : (),
     );
@@ -69,8 +70,13 @@ sub plan_lines ($plan) {
         $plan->{winner} ? _election($plan)                                                             : (),
         $plan->{fences} ? _field(Fences => join(', ', map { tr/_/ /r } $plan->{fences}->@*) || 'none') : (),
         map({ _field(Blocker => blocker_text($_)) } ($plan->{blockers} // [])->@*),
+        warning_lines($plan),
         map({ _field(Refused => $_->{text}) } $plan->{refusals}->@*),
     );
+}
+
+sub warning_lines ($plan) {
+    return map { _field(Warning => "$_->{text}. $_->{remedy}") } ($plan->{warnings} // [])->@*;
 }
 
 sub table (@rows) {

@@ -63,7 +63,11 @@ async sub plan ($self) {
     fail(refused => "the primary is now $primary->{id}, not $record->{primary}")
         if $record->{primary} ne $primary->{id};
 
-    my $plan = plan_switch($snapshot, $primary, to => $record->{to}, refuses_errant => $self->policy->{refuses_errant});
+    my $plan = plan_switch(
+        $snapshot, $primary,
+        $record->%{qw(to detach_old)},
+        refuses_errant => $self->policy->{refuses_errant}
+    );
     $plan->{blockers} = [is_up($primary) ? await $self->readiness->sessions_in_the_way : ()];
     if ($plan->{winner} && !$record->{detach_old} && !$primary->{channel}) {
         my $password = eval { await replication_password($self->cluster, $snapshot, $plan->{winner}) };
@@ -77,7 +81,7 @@ async sub step_lock ($self) {
     my $record = $self->record;
     my $plan   = await $self->plan;
     $self->refuse_if($plan->{refusals});
-    @$record{qw(winner reason passed_over replicas)} = @$plan{qw(winner reason passed_over replicas)};
+    @$record{qw(winner reason passed_over replicas warnings)} = @$plan{qw(winner reason passed_over replicas warnings)};
     await $self->take_locks($self->snapshot, $record->{primary}, $plan->{replicas}->@*);
 
     my $snapshot = $self->snapshot;
@@ -186,15 +190,9 @@ async sub step_retire ($self) {
     await $ackers->attach($ackers->PATIENCE, $retirement->retire, $ackers->start_moves)
         if $ackers->are_wanted && ($record->{late_acker} || $error) && !$record->{winner_lost};
 
-    # In a ring of two, the winner goes on following the old primary.
-    my $keeps_channel = $retirement->is_ring && !$error && !$record->{winner_lost};
-    await(
-          $keeps_channel
-        ? $self->replicas->get($record->{winner})->start($record->{primary})
-        : $self->promotion->drop_old_channel
-    );
+    await($error || $record->{winner_lost} ? $self->promotion->drop_old_channel : $self->_settle_winners_channel);
     return                                   if $error;
-    return "$record->{primary} is read-only" if $record->{detach_old};
+    return "$record->{primary} is read-only" if $record->{detach_old} && !$retirement->is_ring;
     $record->{attached} = [$record->{primary}];
     return "$record->{primary} is a replica";
 }
@@ -237,6 +235,15 @@ async sub undo ($self, $error) {
 sub end_outage ($self) {
     my $since = $self->{blocked_at} // return;
     return $self->record->{blocked_for} = 0 + sprintf '%.4f', now - $since;
+}
+
+async sub _settle_winners_channel ($self) {
+    my ($old, $policy) = ($self->record->{primary}, $self->policy);
+    my $winner = $self->replicas->get($self->record->{winner});
+    return await $winner->start($old) if $self->retirement->is_ring && $policy->{keeps_ring};
+    await $self->promotion->drop_old_channel;
+    return if $policy->{stops_kept_channel} || !$self->winner->config->{skip_reset_slave};
+    return await $self->gate->start_receiver($winner->id, await($winner->channel), $old, afresh => { drained => 1 });
 }
 
 sub _show_replicas ($self, $snapshot) {

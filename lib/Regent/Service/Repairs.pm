@@ -130,9 +130,7 @@ sub _next_rejoin ($self, $snapshot, $primary) {
         my $row   = row_of($snapshot, $id) // next;
         my $tried = $self->{tried}{$id}    // { at => -RETRY_SECONDS };
         next if $self->sentinel->is_watching($id) || $row->{obstacle};
-        next
-            if !$row->{locked}
-            || $row->{channel} && $row->{channel}{applier_error} && $row->{channel}{applier} eq 'stopped';
+        next if !$row->{locked}                   || _is_halted($row, $memory->{behind}{$id});
         next
             if ($tried->{started_at} // 0) == $row->{started_at}
             && ($tried->{final} || now < $tried->{at} + RETRY_SECONDS);
@@ -140,6 +138,11 @@ sub _next_rejoin ($self, $snapshot, $primary) {
         return $self->manager->create(rejoin => server => $id, orphan => $is_orphan{$id});
     }
     return;
+}
+
+sub _is_halted ($row, $mark) {
+    my $channel = $row->{channel} // return 0;
+    return $channel->{applier} eq 'stopped' && ($channel->{applier_error} || $mark && $mark->{halted});
 }
 
 # Replicas of a replica that neither they nor the manager have reached for failure_timeout.

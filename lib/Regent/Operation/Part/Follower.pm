@@ -8,19 +8,59 @@ use Future::AsyncAwait;
 # Moves one replica from the old primary to the new one.
 
 use Exporter 'import';
+use Regent::Act::Fence;
 use Regent::Decide::Containment qw(applied_by containment holding_of);
+use Regent::Observe::Snapshot 'FEED_USER';
 use Regent::Operation::Part::Feed 'feed';
 use Regent::Operation::Part::Replica;
 use Regent::Position::File qw(compare_positions position_text reaches);
-use Regent::Util::Async    qw(now poll);
-use Regent::Util::Error 'fail';
+use Regent::Util::Async    qw(failure_of now poll);
+use Regent::Util::Error    qw(error_kind error_text fail);
 
-our @EXPORT_OK = qw(follow move_up points_at);
+our @EXPORT_OK = qw(follow level move_up points_at);
 
 use constant STILL_SECONDS => 10;
 
 # By the record of the promotion. Fails with `deferred` for a replica that only needs more time; it is tried again later.
-async sub follow ($replica, $rescue, %limit) {
+sub follow ($replica, $rescue, %limit) {
+    return _off_feed_if_failing($replica, $rescue->record, _follow($replica, $rescue, %limit));
+}
+
+# For one that someone else will attach, at the winner's position: it gets all that comes before, and keeps its source.
+async sub level ($replica, $rescue, %limit) {
+    my $record = $rescue->record;
+    if (!$replica->saved->{by_gtid} || !$record->{winner_logs_updates}) {
+        my $channel = await $replica->channel;
+        await _off_feed_if_failing($replica, $record, _bring_level($replica, $rescue, $channel, %limit));
+    }
+    return await _leave_feed($replica, $record);
+}
+
+# One that is only slow goes on applying what it was fed, and one whose operation is undone is put back by that.
+async sub _off_feed_if_failing ($replica, $record, $work) {
+    my $error = (await failure_of($work)) // return;
+    die $error           if error_kind($error) =~ /\A(?:cancelled|deferred|lock|timeout|unreachable)\z/;
+    _note_halt($replica) if error_kind($error) eq 'applier';
+    my $stuck = await failure_of(_leave_feed($replica, $record));
+    $replica->cluster->log->warning($replica->id . ' still points at the feed: ' . error_text($stuck)) if $stuck;
+    die $error;
+}
+
+# A change of source clears the applier's error, which is what keeps a monitor from trying the same transaction again.
+sub _note_halt ($replica) {
+    my $memory = $replica->cluster->memory;
+    my $mark   = $memory->data->{behind}{ $replica->id } // return;
+    return $memory->mark(behind => $replica->id, { %$mark, halted => 1 });
+}
+
+# Where only the lack of ackers fences the old primary, a replica that can log in there would lift that fence.
+async sub _leave_feed ($replica, $record) {
+    return if index((await $replica->channel)->{user}, FEED_USER) != 0;
+    my $is_fence = Regent::Act::Fence::is_sole_proof($record, 'ackers_frozen') && !$record->{skip_repoint};
+    return await $replica->restore_channel(parked => $is_fence);
+}
+
+async sub _follow ($replica, $rescue, %limit) {
     my ($record, $server) = ($rescue->record, $replica->server);
     my $by_gtid = $replica->saved->{by_gtid};
     my $row     = await _look($replica);

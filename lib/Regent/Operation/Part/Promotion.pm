@@ -153,15 +153,21 @@ async sub park_winner ($self) {
     return await $winner->lock_out($channel->{executed});
 }
 
+# One that is to be kept may still point at the feed, or at the replica from which the winner fetched.
 async sub drop_old_channel ($self) {
+    my $id = $self->record->{winner};
+    return await $self->operation->replicas->get($id)->restore_channel
+        if $self->_keeps_channel && !$self->record->{winner_lost};
     my $channel = (await $self->_old_channel) // return;
-    return await $self->gate->forget_source($self->record->{winner}, $channel, { drained => 1 });
+    return await $self->gate->forget_source($id, $channel, { drained => 1 });
 }
+
+sub _keeps_channel ($self) { return $self->winner->config->{skip_reset_slave} || $self->record->{skip_repoint} }
 
 # Unless it is to be left alone.
 async sub _old_channel ($self) {
     my ($record, $winner) = ($self->record, $self->winner);
-    return if $winner->config->{skip_reset_slave} || $record->{skip_repoint} || $record->{winner_lost};
+    return if $self->_keeps_channel || $record->{winner_lost};
     my $name = $record->{channels}{ $record->{winner} }{name};
     return first { $_->{name} eq $name } (await $winner->channels)->@*;
 }
@@ -196,7 +202,10 @@ sub _mark_unattached ($self) {
     my ($record, $memory) = ($self->record, $self->cluster->memory);
     my %is_attached = map { $_ => 1 } $record->{winner}, ($record->{attached} // [])->@*;
     my @replicas    = map { keys(($record->{$_} // {})->%*) } qw(channels absent);
-    $memory->mark(behind => $_, $is_attached{$_} ? undef : { operation => $record->{id} }) for @replicas;
+    for my $id (@replicas) {
+        my %halted = ($memory->data->{behind}{$id} // {})->{halted} ? (halted => 1) : ();
+        $memory->mark(behind => $id, $is_attached{$id} ? undef : { operation => $record->{id}, %halted });
+    }
 
     my $old = $record->{primary};
     my %mark =

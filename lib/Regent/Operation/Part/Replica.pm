@@ -219,9 +219,9 @@ async sub park ($self, $seconds) {
 }
 
 # For a replica that is drained and stopped.
-sub lock_out ($self, $position) {
+sub lock_out ($self, $position, $grounds = { drained => 1 }) {
     my %source = ($self->saved->%{qw(host port options)}, user => FEED_USER . 'parked');
-    return $self->point_at({ drained => 1 }, %source, position => $position);
+    return $self->point_at($grounds, %source, position => $position);
 }
 
 # Points the stopped replica at the server $source_id, and waits until its receiver is connected. $grounds are the gate's,
@@ -290,6 +290,17 @@ async sub start ($self, $source_id) {
 sub point_back ($self, $position, $grounds) {
     my $saved = $self->saved;
     return $self->point_at($grounds, $saved->%{qw(host port user options by_gtid)}, position => $position);
+}
+
+# Gives it its own source and options again, and leaves it stopped at what it has applied. What it has only received
+# came out of logs that are still there.
+async sub restore_channel ($self, %how) {
+    my $channel = await $self->channel;
+    return if "@$channel{qw(host port user)}" eq join ' ', $self->saved->@{qw(host port user)};
+    await $self->server->stop_replication($channel);
+    my $place = (await $self->channel)->{executed};
+    return await $self->lock_out($place, { source_has_all => 1 }) if $how{parked};
+    return await $self->point_back($place, { source_has_all => 1 });
 }
 
 # Undoes whatever the operation did to this replica. %undo: source_alive; and, if it may have been attached to the

@@ -9,7 +9,7 @@ use Future::AsyncAwait;
 
 use parent 'Regent::Operation::Part';
 
-use Regent::Operation::Part::Follower 'follow';
+use Regent::Operation::Part::Follower qw(follow level);
 use Regent::Operation::Part::Replica;
 use Regent::Util::Async qw(background failure_of now settle_all within);
 use Regent::Util::Error qw(error_kind error_text fail);
@@ -47,6 +47,8 @@ async sub _follow ($self, $id, $seconds) {
     fail(deferred => "$obstacle; a running monitor attaches it afterwards") if $obstacle;
     await $self->before_move->($id)                                         if $self->before_move;
     my $replica = $self->get($id);
+    return await level($replica, $operation->rescue, check => $check, patience => $seconds)
+        if $self->record->{skip_repoint};
 
     # After a switch, the old primary still has whatever a replica lacks.
     my $is_down = $self->record->{winner_lost} && $operation->kind eq 'failover';
@@ -63,14 +65,15 @@ async sub allow_for_lost_winner ($self, $move) {
 
 async sub repoint ($self) {
     my $record = $self->record;
-    my @ids    = $record->{skip_repoint} ? () : $self->others;
+    my @ids    = $self->others;
     await $self->operation->save;
     my %error;
     @error{@ids} = await settle_all(map { $self->move($_) } @ids);
 
     # Without the locks it is this manager that has failed, and not the replica.
     await $self->cluster->lock->confirm_term if grep { $_ } values %error;
-    my %is_attached = map { $_ => 1 } ($record->{attached} // [])->@*, grep { !$error{$_} } @ids;
+    my @moved = $record->{skip_repoint} ? () : grep { !$error{$_} } @ids;
+    my %is_attached = map { $_ => 1 } ($record->{attached} // [])->@*, @moved;
     $record->{attached} = [grep { $is_attached{$_} } map { $_->id } $self->cluster->servers];
     $self->_leave_behind($_, $error{$_}) for grep { $error{$_} } @ids;
     $self->note("$_ is left behind: $record->{absent}{$_}") for sort keys(($record->{absent} // {})->%*);

@@ -9,7 +9,7 @@ use Future::AsyncAwait;
 
 use parent 'Regent::Operation::Part';
 
-use List::Util 'any';
+use List::Util 'first';
 use Regent::Decide::Recovery qw(has_old_gone_on is_unopened);
 use Regent::Decide::Topology qw(is_up row_of);
 use Regent::Observe::Account 'working_password';
@@ -19,7 +19,24 @@ use Regent::Position::File qw(compare_positions reaches);
 use Regent::Util::Async    qw(background failure_of poll settle_all);
 use Regent::Util::Error 'fail';
 
-sub is_ring ($self) { return (($self->record->{old_channel} // {})->{source} // '') eq $self->record->{winner} }
+sub is_ring ($self) {
+    return $self->_was_replicating && $self->record->{old_channel}{source} eq $self->record->{winner};
+}
+
+# The channel that skip_reset_slave leaves on a primary makes no ring, and its position may be long gone.
+sub _was_replicating ($self) {
+    my $channel = $self->record->{old_channel} // return 0;
+    return $channel->{applier} ne 'stopped' || !!$channel->{applier_error};
+}
+
+async sub _is_attached ($self) {
+    my $leftover = $self->record->{old_channel};
+    my $channel  = (first { points_at($_, $self->winner->config) } (await $self->old->channels)->@*) // return 0;
+    return
+           !$leftover
+        || !points_at($leftover, $self->winner->config)
+        || compare_positions($channel->{executed}, $leftover->{executed});
+}
 
 # A binlog may rotate with no transaction written, so a moved position is looked into.
 async sub confirm_end ($self) {
@@ -92,7 +109,7 @@ async sub _make_replica ($self) {
     my $operation   = $self->operation;
     my $model       = $record->{channels}{ $record->{winner} };
     my $saved       = $record->{old_channel} // Regent::Operation::Part::Replica::modelled_on($model);
-    my $is_attached = any { points_at($_, $self->winner->config) } (await $old->channels)->@*;
+    my $is_attached = await $self->_is_attached;
     my $replica     = $self->{replica} =
         Regent::Operation::Part::Replica->new(gate => $self->gate, id => $old->id, saved => $saved);
 
@@ -100,12 +117,13 @@ async sub _make_replica ($self) {
     await $old->end_clients(only_waiting => !$policy->{ends_idle_clients});
     await $old->release_write_lock;
     await $self->confirm_end;
-    return if $record->{detach_old};
+    return if $record->{detach_old} && !$self->_was_replicating;
 
     await $old->set_semisync({ enabled => 0 }) if $policy->{moves_semisync};
     await settle_all(map { $self->stop_at_end($_) } $operation->replicas->others);
     await $old->let_applier_write;
     fail(cancelled => 'the switch is being undone') if $operation->replicas->is_undoing;
+    return await $replica->start($saved->{source})  if $record->{detach_old};
     return await $replica->start($record->{winner}) if $is_attached || $self->is_ring;
 
     await $old->become_acker if $policy->{moves_semisync} && $record->{semisyncs}{ $record->{winner} }{acknowledges};
