@@ -1,4 +1,5 @@
 # Build from the 'make dist' tarball: rpmbuild -tb Regent-VERSION.tar.gz
+# RHEL and EPEL lack some of the manager's modules: see packaging/install-rhel.
 %{!?perl_vendorlib: %global perl_vendorlib /usr/share/perl5/vendor_perl}
 
 Name:          regent
@@ -10,9 +11,11 @@ Source0:       Regent-%{version}.tar.gz
 BuildArch:     noarch
 AutoReq:       no
 Requires:      regent-node = %{version}-%{release}, openssh-clients
-Requires:      perl(Class::Tiny), perl(Config::Tiny), perl(Cpanel::JSON::XS), perl(DBD::mysql), perl(DBI), perl(Future)
-Requires:      perl(Future::AsyncAwait), perl(IO::Async), perl(IO::Async::SSL), perl(List::UtilsBy), perl(Log::Dispatch)
-Requires:      perl(Mojolicious), perl(Net::Async::HTTP), perl(Net::OpenSSH), perl(Path::Tiny), perl(Text::Levenshtein)
+Requires:      perl(Class::Tiny), perl(Config::Tiny), perl(Cpanel::JSON::XS) >= 4.03, perl(DBD::mysql) >= 4.046
+Requires:      perl(DBI), perl(Future) >= 0.44, perl(Future::AsyncAwait) >= 0.47, perl(IO::Async) >= 0.76
+Requires:      perl(IO::Async::SSL), perl(List::UtilsBy), perl(Log::Dispatch), perl(Mojolicious) >= 9.27
+Requires:      perl(Net::Async::HTTP), perl(Net::OpenSSH), perl(Path::Tiny), perl(Socket) >= 2.026
+Requires:      perl(Text::Levenshtein)
 Requires(post): systemd
 
 %description

@@ -5,6 +5,7 @@ use warnings;
 use experimental 'signatures';
 
 use DBI;
+use Regent::Node::ReadOnly 'means_read_only';
 
 sub new ($class, @) { return bless { dbh => undef, connection_id => undef }, $class }
 
@@ -29,9 +30,13 @@ sub execute ($self, $sql, $values = undef, @) {
 
 sub disable_log_bin_local ($self, @) { return $self->execute('SET sql_log_bin = 0') }
 sub enable_log_bin_local  ($self, @) { return $self->execute('SET sql_log_bin = 1') }
-sub is_read_only          ($self, @) { return scalar $self->{dbh}->selectrow_array('SELECT @@global.read_only') }
 sub enable_read_only      ($self, @) { return $self->is_read_only ? 0 : $self->execute('SET GLOBAL read_only = 1') }
 sub disable_read_only     ($self, @) { return $self->is_read_only ? $self->execute('SET GLOBAL read_only = 0') : 0 }
+
+sub is_read_only ($self, @) {
+    my $value = $self->{dbh}->selectrow_array('SELECT @@global.read_only');
+    return defined $value ? means_read_only($value) : undef;
+}
 
 sub rename_user ($self, $from, $to, @) { return $self->execute(q{RENAME USER ?@'%' TO ?@'%'}, [$from, $to]) }
 

@@ -124,12 +124,18 @@ async sub _start ($self) {
         my $error = "$@";
         $self->stop;
         seek $errors, 0, 0;
-        my ($said) = reverse grep { /\S/ && !/\AWarning: Permanently added/ } readline $errors;
-        fail(unreachable => $self->failure('SSH failed: ' . ($said // $error) =~ s/\s+\z//r));
+        fail(unreachable => $self->failure(_why_not_started($error, readline $errors)));
     }
     $self->highest_number($hello->{number});
     $self->failure(undef);
     return $self->{greeted} = 1;
+}
+
+sub _why_not_started ($error, @stderr) {
+    my ($lack) = map { /(perl: (?:command )?not found|Can't locate \S+\.pm|Perl v\S+ required)/ } @stderr;
+    return "SSH works, but the helper does not start: $lack. Install the package perl, 5.26 or later" if $lack;
+    my ($said) = reverse grep { /\S/ && !/\AWarning: Permanently added/ } @stderr;
+    return 'SSH failed: ' . ($said // $error) =~ s/\s+\z//r;
 }
 
 async sub _open_session ($self, $errors) {

@@ -130,6 +130,9 @@ sub flush_tables ($self) { return $self->change('FLUSH NO_WRITE_TO_BINLOG TABLES
 # On MariaDB, a session that began under the seal stays read-only for life, so all later than $spared are ended.
 async sub unseal ($self, $spared = 0) {
     await $self->change($self->dialect->unseal_sql);
+
+    # The strongest level is part of the seal: it would keep Regent from storing a position.
+    await $self->forbid_writes if $self->dialect->has_read_only_levels && !await $self->is_writable;
     return $self->dialect->seal_stops_applier && await $self->end_clients(after => $spared);
 }
 
@@ -249,7 +252,7 @@ sub guard_statements ($self) {
     return {
         status_sql  => $dialect->channels_sql,
         close_sql   => join(';', $dialect->seal_sql, $dialect->read_only_sql),
-        clients_sql => $dialect->clients_sql(q{IFNULL(info, '') NOT LIKE 'SET GLOBAL %read_only = 1'}),
+        clients_sql => $dialect->clients_sql(q{IFNULL(info, '') NOT LIKE 'SET GLOBAL %read_only = %'}),
     };
 }
 

@@ -6,6 +6,8 @@ use experimental 'signatures';
 use lib 't/lib';
 use Test::More;
 use Regent::Test;
+use Regent::Test::Host;
+use Regent::Test::Scenario 'staggered_crash';
 use Regent::Test::Util 'run_or_die';
 
 sub relay_files ($replica) { return scalar $replica->datadir->children(qr/\Arelay\.\d+\z/) }
@@ -110,6 +112,11 @@ subtest 'save-binlogs' => sub {
     is $save->($primary, $primary->binlog_position->@{qw(file pos)}, 'none')->exit_code, 10, 'nothing to save';
     like $save->($primary, @$start{qw(file pos)}, 'binlog')->stderr, qr/does not exist yet/, 'no file is overwritten';
     like $save->($primary, $start->{file}, 5, 'bad')->stderr, qr/damaged at byte 5/, 'a wrong position is an error';
+};
+
+subtest 'the hosts have only perl-base' => sub {
+    needs(q{Debian's perl-base}, scalar grep { m{/perl-base\z} } @INC);
+    staggered_crash(host_env => Regent::Test::Host::ONLY_PERL_BASE);
 };
 
 done_testing;

@@ -30,6 +30,9 @@ sub spawn ($class, $program, $options, $input, @flags) {
     pipe my $output,      my $client_out or fail(refused => "pipe: $!");
     my %options = %$options;
     my $include = delete $options{include};
+
+    # Without TLS, Oracle's client needs this for caching_sha2_password. Older ones only warn of it.
+    $options{'loose-get-server-public-key'} = 1 if $program =~ m{/mysql\z};
     print {$account_in} $include ? "!include $include\n" : (), "[client]\n",
         map { _option_line($_, $options{$_}) } sort keys %options;
     close $account_in;
@@ -68,7 +71,10 @@ sub rows ($self, $seconds) {
     return $self->rows_by(clock_gettime(CLOCK_MONOTONIC) + $seconds) // fail(sql => $self->problem);
 }
 
-sub problem ($self) { return $self->{text} =~ s/\s+\z//r || 'no answer in time' }
+sub problem ($self) {
+    my $text = $self->{text} =~ s/^.*loose-get-server-public-key.*\n//mr;
+    return $text =~ s/\s+\z//r || 'no answer in time';
+}
 
 sub _option_line ($name, $value) {
     return if !defined $value;

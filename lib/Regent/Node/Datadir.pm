@@ -6,7 +6,6 @@ use experimental 'signatures';
 
 # Replaces a stopped server's data with a copy that was prepared beside it.
 
-use File::Find 'find';
 use File::Path 'remove_tree';
 use Regent::Node::Process;
 use Regent::Util::Error 'fail';
@@ -31,16 +30,27 @@ sub swap (%args) {
 
     remove_tree(map({ "$datadir/$_" } _data_in($datadir)), { error => \my $errors });
     fail(refused => "cannot empty $datadir: " . join ' ', map { %$_ } @$errors) if @$errors;
-    my ($owner, $group) = (stat $datadir)[4, 5];
-    find({ no_chdir => 1, wanted => sub { -l or chown $owner, $group, $_ } }, $staging);
+    _hand_over($staging, (stat $datadir)[4, 5]);
     rename "$staging/$_", "$datadir/$_" or fail(refused => "cannot move $_ into $datadir: $!") for _data_in($staging);
     remove_tree($staging);
     return {};
 }
 
+sub _hand_over ($path, $owner, $group) {
+    return if -l $path;
+    chown $owner, $group, $path;
+    return if !-d $path;
+    _hand_over("$path/$_", $owner, $group) for grep { !/\A\.\.?\z/ } _entries_of($path);
+    return;
+}
+
 sub _data_in ($directory) {
+    return grep { !/$NOT_DATA/ } _entries_of($directory);
+}
+
+sub _entries_of ($directory) {
     opendir my $listing, $directory or fail(unreadable => "cannot list $directory: $!");
-    return grep { !/$NOT_DATA/ } readdir $listing;
+    return readdir $listing;
 }
 
 1;

@@ -21,6 +21,7 @@ use Time::HiRes qw(CLOCK_MONOTONIC clock_gettime sleep);
 use Regent::Node::Address;
 use Regent::Node::Client;
 use Regent::Node::Process;
+use Regent::Node::ReadOnly 'means_read_only';
 use Regent::Node::System qw(replace_file slurp);
 use Regent::Util::Error 'fail';
 
@@ -129,7 +130,9 @@ sub _follows ($self, $row) {
 sub _close ($self) {
     my $primary = $self->{primary};
     my $state   = $self->_run_sql('SELECT @@global.read_only AS closed');
-    return $self->{is_done} = 1 if $state && $state->[0]{closed} && !$self->{closed};    # someone else has demoted it
+
+    # Someone else has demoted it.
+    return $self->{is_done} = 1 if $state && means_read_only($state->[0]{closed}) && !$self->{closed};
 
     $self->{closed} = 1;
     my $closing = $self->_start_sql($primary, $primary->{close_sql});

@@ -8,7 +8,6 @@ use experimental 'signatures';
 # input ends. A message is a line of JSON, followed by `size` raw bytes.
 
 use IO::Handle;
-use JSON::PP ();
 use Regent::Node::Address;
 use Regent::Node::Binlog::History;
 use Regent::Node::Client;
@@ -16,6 +15,7 @@ use Regent::Node::Datadir;
 use Regent::Node::Feed;
 use Regent::Node::Feed::Port;
 use Regent::Node::Guard;
+use Regent::Node::Json qw(from_json to_json);
 use Regent::Node::Login;
 use Regent::Node::Logs;
 use Regent::Node::Probe;
@@ -24,22 +24,20 @@ use Regent::Node::Programs;
 use Regent::Node::System qw(private_directory replace_file slurp);
 use Regent::Util::Error  qw(error_kind error_text fail);
 
-my $JSON = JSON::PP->new->latin1;
-
 sub serve ($class) {
     my $verbs = bless({}, $class)->_verbs;
     local $SIG{PIPE} = 'IGNORE';
     binmode $_ for *STDIN, *STDOUT;
     STDOUT->autoflush(1);
     while (defined(my $line = readline *STDIN)) {
-        my $request = $JSON->decode($line);
+        my $request = from_json($line);
         my %args    = $request->{args}->%*;
         last if $request->{size} && read(STDIN, $args{payload}, $request->{size}) != $request->{size};
 
         my $result  = eval { $verbs->{ $request->{verb} }->(%args) };
         my $payload = $result && delete $result->{payload};
         my $reply   = $result ? { result => $result } : { kind => error_kind($@), message => error_text($@) };
-        print $JSON->encode({ %$reply, size => length $payload }), "\n", $payload // '' or last;
+        print to_json({ %$reply, size => length $payload }), "\n", $payload // '' or last;
     }
     return;
 }

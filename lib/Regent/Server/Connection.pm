@@ -8,20 +8,20 @@ use Future::AsyncAwait;
 # One connection to a database server. Statements are sent one after another and never block the process.
 # It never reconnects: a named lock lives exactly as long as the connection that took it.
 
-use DBI;
-use DBD::mysql;
-use Fcntl               qw(F_SETFD FD_CLOEXEC);
-use Socket              qw(IPPROTO_TCP SOL_SOCKET SO_KEEPALIVE TCP_KEEPIDLE TCP_KEEPINTVL TCP_USER_TIMEOUT);
-use Regent::Util::Async qw(background loop now readable);
-use Regent::Util::Error qw(error_code error_kind error_text fail);
-use Regent::Util::Json  qw(from_json to_json);
+use Fcntl                 qw(F_SETFD FD_CLOEXEC);
+use Socket                qw(IPPROTO_TCP SOL_SOCKET SO_KEEPALIVE TCP_KEEPIDLE TCP_KEEPINTVL TCP_USER_TIMEOUT);
+use Regent::Server::Login qw(is_client_error log_in log_in_by_any_means log_in_unless_key_is_needed);
+use Regent::Util::Async   qw(background loop now readable);
+use Regent::Util::Error   qw(error_code error_kind error_text fail);
+use Regent::Util::Json    qw(from_json to_json);
 
-use constant { LOGIN_SECONDS => 2, DEAD_PEER_SECONDS => 10, CONNECTION_KILLED => 1927, SHUTTING_DOWN => 1053 };
+use constant { DEAD_PEER_SECONDS => 10, CONNECTION_KILLED => 1927, SHUTTING_DOWN => 1053 };
 
 # The driver's login blocks, so a child process tries it first, unless the server has just been seen to answer.
 async sub establish ($class, $account, %options) {
-    await _try_in_child($account) if !$options{answering};
-    my $dbh = _log_in($account);
+    my $dbh = $options{answering} && log_in_unless_key_is_needed($account);
+    await _try_in_child($account) if !$dbh;
+    $dbh ||= log_in($account);
     open my $socket, '+<&=', $dbh->mysql_fd    ## no critic (BriefOpen)
         or fail(unreachable => "cannot watch the connection: $!");
     _prepare_socket($socket);
@@ -91,17 +91,15 @@ async sub _send ($self, $sql, @values) {
 
 sub _fail ($self, $code, $text) {
     ($code, $text) = (2013, 'Lost connection') if !$code;
-    my $is_lost = _is_client_error($code) || $code == CONNECTION_KILLED || $code == SHUTTING_DOWN;
+    my $is_lost = is_client_error($code) || $code == CONNECTION_KILLED || $code == SHUTTING_DOWN;
     $self->hang_up if $is_lost || $self->{closed};
     return fail($is_lost ? 'unreachable' : 'sql', "$text ($code)", code => $code);
 }
 
-sub _is_client_error ($code) { return $code >= 2000 && $code < 3000 || $code == 4031 }
-
 async sub _try_in_child ($account) {
     my $attempt = sub () {
-        my $outcome =
-            eval { _log_in($account)->disconnect; [] } // [error_kind($@), error_text($@), code => error_code($@)];
+        my $outcome = eval { log_in_by_any_means($account)->disconnect; [] };
+        $outcome //= [error_kind($@), error_text($@), code => error_code($@)];
         syswrite STDOUT, to_json($outcome);
         return 0;
     };
@@ -109,52 +107,6 @@ async sub _try_in_child ($account) {
     my @error  = from_json($output || '["unreachable","the login was interrupted"]')->@*;
     fail(@error) if @error;
     return;
-}
-
-sub _log_in ($account) {
-    my $tls = $account->{ssl} // !!($account->{ssl_ca} || $account->{ssl_cert});
-    my $host =
-        $tls && $account->{ssl_ca} && $account->{hostname} ne 'localhost' ? $account->{hostname} : $account->{ip};
-    my $dbh = DBI->connect(
-        'dbi:mysql:host=' . ($host =~ /:/ ? "[$host]" : $host) . ";port=$account->{port}",
-        $account->{user},
-        $account->{password} // '',
-        {
-            PrintError            => 0,
-            AutoInactiveDestroy   => 1,
-            mysql_connect_timeout => LOGIN_SECONDS,
-            mysql_read_timeout    => LOGIN_SECONDS,
-            mysql_write_timeout   => LOGIN_SECONDS,
-            mysql_init_command    => q{SET NAMES utf8mb4, SESSION sql_mode = '', SESSION autocommit = 1},
-            $tls ? _tls_attributes($account) : (),
-        }
-    ) or _login_failed($account, DBI->err, DBI->errstr);
-    $dbh->{mysql_auto_reconnect} = 0;
-
-    # With this client library the driver can only ask for optional TLS, so the result is checked.
-    fail(sql => 'the server offers no TLS, and the config asks for it', code => 2026)
-        if $tls && !($dbh->selectrow_array(q{SHOW SESSION STATUS LIKE 'Ssl_cipher'}))[1];
-    return $dbh;
-}
-
-sub _tls_attributes ($account) {
-    my %files = (mysql_ssl_ca_file => 'ssl_ca', mysql_ssl_client_cert => 'ssl_cert', mysql_ssl_client_key => 'ssl_key');
-    return (
-        mysql_ssl          => 1,
-        mysql_ssl_optional => 1,
-        $account->{ssl_ca} && $account->{ssl_verify_server_cert} ? (mysql_ssl_verify_server_cert => 1) : (),
-        map { $account->{ $files{$_} } ? ($_ => $account->{ $files{$_} }) : () } keys %files
-    );
-}
-
-sub _login_failed ($account, $code, $text) {
-    my $place = $account->{places}{password};
-    $text .= ". The password at $place includes what looks like a comment; move that to a line of its own"
-        if $code == 1045 && $place && ($account->{password} // '') =~ m{\s(?:#|//)};
-
-    # Failures of TLS or of an authentication plugin come from a server that answered.
-    my $answered = !_is_client_error($code) || grep { $code == $_ } 2026, 2059, 2061;
-    return fail($answered ? 'sql' : 'unreachable', "$text ($code)", code => $code);
 }
 
 # A hook or an ssh that inherited the socket would keep the locks of a dead manager. And a host that vanished

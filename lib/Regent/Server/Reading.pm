@@ -12,6 +12,7 @@ use parent 'Regent::Server::Session';
 use File::Basename 'dirname';
 use List::Util qw(any first);
 use Regent::Node::Probe;
+use Regent::Node::ReadOnly 'means_read_only';
 use Regent::Position::File qw(file_number next_file position);
 use Regent::Server::Dialect;
 use Regent::Server::Privileges 'missing_from';
@@ -52,7 +53,9 @@ async sub observe ($self, %options) {
     return { %$settings, %$binlog, %$standing, channels => $channels, heartbeat => $beat };
 }
 
-async sub is_writable ($self) { return !(await $self->rows('SELECT @@global.read_only AS closed'))->[0]{closed} }
+async sub is_writable ($self) {
+    return !means_read_only((await $self->rows('SELECT @@global.read_only AS closed'))->[0]{closed});
+}
 
 async sub progress ($self) { return { (await $self->_binlog)->%*, (await $self->_standing)->%* } }
 
@@ -79,7 +82,7 @@ async sub _binlog_within ($self, $seconds) {
 async sub _standing ($self) {
     my $row = (await $self->rows($self->dialect->progress_sql))->[0];
     return {
-        read_only    => 0 + $row->{read_only},
+        read_only    => means_read_only($row->{read_only}),
         sealed       => 0 + $row->{sealed},
         offline      => 0 + ($row->{offline} // 0),
         gtids_purged => ($row->{purged} // '') =~ s/\s+//gr,
@@ -344,7 +347,7 @@ async sub read_settings ($self) {
         relay_dir    => _absolute($datadir, dirname($value{relay_log_basename} || 'log')),
         pid_file     => _absolute($datadir, $value{pid_file}),
         semisync     => _semisync(\%value, $on),
-        %value{qw(basedir socket binlog_format)},
+        %value{qw(basedir socket binlog_format binlog_storage_engine)},
     };
 }
 

@@ -7,8 +7,8 @@ use experimental 'signatures';
 # The layout of binary log events, as far as Regent needs it. A header is: timestamp (4 bytes), type (1),
 # server id (4), length (4), end position in the source's binlog (4), flags (2).
 
-use Compress::Raw::Zlib ();
 use Exporter 'import';
+use Regent::Node::Crc32 'crc32';
 use Regent::Position::File 'position';
 use Regent::Util::Error 'fail';
 
@@ -28,7 +28,7 @@ use constant {
 
 our @EXPORT_OK = qw(
     MAGIC HEADER QUERY STOP ROTATE FORMAT TABLE_MAP INCIDENT MARIA_GTID ENCRYPTION
-    starts_transaction is_bookkeeping crc32 has_checksums neutral_format rotate_event rotate_target
+    starts_transaction is_bookkeeping has_checksums neutral_format rotate_event rotate_target
 );
 
 my %STARTS = map { $_ => 1 } 33, 34, 42, MARIA_GTID;    # GTID, anonymous GTID, tagged GTID
@@ -38,8 +38,6 @@ my %BOOKKEEPING = map { $_ => 1 } STOP, ROTATE, FORMAT, 27, 41, 35, 161, 163;
 
 sub starts_transaction ($type) { return $STARTS{$type} }
 sub is_bookkeeping     ($type) { return $BOOKKEEPING{$type} }
-
-sub crc32 ($bytes, $so_far = 0) { return Compress::Raw::Zlib::crc32($bytes, $so_far) }
 
 sub has_checksums ($format) { return substr($format, -5, 1) eq "\1" }
 

@@ -9,7 +9,8 @@ use experimental 'signatures';
 use Exporter 'import';
 use File::Basename 'basename';
 use List::Util 'min';
-use Regent::Node::Binlog::Event qw(MAGIC HEADER FORMAT ENCRYPTION crc32);
+use Regent::Node::Binlog::Event qw(MAGIC HEADER FORMAT ENCRYPTION);
+use Regent::Node::Crc32 'crc32';
 use Regent::Util::Error 'fail';
 
 use constant WINDOW => 128 * 1024;

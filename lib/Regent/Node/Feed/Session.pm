@@ -10,7 +10,6 @@ use experimental 'signatures';
 # cannot be lost, whenever the manager may die.
 
 use IO::Select;
-use Compress::Zlib 'uncompress';
 use List::Util qw(first max);
 use Regent::Position::File 'position';
 use Regent::Util::Error 'fail';
@@ -119,9 +118,15 @@ sub _read_frame ($self) {
     fail(refused => 'a client sent a malformed request') if max($header & 0xffffff, $plain_length) > LONGEST_REQUEST;
     $self->{frame} = ($header >> 24) + 1;
     my $bytes = $self->_read_exactly($header & 0xffffff);
-    $bytes = uncompress($bytes) // fail(refused => 'a client sent a malformed request') if $plain_length;
+    $bytes = _uncompress($bytes) if $plain_length;
     $self->{sequence} = 1 + unpack 'x3 C', $bytes;
     return substr $bytes, 4;
+}
+
+sub _uncompress ($bytes) {
+    eval { require Compress::Zlib }
+        or fail(refused => 'replica_compressed_protocol needs Compress::Zlib on this host; install the package perl');
+    return Compress::Zlib::uncompress($bytes) // fail(refused => 'a client sent a malformed request');
 }
 
 sub _read ($self) {

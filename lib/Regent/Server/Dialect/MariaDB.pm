@@ -82,7 +82,7 @@ sub adopt_gtids_sql ($self, $gtids) {
 sub seal_sql            ($self) { return 'SET GLOBAL ' . $self->_seal . ' = 1' }
 sub unseal_sql          ($self) { return 'SET GLOBAL ' . $self->_seal . ' = 0' }
 sub seal_stops_applier  ($self) { return 1 }
-sub read_only_sql       ($self) { return 'SET GLOBAL read_only = 1' }
+sub read_only_sql       ($self) { return 'SET GLOBAL read_only = ' . $self->_strongest_read_only }
 sub open_sql            ($self) { return 'SET GLOBAL ' . $self->_seal . ' = 0, GLOBAL read_only = 0' }
 sub needs_lock_to_block ($self) { return 1 }
 
@@ -127,6 +127,9 @@ sub reset_binlog_sql    ($self) { return 'RESET MASTER' }
 sub password_file ($self, $datadir, $channel) {
     return "$datadir/master" . (length $channel->{name} ? '-' . lc $channel->{name} : '') . '.info';
 }
+
+sub has_read_only_levels ($self) { return $self->release >= 120_001 }
+sub _strongest_read_only ($self) { return $self->has_read_only_levels ? 'NO_LOCK_NO_ADMIN' : 1 }
 
 sub _seal ($self) { return $self->release >= 110_100 ? 'transaction_read_only' : 'tx_read_only' }
 

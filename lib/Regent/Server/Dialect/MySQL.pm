@@ -140,6 +140,8 @@ sub stored_password_sql ($self, $channel) {
     return ('SELECT User_password AS password FROM mysql.slave_master_info WHERE Channel_name = ?', $channel->{name});
 }
 
+sub has_read_only_levels ($self) { return 0 }
+
 sub boot_read_only_sql ($self, $wanted) {
     return $wanted ? 'SET PERSIST_ONLY super_read_only = ON' : 'RESET PERSIST IF EXISTS super_read_only';
 }

@@ -8,13 +8,16 @@ use experimental 'signatures';
 
 use IO::Socket::IP;
 use Path::Tiny 'path';
-use Regent::Test::Util qw(end_process free_port program run_or_die spawn wait_until);
+use Regent::Test::Util qw(checkout end_process free_port program run_or_die spawn wait_until);
 
 # `keeper` is the process that holds a lab host's namespaces.
 use Class::Tiny qw(directory key_directory env ssh_ip keeper),
     { ip => '127.0.0.1', prefix => sub { [] }, ssh_port => sub { free_port() } };
 
 use constant BOOT_ID => '/proc/sys/kernel/random/boot_id';
+
+# A value for `env`.
+use constant ONLY_PERL_BASE => 'PERL5OPT=-MRegent::Test::PerlBase PERL5LIB=' . checkout . '/t/lib';
 
 sub start ($self, $command, %options) { return spawn([$self->prefix->@*, @$command], %options) }
 sub run   ($self, @command)           { return run_or_die($self->prefix->@*, @command) }

@@ -21,12 +21,13 @@ sub start ($class, $directory, $command, %options) {
     $self->{in}->spew($options{input} // '');
     my $tree  = $options{tree} // checkout();
     my @fault = $options{fault} ? ("-I$tree/lib", "-I$tree/t/lib", "-MRegent::Test::Fault=$options{fault}") : ();
+    my $driver = $ENV{REGENT_DRIVER} // '';    # the directory of another DBD::mysql: see xt/drivers.t
     $self->{pid} = spawn(
         [($options{prefix} // [])->@*, $program =~ m{/} ? $program : ($^X, @fault, "$tree/bin/$program"), @arguments],
         stdin  => $self->{in},
         stdout => $self->{out},
         log    => $self->{err},
-        env    => { PERL5LIB => '', PERL5OPT => '', TMPDIR => "$directory", ($options{env} // {})->%* },
+        env    => { PERL5LIB => $driver, PERL5OPT => '', TMPDIR => "$directory", ($options{env} // {})->%* },
     );
     return $self;
 }

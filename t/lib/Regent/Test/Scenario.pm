@@ -113,7 +113,7 @@ sub relay_logs_only (%options) {
 # Round the cluster under 16 writers, with binlogs rotated and purged in between, and no SSH.
 sub switches ($count, %options) {
     my $box = sandbox(%options, ssh => 0);
-    $box->write_config(repl_password => $box->repl_password) if $box->software eq 'mariadb';
+    $box->write_config(repl_password => $box->repl_password) if $box->software =~ /mariadb/;
     my @ring      = $box->databases;
     my $writer    = $box->writer(16, pause => 0.1, retry => 0.01);
     my @primaries = $ring[0];

@@ -4,7 +4,8 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 
-# The database servers that are installed, by name: mariadb, 5.7, 8.0, 8.4, 9.
+# The database servers that are installed, by name: mariadb, 5.7, 8.0, 8.4, 9; and from tools/setup-extra,
+# mariadb-10.5 and mariadb-11.8. REGENT_MARIADB names one of those to stand in for the system's MariaDB.
 
 use Fcntl 'LOCK_EX';
 use List::Util 'first';
@@ -16,15 +17,28 @@ use Class::Tiny qw(name server base);
 sub cache () { return path($ENV{REGENT_SOFTWARE} // ($ENV{XDG_CACHE_HOME} // "$ENV{HOME}/.cache") . '/regent') }
 
 sub find ($class, $name) {
+    $name = $ENV{REGENT_MARIADB} if $name eq 'mariadb' && $ENV{REGENT_MARIADB};
+    return $class->_unpacked($name) if $name =~ /\Amariadb-/;
     my $server = $name eq 'mariadb' ? program('mariadbd') : first { -x }
         map { "$_/bin/mysqld" } cache()->is_dir ? cache()->children(qr/\Amysql-\Q$name\E\b/) : ();
     return $server && $class->new(name => $name, server => $server, base => path($server)->parent(2));
 }
 
-sub is_mariadb ($self) { return $self->name eq 'mariadb' }
+sub _unpacked ($class, $name) {
+    my $base = cache()->child($name, 'root/usr');
+    return if !cache()->child($name, 'complete')->exists;
+    return $class->new(name => $name, server => "$base/sbin/mariadbd", base => $base);
+}
+
+sub is_mariadb ($self) { return scalar $self->name =~ /\Amariadb/ }
 sub is_modern  ($self) { return !$self->is_mariadb && $self->name >= 8 }
 
-sub tool ($self, $name) { return $self->is_mariadb ? program($name) : $self->base . "/bin/$name" }
+# MariaDB 11 has the old names only in a package of their own.
+sub tool ($self, $name) {
+    return program($name) if $self->name eq 'mariadb';
+    $name =~ s/\Amysql(.*)/$1 ? "mariadb-$1" : 'mariadb'/e if $self->is_mariadb;
+    return $self->base . "/bin/$name";
+}
 
 # Small enough for dozens to run at once.
 sub options ($self) {
@@ -35,6 +49,7 @@ sub options ($self) {
         innodb_use_native_aio   => 0,
         innodb_read_io_threads  => 1,
         innodb_write_io_threads => 1,
+        $self->name =~ /\Amariadb-/ ? (basedir => $self->base, plugin_dir => $self->base . '/lib/mysql/plugin') : (),
         $self->is_mariadb ? (innodb_log_file_size => '16M', key_buffer_size => '1M', aria_pagecache_buffer_size => '1M')
         : (
             basedir                                 => $self->base,
@@ -76,8 +91,12 @@ sub template ($self) {
 
 # The least that Regent's account needs; docs/servers.md lists the same.
 sub grants ($self) {
-    return 'SELECT, RELOAD, PROCESS, SUPER, EVENT, READ_ONLY ADMIN, BINLOG MONITOR, SLAVE MONITOR ON *.*'
-        if $self->is_mariadb;
+    return (
+        'SELECT, RELOAD, PROCESS, SUPER, EVENT, READ_ONLY ADMIN, BINLOG MONITOR, SLAVE MONITOR ON *.*',
+        $self->name =~ /\Amariadb-11/
+        ? 'CONNECTION ADMIN, REPLICATION SLAVE ADMIN, REPLICATION MASTER ADMIN, BINLOG ADMIN, BINLOG REPLAY, SET USER ON *.*'
+        : ()
+    ) if $self->is_mariadb;
     return (
         'RELOAD, PROCESS, EVENT, REPLICATION CLIENT, REPLICATION SLAVE, '
             . (
