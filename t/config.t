@@ -139,10 +139,9 @@ subtest 'extreme files give a result or a refusal' => sub {
     is scalar @warnings, 21, 'warnings are not repeated without end';
     like $warnings[-1], qr/9979 more/, 'but counted';
 
-    is load($lines->("site=a${gap}b"))->get('site'),             "a${gap}b", 'spaces in a value';
-    is load($lines->("site=a${gap}b ; note"))->get('site'),      "a${gap}b", 'before a comment';
-    is load($lines->("ping_interval=2${gap}s#x"))->get('ping_interval'), 2, 'in a time';
-    is_rejected "[${gap}x\n",                                 qr/line 1: a section header/;
+    is load($lines->("site=a$gap"))->get('site'),                    'a', 'spaces at the end of a line';
+    is load($lines->('site=a' . ' ' x 200 . '; note'))->get('site'), 'a', 'and a comment that is far to the right';
+    is_rejected $lines->($_), qr/line 2: .*more than 200 spaces/ for "site=a${gap}b", "[${gap}x";
     is_rejected join('', map { "[server$_]\n" } 1 .. 70_000), qr/line 101: .*at most 100 servers/;
     is_rejected "${servers}password_file=/dev/zero\n",        qr/line 5: .*more than 64 kB/;
     like eval { Regent::Config->load('/dev/zero') } // "$@", qr/larger than 1 MB/, 'a file without an end';

@@ -21,12 +21,15 @@ my $directory = tempdir;
 
 sub cluster_with ($name, $setting) {
     my $file = $directory->child("$name.cnf");
-    $file->spew("[server1]\nhostname=127.0.0.1\nport=1\nmanager_workdir=$directory\n$setting\n[server2]\nhostname=127.0.0.1\nport=2\n");
+    $file->spew(
+        "[server1]\nhostname=127.0.0.1\nport=1\nmanager_workdir=$directory\n$setting\n[server2]\nhostname=127.0.0.1\nport=2\n"
+    );
     return Regent::Cluster->new(config => Regent::Config->load("$file", global => '/dev/null'));
 }
 
 sub history (@arguments) {
-    return Regent::Test::Process->start($directory, ['regent', 'history', "--conf=$directory/app.cnf", @arguments])->finish;
+    return Regent::Test::Process->start($directory, ['regent', 'history', "--conf=$directory/app.cnf", @arguments])
+        ->finish;
 }
 
 sub ids_in ($page) {
@@ -57,10 +60,13 @@ scenario 'pruning' => sub {
         Regent::Service::Pruner->new(watcher => $pruning)->prune->get;
         [stored_ids($cluster->store->directory)];
     };
-    is_deeply $left->(Regent::Service::Watcher->new(cluster => cluster_with(pruned => ''), state => 'watching')), \@ids,
-        'by default nothing goes';
-    is_deeply $left->(), \@ids, 'nor on a standby';
+    my $keeper = Regent::Service::Watcher->new(cluster => cluster_with(pruned => ''), state => 'watching');
+    $keeper->manager->has_journal(0);
+    is_deeply $left->($keeper), \@ids, 'by default nothing goes';
+    is_deeply $left->(),        \@ids, 'nor on a standby';
     $watcher->state('watching');
+    is_deeply $left->(), \@ids, 'nor while there may be a journal';
+    $watcher->manager->has_journal(0);
     $watcher->doubt({ name => 'suspect' });
     is_deeply $left->(), \@ids, 'nor while the primary is in doubt';
     $watcher->doubt(undef);

@@ -23,8 +23,7 @@ my $EVERY_BYTE = join '', map { chr } 0 .. 255;
 # What a Perl with nothing else prints, given the helper's program and then $input.
 sub bare_perl ($program, $input = '') {
     needs(q{Debian's perl-base}, scalar grep { m{/perl-base\z} } @INC);
-    my $pid =
-        open2(my $from, my $to, $^X, qw(-It/lib -MRegent::Test::PerlBase -e), Regent::Node::Bundle::LOADER);
+    my $pid = open2(my $from, my $to, $^X, qw(-It/lib -MRegent::Test::PerlBase -e), Regent::Node::Bundle::LOADER);
     local $SIG{PIPE} = 'IGNORE';
     print {$to} length($program), "\n", $program, $input;
     close $to;
@@ -37,9 +36,9 @@ subtest 'JSON' => sub {
     my $data = {
         text        => $EVERY_BYTE,
         long        => qq{a"\n} x 70_000,
-        numbers     => [0, -1, 0.25, 1e-7, 18_446_744_073_709_551_615],
+        numbers     => [0,     -1,  0.25,  1e-7, 18_446_744_073_709_551_615],
         digits      => ['007', '5', '1e3', ''],
-        nested      => [[], {}, [undef, { '' => undef }]],
+        nested      => [[],    {},  [undef, { '' => undef }]],
         $EVERY_BYTE => 1,
     };
     my $there = Regent::Node::Json::from_json(to_json($data) . "\n");
@@ -49,7 +48,8 @@ subtest 'JSON' => sub {
     ok !utf8::is_utf8($there->{text}), 'a path stays the bytes that it was';
     is_deeply Regent::Node::Json::from_json(to_json([boolean(1), boolean(0)])), [1, 0], 'booleans';
     is Regent::Node::Json::to_json([!!1, !!0, 9**9**9]), '[1,"","Inf"]', 'what JSON has no number for is text';
-    ok !eval { Regent::Node::Json::from_json($_); 1 }, "refused: $_" for '', '{"a":1', '[1 2]', '"a', '{"a"}', '[1,]', '1x';
+    ok !eval { Regent::Node::Json::from_json($_); 1 }, "refused: $_"
+        for '', '{"a":1', '[1 2]', '"a', '{"a"}', '[1,]', '1x';
 };
 
 subtest 'CRC32' => sub {
@@ -71,7 +71,7 @@ subtest 'the helper answers' => sub {
     my $home = tempdir;
     $home->child("data/$_")->touchpath for qw(old .regent-copy/ibdata1 .regent-copy/app/writes.ibd);
     my @requests = (
-        { verb => 'hello',        args => { workdir => "$home",      name   => 'db1' } },
+        { verb => 'hello', args => { workdir => "$home", name => 'db1' } },
         { verb => 'swap_datadir', args => { datadir => "$home/data", number => 1, pid_file => "$home/pid" } },
     );
     my @replies = bare_perl(Regent::Node::Bundle::program(), join '', map { to_json($_) . "\n" } @requests);

@@ -17,11 +17,11 @@ use Regent::Server::Dialect;
 
 package Canned::Server {
     use parent -norequire, 'Regent::Server';
-    sub dialect             ($self)    { return Regent::Server::Dialect->for_version($self->{version}) }
-    sub rows                ($self, @) { return Future->done($self->{rows}) }
-    sub rows_that_may_stall ($self, @) { return Future->done([]) }
-    sub end_clients ($self, @) { return Future->done }
-    sub change ($self, $sql) { return Future->done(push $self->{sent}->@*, $sql) }
+    sub dialect             ($self)       { return Regent::Server::Dialect->for_version($self->{version}) }
+    sub rows                ($self, @)    { return Future->done($self->{rows}) }
+    sub rows_that_may_stall ($self, @)    { return Future->done([]) }
+    sub end_clients         ($self, @)    { return Future->done }
+    sub change              ($self, $sql) { return Future->done(push $self->{sent}->@*, $sql) }
 }
 
 package Canned::Guard {
@@ -43,7 +43,7 @@ for my $case (pairs 0 => 0, 1 => 1, OFF => 0, ON => 1, NO_LOCK => 1, NO_LOCK_NO_
     my $helper = bless { dbh   => bless { value => $value }, 'Canned::Handle' }, 'MHA::DBHelper';
     my %read   = (
         snapshot => $server->progress->get->{read_only},
-        fence    => $server->is_writable->get   ? 0 : 1,
+        fence    => $server->is_writable->get  ? 0 : 1,
         guard    => eval { $guard->_close; 1 } ? 1 : 0,
         hook     => $helper->is_read_only,
     );
@@ -66,8 +66,8 @@ subtest 'it is eased with the seal, but never lifted or imposed' => sub {
         return [grep { !/transaction_read_only/ } $server->{sent}->@*];
     };
     is_deeply $sent_after_unseal->('12.0.2', 'NO_LOCK_NO_ADMIN'), ['SET GLOBAL read_only = 1'], 'a closed server';
-    is_deeply $sent_after_unseal->('12.0.2', 'OFF'), [], 'an open one';
-    is_deeply $sent_after_unseal->('11.8.9', 1), [], 'one without levels';
+    is_deeply $sent_after_unseal->('12.0.2', 'OFF'),              [],                           'an open one';
+    is_deeply $sent_after_unseal->('11.8.9', 1),                  [],                           'one without levels';
 };
 
 done_testing;

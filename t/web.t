@@ -11,7 +11,7 @@ use HTTP::Tiny;
 use IO::Select;
 use IO::Socket::IP;
 use Path::Tiny 'tempdir';
-use POSIX  '_exit';
+use POSIX '_exit';
 use Socket qw(AF_UNIX SOCK_STREAM SOL_SOCKET SO_LINGER);
 use Test::More;
 use Regent::Decide::Status 'unknown_status';
@@ -69,7 +69,7 @@ wait_until 'the web process answers', sub { get('/')->{success} };
 
 scenario 'a client hangs up before its answer' => sub {
     my @requests = (
-        map({"GET $_ HTTP/1.1\r\n\r\n"} qw(/api/clusters /api/clusters/app /metrics /health/app/primary/db1)),
+        map({ "GET $_ HTTP/1.1\r\n\r\n" } qw(/api/clusters /api/clusters/app /metrics /health/app/primary/db1)),
         "POST /api/clusters/app/pause HTTP/1.1\r\nAuthorization: Bearer $token\r\n\r\n",
     );
     for my $answer ({ result => $result }, { error => [refused => 'no'] }) {
@@ -92,8 +92,8 @@ scenario 'the history is read without the watcher, in pages' => sub {
         [(map { $_->{id} } ($found->{operations} // [])->@*), $found->{next_before}];
     };
     is_deeply $page->(''),                        [@ids[5 .. 24], $ids[5]], 'the last 20';
-    is_deeply $page->("?before=$ids[5]"),         [@ids[0 .. 4], undef],    'those before them';
-    is_deeply $page->("?before=$ids[5]&limit=1"), [@ids[4, 4]],             'a shorter page';
+    is_deeply $page->("?before=$ids[5]"),         [@ids[0 .. 4],  undef],   'those before them';
+    is_deeply $page->("?before=$ids[5]&limit=1"), [@ids[4, 4]], 'a shorter page';
     is get("/api/clusters/app/history?$_")->{status}, 400, "$_ is refused" for qw(limit=5000 limit=x before=x);
     ok !has_input($watcher), 'the watcher was never asked';
     close next_question while has_input($watcher);
@@ -128,7 +128,7 @@ scenario 'a client that never finishes its request' => sub {
     my $upgrade = "Upgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AA==";
     my %client  = (
         'a header'         => client_saying("GET / HTTP/1.1\r\nX-Slow: "),
-        'a first line' => client_saying('GET /'),
+        'a first line'     => client_saying('GET /'),
         'a body'           => client_saying("POST /api/clusters/app/pause HTTP/1.1\r\nContent-Length: 9999\r\n\r\n"),
         'a second request' => client_saying("GET / HTTP/1.1\r\n\r\nGET / HTTP/1.1\r\nX-Slow: "),
         'a WebSocket'      => client_saying("GET /api/clusters/nowhere HTTP/1.1\r\n$upgrade\r\n\r\n"),

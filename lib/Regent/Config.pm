@@ -15,14 +15,13 @@ use Regent::Config::Parameters qw(defaults parameter);
 use Regent::Util::Error        qw(error_text fail);
 use Regent::Util::Json 'to_json';
 use Regent::Util::Program 'output_of';
-use Path::Tiny 'path';
 use Socket   qw(NI_NUMERICHOST NIx_NOSERV SOCK_STREAM getaddrinfo getnameinfo);
 use Storable qw(freeze thaw);
 
 use Class::Tiny qw(file name servers binlog_servers warnings unused options);
 
 use constant GLOBAL_FILE => '/etc/masterha_default.cnf';
-use constant { LOAD_SECONDS => 30, LARGEST_RESULT => 64 * 1024 * 1024 };
+use constant { LOAD_SECONDS => 30, LARGEST_SECRET => 64 * 1024, LARGEST_RESULT => 64 * 1024 * 1024 };
 
 # Each may come from a file instead, named by NAME_file.
 my @SECRETS = qw(password repl_password etcd_password consul_token webhook_url);
@@ -210,8 +209,10 @@ sub _server ($self, $section, @layers) {
 }
 
 sub _secret_from_file ($server, $name) {
-    my $text = eval { path($server->{$name})->slurp_raw }
+    my $text = Regent::Config::File::first_bytes($server->{$name}, LARGEST_SECRET + 1)
         // fail(usage => "$server->{places}{$name}: cannot read $server->{$name}: $!");
+    fail(usage => "$server->{places}{$name}: $server->{$name} has more than 64 kB; is it the right file?")
+        if length $text > LARGEST_SECRET;
     $text =~ s/\A\xef\xbb\xbf|[\r\n]+\z//g;
     fail(usage => "$server->{places}{$name}: $server->{$name} must hold the value alone, on one line")
         if $text =~ /[\r\n\0]/;

@@ -23,8 +23,8 @@ use Regent::Web::Fleet;
 use Regent::Web::Metrics 'metrics';
 use Scalar::Util 'weaken';
 
-use constant { LARGEST_REQUEST => 16_384, REQUEST_SECONDS => 10, OPERATION_SECONDS => 600 };
-use constant { HISTORY => 20, LONGEST_HISTORY => 100, USABLE_LAG => 30 };
+use constant { LARGEST_REQUEST => 16_384, REQUEST_SECONDS => 10,  OPERATION_SECONDS => 600 };
+use constant { HISTORY         => 20,     LONGEST_HISTORY => 100, USABLE_LAG        => 30 };
 
 my %STATUS = (usage => 400, refused => 409, lock => 409, unreachable => 503);
 
@@ -72,7 +72,7 @@ sub startup ($self) {
     $routes->get('/health/#cluster/<role>/#server' => [role => [qw(primary replica)]] => \&_health);
 
     my $cluster = $routes->under('/api/clusters/#cluster' => \&_is_known);
-    $cluster->get('/' => sub ($c) { _reply($c, $c->app->{fleet}->status(_name($c))) });
+    $cluster->get('/'        => sub ($c) { _reply($c, $c->app->{fleet}->status(_name($c))) });
     $cluster->get('/history' => \&_history);
     $routes->under('/api/clusters/#cluster' => \&_is_authorised)->under('/' => \&_is_known)
         ->post('/:order' => [order => [qw(pause resume switch)]] => \&_act);
@@ -184,7 +184,7 @@ sub _when_ready ($c, $promise, $on_result, $on_error = sub ($error) { die $error
     $c->render_later;
     return $promise->then(
         sub ($result) { $c->tx && $on_result->($result) },
-        sub ($error)  { $c->tx && $on_error->($error) },
+        sub ($error) { $c->tx  && $on_error->($error) },
     );
 }
 

@@ -49,8 +49,8 @@ scenario 'a certificate is verified as the config says' => sub {
     );
     reaches status_with($box, ssl => 1), [1, 1, 0], 'ssl=1 takes any certificate, but needs one';
     reaches status_with($box, ssl => undef, ssl_ca => "$foreign/ca.pem"), [0, 0, 0], 'ssl_ca refuses another authority';
-    reaches status_with($box, ssl_ca                 => "$tls/ca.pem"), [1, 0, 0], 'and another name';
-    reaches status_with($box, ssl_verify_server_cert => 0),             [1, 1, 0], 'unless that check is turned off';
+    reaches status_with($box, ssl_ca => "$tls/ca.pem"),                   [1, 0, 0], 'and another name';
+    reaches status_with($box, ssl_verify_server_cert => 0),               [1, 1, 0], 'unless that check is turned off';
 };
 
 scenario 'caching_sha2_password works without TLS while the cache is empty' => sub {
@@ -66,9 +66,11 @@ scenario 'caching_sha2_password works without TLS while the cache is empty' => s
     unlike $status->output, qr/deprecated/, 'and the library says nothing';
 
     $_->local_sql('FLUSH LOCAL PRIVILEGES') for $box->databases;
-    my $client = Regent::Node::Client->new($primary->software->tool('mysql'),
+    my $client = Regent::Node::Client->new(
+        $primary->software->tool('mysql'),
         { host => $primary->ip, port => $primary->port, user => 'regent', password => $box->password },
-        'SELECT 1 AS one');
+        'SELECT 1 AS one'
+    );
     is_deeply $client->rows(patience), [{ one => 1 }], q{so is one by the host's client, which the guard uses};
     reaches status_with($box, password => 'wrong'), [0, 0], 'but none with a wrong password';
 };

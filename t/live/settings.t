@@ -9,6 +9,7 @@ use lib 't/lib';
 use Test::More;
 use Regent::Test;
 use Regent::Test::Case;
+use Regent::Test::Util qw(end_process spawn);
 
 sub channel_of ($replica) {
     my @rows = map { $replica->rows("SELECT * FROM performance_schema.replication_${_}_configuration") }
@@ -156,5 +157,37 @@ for my $when (qw(paused watching)) {
         is_replaced($box, $primary, [$odd, $other], rows => 10);
     };
 }
+
+for my $software (qw(mariadb 8.4)) {
+    scenario "$software: the servers limit what a statement may take and give" => sub {
+        my $box        = cluster(software => $software, gtid => 1, size => 2);
+        my $time_limit = $software eq 'mariadb' ? 'max_statement_time = 0.001' : 'max_execution_time = 1';
+        $_->sql("SET GLOBAL sql_select_limit = 1, GLOBAL max_join_size = 1, GLOBAL $time_limit") for $box->databases;
+        $box->monitor;
+        crash_with_tail($box, $box->databases);
+    };
+}
+
+# It runs for 0.1 s, and then stands still for 1.1 s.
+sub slow_down ($database) {
+    my $stutter = 'while (kill STOP => $ARGV[0]) { sleep 1.1; kill CONT => $ARGV[0]; sleep 0.1 }';
+    return spawn([$^X, '-MTime::HiRes=sleep', -e => $stutter, $database->pid]);
+}
+
+scenario 'a replica takes over a second to answer' => sub {
+    my $box = cluster(gtid => 1, size => 2);
+    my ($primary, $replica) = $box->databases;
+    $box->await_replicas(insert_rows($primary, 5), $replica);
+    my $stutter = slow_down($replica);
+    my $manager = $box->command('masterha_manager', '--conf', $box->config);
+    wait_until 'the manager watches or ends', sub { !$manager->is_running || $manager->output =~ /Ping.* succeeded/ };
+    ok $manager->is_running, q{MHA's manager starts};
+    await_rounds($primary);
+    $primary->crash;
+    is $manager->finish->exit_code, 0, 'and fails over to it';
+    end_process($stutter);
+    $replica->thaw;
+    is_intact($box, primaries => [$replica], replicas => [], rows => 5);
+};
 
 done_testing;

@@ -21,8 +21,8 @@ sub most_arguments ($self) { return 1 }
 sub run ($self, $id = undef) {
     my %range = $self->_range;
     fail(usage => '--limit and --before are for the list; leave them out, or the ID') if %range && defined $id;
-    return $self->_show($id)            if defined $id;
-    return $self->_list_as_json(%range) if $self->option('json');
+    return $self->_show($id)                                                          if defined $id;
+    return $self->_list_as_json(%range)                                               if $self->option('json');
     return $self->_list_as_table(limit => TABLE_ROWS, %range);
 }
 
@@ -63,14 +63,14 @@ sub _list_as_table ($self, %range) {
 
 sub _row ($record) {
     my $from    = $record->{server} // $record->{primary};
-    my $to      = $record->{opened}  ? $record->{winner}        : $record->{server} ? $record->{primary} : '-';
+    my $to      = $record->{opened}  ? $record->{winner} : $record->{server} ? $record->{primary} : '-';
     my $verdict = $record->{verdict} ? $record->{verdict}{name} : '-';
     return [@$record{qw(id kind)}, $from, $to, sprintf('%.3f s', $record->{seconds}), $record->{outcome}, $verdict];
 }
 
 # Each record is printed as soon as it is read, into the document that public_json would make of them all.
 sub _list_as_json ($self, %range) {
-    my $page = $self->history->page(%range)->get;
+    my $page  = $self->history->page(%range)->get;
     my %frame = (operations => [], $page->{next_before} ? $page->%{next_before} : ());
     print public_json(\%frame) =~ s/"operations": \[\K.*//sr;
 

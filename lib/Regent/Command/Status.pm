@@ -49,7 +49,7 @@ sub _fleet ($self) {
 
 async sub status ($self, $config) {
     my $monitor = Regent::Service::Control->reach($config->state_directory);
-    my $status  = $monitor && await value_within(4, $monitor->ask({ action => 'status' }));
+    my $status  = $monitor && await value_within(8, $monitor->ask({ action => 'status' }));
     return $status if $status;
 
     my $cluster = Regent::Cluster->new(config => $config);

@@ -9,18 +9,25 @@ use experimental 'signatures';
 # No message quotes a line, since any line may hold a password.
 
 use Config::Tiny;
+use List::Util qw(any min);
 use List::UtilsBy 'min_by';
-use Path::Tiny 'path';
 use Regent::Config::Parameters qw(parameter parameter_names read_value);
 use Regent::Util::Error 'fail';
 
-use constant { LARGEST => 1024 * 1024, LONGEST_LINE => 8192, DEFAULT => 'server default' };
+use constant {
+    LARGEST       => 1024 * 1024,
+    LONGEST_LINE  => 8192,
+    LONGEST_GAP   => 200,
+    MOST_SERVERS  => 100,
+    MOST_WARNINGS => 20
+};
+use constant DEFAULT => 'server default';
 
 # Returns { sections => [{ name, where, values, places }], warnings }.
 sub read_file ($class, $file) {
-    fail(usage => "$file is a directory; name a config file")        if -d $file;
-    fail(usage => "$file is larger than 1 MB; is it a config file?") if (-s $file // 0) > LARGEST;
-    my $text = eval { path($file)->slurp_raw } // fail(usage => "cannot read the config file $file: $!");
+    fail(usage => "$file is a directory; name a config file") if -d $file;
+    my $text = first_bytes($file, LARGEST + 1) // fail(usage => "cannot read the config file $file: $!");
+    fail(usage => "$file is larger than 1 MB; is it a config file?")             if length $text > LARGEST;
     fail(usage => "$file is not plain text (UTF-16, perhaps); save it as UTF-8") if $text =~ /\0/;
     return $class->read_text($text =~ s/\A\xef\xbb\xbf//r, $file);
 }
@@ -31,11 +38,28 @@ sub read_text ($class, $text, $origin) {
     for my $line (split /\r\n|\n|\r/, $text) {
         $self->{where} = "$origin line " . ++$number;
         $self->_reject('this line is longer than 8192 bytes') if length $line > LONGEST_LINE;
-        $line         =~ s/\A(?:[ \t]|\xc2\xa0)+|[ \t]+\z//g;
+        $line =~ s/\A(?:[ \t]|\xc2\xa0)+|(?<![ \t])[ \t]+\z//g;
         next if $line =~ m{\A(?:\z|[#;]|//)};
-        $line         =~ /\A\[/ ? $self->_section($line) : $self->_setting($line);
+        $self->_reject('this line has more than ' . LONGEST_GAP . ' spaces in a row. Remove them.')
+            if _has_long_gap($line);
+        $line =~ /\A\[/ ? $self->_section($line) : $self->_setting($line);
     }
+    my @untold = splice $self->{warnings}->@*, min(MOST_WARNINGS, scalar $self->{warnings}->@*);
+    push $self->{warnings}->@*, "$origin has " . @untold . ' more repeated parameters' if @untold;
     return { $self->%{qw(sections warnings)} };
+}
+
+# A device or a pipe has no size to ask for, and may have no end.
+sub first_bytes ($file, $most) {
+    open my $handle, '<:raw', $file or return;
+    my $count = read($handle, my $bytes, $most);
+    close $handle;
+    return defined $count ? $bytes : undef;
+}
+
+# Patterns take quadratic time over a run of spaces.
+sub _has_long_gap ($line) {
+    return any { length > LONGEST_GAP } $line =~ /(\s+)/ga;
 }
 
 sub _section ($self, $line) {
@@ -50,6 +74,9 @@ sub _section ($self, $line) {
     my ($earlier) = grep { $_->{name} eq $name } $self->{sections}->@*;
     $self->_reject("[$name] is already defined at $earlier->{where}. Give each server a section name of its own.")
         if $earlier && $name ne DEFAULT;
+    my $servers = grep { $_->{name} ne DEFAULT } $self->{sections}->@*;
+    $self->_reject('a cluster has at most ' . MOST_SERVERS . ' servers. Give each cluster a file of its own.')
+        if $name ne DEFAULT && $servers == MOST_SERVERS;
     $self->{section} = $earlier // { name => $name, where => $self->{where}, values => {}, places => {} };
     push $self->{sections}->@*, $self->{section} if !$earlier;
     return;

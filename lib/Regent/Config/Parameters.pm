@@ -46,10 +46,7 @@ my %TYPE = (
         'http:// or https:// URLs, separated by commas',
         sub ($text) { $text =~ m{\Ahttps?://[^\s,@]+(?:\s*,\s*https?://[^\s,@]+)*\z} ? $text : undef }
     ],
-    count => [
-        'a number above 0, or all',
-        sub ($text) { $text =~ /\A(?:[1-9]\d{0,8}|all)\z/ai ? lc $text : undef }
-    ],
+    count => ['a number above 0, or all', sub ($text) { $text =~ /\A(?:[1-9]\d{0,8}|all)\z/ai ? lc $text : undef }],
     table => ['a table name such as percona.heartbeat', sub ($text) { $text =~ /\A\w+\.\w+\z/a ? $text : undef }],
     ping  => _one_of(qw(SELECT CONNECT INSERT)),
     level => _one_of(qw(debug info notice warning warn error err critical crit alert emergency emerg)),
@@ -100,7 +97,7 @@ my %PARAMETER = (
             manager_workdir        => ['text'],
             manager_log            => ['text'],
             log_level              => [level  => 'info'],
-            history_keep => [count => 'all'],
+            history_keep           => [count  => 'all'],
             ping_interval          => [period => 1],
             ping_type              => [ping   => 'SELECT'],
             failure_timeout        => ['period'],

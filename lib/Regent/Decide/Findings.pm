@@ -157,6 +157,13 @@ sub _any_server ($survey, $row) {
             'Set sync_binlog=1 and innodb_flush_log_at_trx_commit=1.'
             )
         : (),
+        $row->{binlog_storage_engine}
+        ? _finding(
+            error => 'binlog_in_engine',
+            $row, 'it keeps its binlog in a storage engine, where Regent cannot read it',
+            'Remove binlog_storage_engine from its option file.'
+            )
+        : (),
         $row->{encrypted_logs}
         ? _finding(
             ($row->{channel} // { by_gtid => 1 })->{by_gtid} ? 'warning' : 'error',

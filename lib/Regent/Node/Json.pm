@@ -11,8 +11,8 @@ use Regent::Util::Error 'fail';
 
 our @EXPORT_OK = qw(to_json from_json);
 
-my %UNESCAPED = (b    => "\b", f => "\f", n => "\n", r => "\r", t => "\t");
-my %WORD      = (true => 1, false => 0, null => undef);
+my %UNESCAPED = (b    => "\b", f     => "\f", n    => "\n", r => "\r", t => "\t");
+my %WORD      = (true => 1,    false => 0,    null => undef);
 
 sub to_json ($value) {
     return 'null' if !defined $value;

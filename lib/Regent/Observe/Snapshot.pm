@@ -6,7 +6,7 @@ use experimental 'signatures';
 use Future::AsyncAwait;
 
 use Exporter 'import';
-use List::Util qw(any first max);
+use List::Util qw(any first max min);
 use Regent::Config;
 use Regent::Decide::Containment 'has_gtids';
 use Regent::Decide::Topology qw(is_receiving is_stopped is_up known source_of);
@@ -24,6 +24,8 @@ my @SETTINGS    = qw(
     ping_interval ping_type failure_timeout failover_grace failover_cooldown shutdown_timeout max_loss require_fence
     self_fence boot_read_only auto_rejoin cross_site check_repl_delay check_repl_filter latest_priority vip
 );
+
+use constant { MOST_PATIENCE => 5, ANSWERS_TO_WAIT_FOR => 4 };
 
 # %options: patience (seconds), skip (a server's id), obstacles (look for them even if `quick`), and those of
 # Regent::Server::observe.
@@ -45,24 +47,25 @@ async sub take ($class, $cluster, %options) {
     my $config  = $cluster->config;
     my $primary = $cluster->memory->data->{primary};
     return {
-        time     => wall_time,
-        number   => $cluster->number,
-        taken_at => $began,
-        watched  => $primary && $cluster->watch->holds($primary) ? $primary : undef,
-        servers  => \@rows,
-        memory   => $cluster->memory->data,
-        settings => { (map { $_ => $config->get($_) } @SETTINGS), power_off => !!$config->get('shutdown_script') },
+        time      => wall_time,
+        number    => $cluster->number,
+        taken_at  => $began,
+        slowed_by => min(now - $began, max map { _allowance($cluster, $_) } @servers),
+        watched   => $primary && $cluster->watch->holds($primary) ? $primary : undef,
+        servers   => \@rows,
+        memory    => $cluster->memory->data,
+        settings  => { (map { $_ => $config->get($_) } @SETTINGS), power_off => !!$config->get('shutdown_script') },
     };
 }
 
 sub _read ($cluster, $server, %options) {
-    my $patience = $options{patience} // 1;
+    my $patience = max $options{patience} // 1, _allowance($cluster, $server);
     return Future->fail(Regent::Util::Error->new(unreachable => 'it was not asked'))
         if $server->id eq ($options{skip} // '');
     return Future->fail(Regent::Util::Error->new(timeout => 'it does not answer')) if $server->silent_for > $patience;
 
     # Only of the primary is the rest worth knowing when its binlog is blocked; such a replica is of no use.
-    my $is_primary = $server->id eq ($cluster->memory->data->{primary} // '');
+    my $is_primary = _is_primary($cluster, $server);
     return Future->fail(Regent::Util::Error->new(timeout => 'it does not answer'))
         if !$is_primary && $server->busy_for > $patience;
     my $read = _observe($cluster, $server, %options, binlog_patience => $is_primary && 0.7 * $patience);
@@ -70,6 +73,13 @@ sub _read ($cluster, $server, %options) {
     background($read);
     return Future->fail($server->failure);
 }
+
+# Slow is not dead: a replica that has lately been slow to answer is waited for.
+sub _allowance ($cluster, $server) {
+    return _is_primary($cluster, $server) ? 0 : min MOST_PATIENCE, ANSWERS_TO_WAIT_FOR * $server->slowness;
+}
+
+sub _is_primary ($cluster, $server) { return $server->id eq ($cluster->memory->data->{primary} // '') }
 
 # That a server has restarted, or has ended an idle connection, shows only when the connection is used.
 sub _observe ($cluster, $server, %options) {
@@ -182,7 +192,8 @@ Regent::Observe::Snapshot - the cluster as plain data, read from all servers at 
 
 =head1 DESCRIPTION
 
-A snapshot has C<time>, C<taken_at> (monotonic), C<number> (of the last promotion), C<settings>, C<memory> (see L<Regent::State::Memory>), C<watched> (the
+A snapshot has C<time>, C<taken_at> (monotonic), C<slowed_by> (the seconds spent on slow servers),
+C<number> (of the last promotion), C<settings>, C<memory> (see L<Regent::State::Memory>), C<watched> (the
 primary, while what is remembered of it is current) and C<servers>, a row for each:
 
     id, section, candidate_master, ...   from the config

@@ -22,7 +22,7 @@ our @EXPORT_OK = qw(survey identify_process);
 
 async sub survey ($cluster) {
     await $cluster->start_nodes;
-    my $snapshot = await $cluster->snapshot(patience => 5);
+    my $snapshot = await $cluster->snapshot(patience => 10);
     my ($primary) = find_primary($snapshot);
     await Future->needs_all(
         map  { _examine($cluster, $snapshot, $_, $primary) }

@@ -150,6 +150,12 @@ async sub _attach_replica ($self) {
         $promotion->{gtids} = await $self->server($record->{primary})->current_gtids;
     }
 
+    # Once it is stopped, nothing else shows that it has to be moved.
+    if ($record->{orphan}) {
+        $self->memory->mark(behind => $row->{id}, {});
+        await $self->memory->save;
+    }
+
     # The old primary's host may be back, with the binlog that this replica needs.
     $promotion->{host}{binlog} =
         $promotion->{primary} && !await failure_of($self->cluster->node($promotion->{primary})->start)
@@ -232,7 +238,10 @@ async sub _attach_former_primary ($self) {
     $record->{borrowed} = { server_id => $row->{server_id}, channel => $model->{name} } if $fetch_own;
     await $self->save;
     $self->{is_borrowing} = $fetch_own;
-    await $server->stop_replication($row->{channel}) if $row->{channel};
+
+    # A winner that was lost before it dropped its channel may still point at the feed.
+    my $old_channel = $row->{channel} // first { $_->{on_feed} } $row->{other_channels}->@*;
+    await $server->stop_replication($old_channel) if $old_channel;
     await $server->set_semisync({ enabled => 0 });
     await $server->become_acker if $self->{primary}{semisync}{enabled} || $self->memory->data->{owed};
     await $self->gate->adopt_own_gtids($server->id);

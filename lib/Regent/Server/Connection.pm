@@ -17,6 +17,9 @@ use Regent::Util::Json    qw(from_json to_json);
 
 use constant { DEAD_PEER_SECONDS => 10, CONNECTION_KILLED => 1927, SHUTTING_DOWN => 1053 };
 
+# An answer that takes longer than LONGEST_SLOW was held up by an outage, which says nothing of the next one.
+use constant { SHORTEST_SLOW => 0.3, LONGEST_SLOW => 3, SLOW_FOR_SECONDS => 30 };
+
 # The driver's login blocks, so a child process tries it first, unless the server has just been seen to answer.
 async sub establish ($class, $account, %options) {
     my $dbh = $options{answering} && log_in_unless_key_is_needed($account);
@@ -33,6 +36,9 @@ sub is_open    ($self) { return !$self->{closed} }
 sub is_waiting ($self) { return $self->{waiting} }
 sub idle_for   ($self) { return $self->{waiting} ? 0                      : now - $self->{used_at} }
 sub busy_for   ($self) { return $self->{waiting} ? now - $self->{used_at} : 0 }
+
+# The time that its slowest recent answer took, if that was long.
+sub slowness ($self) { return $self->{slow} && now < $self->{slow}{until} ? $self->{slow}{seconds} : 0 }
 
 # Resolves to the rows, as hashes. Values are quoted by the driver.
 sub query ($self, $sql, @values) {
@@ -76,6 +82,7 @@ async sub _send ($self, $sql, @values) {
     if ($sent) {
         $self->{waiting} = 1;
         await readable($self->{socket});
+        $self->_note_answer_time(now - $self->{used_at}) if $sql =~ /\A(?:SELECT|SHOW)/;
         @$self{qw(waiting used_at)} = (0, now);
     }
     my $rows =
@@ -87,6 +94,11 @@ async sub _send ($self, $sql, @values) {
     my @error = ($dbh->err, $dbh->errstr);
     undef $statement;
     return $self->_fail(@error);
+}
+
+sub _note_answer_time ($self, $seconds) {
+    return if $seconds < SHORTEST_SLOW || $seconds > LONGEST_SLOW || $seconds < $self->slowness / 2;
+    return $self->{slow} = { seconds => $seconds, until => now + SLOW_FOR_SECONDS };
 }
 
 sub _fail ($self, $code, $text) {

@@ -21,6 +21,11 @@ use constant { SECONDS => 2, ACCESS_DENIED => 1045, TLS_FAILED => 2026, PLUGIN_M
 
 my %TLS_FILES = (ssl_ca => 'mysql_ssl_ca_file', ssl_cert => 'mysql_ssl_client_cert', ssl_key => 'mysql_ssl_client_key');
 
+# Limits that are meant for applications would cut Regent's answers short. Each family skips the other's comment.
+my $SESSION_SQL = join ' ', q{SET NAMES utf8mb4, SESSION sql_mode = '', autocommit = 1, sql_safe_updates = 0,},
+    'sql_select_limit = 18446744073709551615, sql_big_selects = 1',
+    '/*M! , max_statement_time = 0 */ /*!50708 , max_execution_time = 0 */';
+
 sub is_client_error ($code) { return $code >= 2000 && $code < 3000 || $code == 4031 }
 
 sub log_in ($account, %attributes) {
@@ -61,7 +66,7 @@ sub _log_in_with_tls ($account) {
     # Optional TLS verifies nothing with Oracle's library. With MariaDB's it does, and is all that the driver accepts.
     my $must_be_optional = !$dbh && DBI->errstr =~ /Enforcing SSL encryption is not supported/;
     $dbh = _connect($account, $host, %attributes, mysql_ssl_optional => 1) if $must_be_optional;
-    _failed($account)                                                      if !$dbh;
+    _failed($account) if !$dbh;
 
     my (undef, $cipher) = $dbh->selectrow_array(q{SHOW SESSION STATUS LIKE 'Ssl_cipher'});
     fail(sql => 'the server offers no TLS, and the config asks for it', code => TLS_FAILED) if !$cipher;
@@ -76,7 +81,7 @@ sub _connect ($account, $host, %more) {
         mysql_connect_timeout => SECONDS,
         mysql_read_timeout    => SECONDS,
         mysql_write_timeout   => SECONDS,
-        mysql_init_command    => q{SET NAMES utf8mb4, SESSION sql_mode = '', SESSION autocommit = 1},
+        mysql_init_command    => $SESSION_SQL,
         %more,
     );
     my $connect = sub () { DBI->connect($source, $account->{user}, $account->{password} // '', \%attributes) };

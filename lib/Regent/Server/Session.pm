@@ -51,6 +51,8 @@ sub busy_for ($self) {
     return max 0, map { $_->busy_for } grep { $_ && $_->is_open } @$self{qw(control reader)};
 }
 
+sub slowness ($self) { return $self->is_connected ? $self->{control}->slowness : 0 }
+
 # True after a login that ran into its time limit: the next one is not worth waiting for.
 sub is_silent ($self) { return $self->{silent} }
 

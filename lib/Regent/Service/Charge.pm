@@ -169,7 +169,7 @@ sub _check_shared_memory ($self, $snapshot) {
     my ($now, $shared) =
         map { to_json([($_->{semisync} // {})->@{qw(active timeout waits_alone wait_point acks)}]) } $primary,
         $primary->{remembered} // {};
-    return $now eq $shared ? $watch->read_at($primary->{id}, $snapshot->{taken_at}) : $watch->lapse;
+    return $now eq $shared ? $watch->read_at($primary->{id}, $snapshot->@{qw(taken_at slowed_by)}) : $watch->lapse;
 }
 
 1;

@@ -21,8 +21,8 @@ use constant TRIAL_SECONDS => 2;
 
 async sub handle ($self, $request, $ticket = Regent::Operation::Manager::Ticket->new) {
     my $watcher = $self->watcher;
-    return await $self->status(%$request)                             if $request->{action} eq 'status';
-    return await $self->roles                                         if $request->{action} eq 'roles';
+    return await $self->status(%$request) if $request->{action} eq 'status';
+    return await $self->roles             if $request->{action} eq 'roles';
     fail(refused => 'this monitor is standing by; ask the one in charge'
             . ($watcher->election ? ', ' . ($watcher->election->leader // 'once there is one') : ''))
         if $watcher->state eq 'standby' && !$request->{dry_run};

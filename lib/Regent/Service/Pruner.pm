@@ -21,7 +21,7 @@ async sub prune ($self) {
     my $keep    = $self->watcher->setting('history_keep');
     return if $keep eq 'all' || !$self->_is_calm;
 
-    my %is_needed = map { $_ => 1 } await $self->_needed_ids;
+    my %is_needed = map  { $_ => 1 } await $self->_needed_ids;
     my @surplus   = grep { !$is_needed{$_} } await $cluster->history->ids_before_newest($keep);
     for my $id (splice @surplus, 0, MOST_IN_A_ROUND) {
         last if !$self->_is_calm;

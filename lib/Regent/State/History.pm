@@ -42,7 +42,7 @@ async sub read_each ($self, $ids, $take) {
     for my $id (@$ids) {
         my $record = eval { await $self->store->get("history-$id") };
         push @unreadable, { id => $id, text => error_text($@) } if $@;
-        $take->($record) if $record;
+        $take->($record)                                        if $record;
     }
     return \@unreadable;
 }

@@ -43,7 +43,7 @@ sub learn ($self, $snapshot, $primary) {
     # A guard that closes a primary is not the operator's wish.
     $memory->set(was_open => $primary->{read_only} ? 0 : 1) if !$primary->{read_only} || !$memory->data->{guard};
     $memory->set(alarm    => undef, contested => undef, took_over => undef);
-    return $self->watch->read_at($id, $snapshot->{taken_at});
+    return $self->watch->read_at($id, $snapshot->@{qw(taken_at slowed_by)});
 }
 
 sub remember ($self, $row) {

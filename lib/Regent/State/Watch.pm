@@ -17,10 +17,11 @@ use Class::Tiny qw(config), { clock => sub { Regent::Node::Process::boot_id() } 
 # A round takes a second longer when a server hangs, and a late pulse is noticed after half a second.
 use constant { ROUND_SECONDS => 2, MARGIN_SECONDS => 5 };
 
-# $time is when the reading began.
-sub read_at ($self, $id, $time) {
+# $time is when the reading began. A slow replica delays its end, and that of the next one as much again.
+sub read_at ($self, $id, $time, $slowed_by = 0) {
     delete @$self{qw(alarm was_dead)};
-    $self->{reading} = $self->_evidence($id, $time + $self->config->get('ping_interval') + ROUND_SECONDS);
+    my $round = $self->config->get('ping_interval') + ROUND_SECONDS + 2 * $slowed_by;
+    $self->{reading} = $self->_evidence($id, $time + $round);
     return;
 }
 

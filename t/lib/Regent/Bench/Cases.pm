@@ -21,7 +21,8 @@ use constant BACKLOG => 20_000;
 sub cases () {
     my @regent = map { "regent $_" } qw(8.0 mariadb 8.4);
     return (
-        crash      => [\&crash,            'mha 8.0',           'floor 8.0', @regent],
+        crash      => [\&crash,            'mha 8.0', 'floor 8.0', @regent],
+        backup     => [\&beside_backup,    @regent],
         tail       => [\&tail,             'mha 8.0',           @regent],
         power      => [\&power_cut,        'mha 8.0',           @regent],
         switch     => [\&switch,           'mha 8.0',           'floor 8.0', @regent],
@@ -92,6 +93,15 @@ sub crash ($tool, $software, %options) {
             return $struck;
         }
     );
+}
+
+# The lock is on the preferred candidate, so that the other has to win.
+sub beside_backup ($tool, $software) {
+    my $box = cluster($tool, $software, sections => { server3 => { candidate_master => 1 } });
+    my ($primary, undef, $locked) = $box->databases;
+    my $manager = watch($box, $tool);
+    my $backup  = $locked->session;
+    return outage($box, sub { $backup->do('FLUSH TABLES WITH READ LOCK'); sleep 0.2; kill_now($primary) });
 }
 
 sub many_replicas ($, $count) { return crash(regent => 'mariadb', size => $count + 1) }

@@ -19,8 +19,8 @@ sub start ($class, $directory, $command, %options) {
         bless { owner => $$, map { $_ => path($directory, "command-" . ++$count . ".$_")->touch } qw(in out err) },
         $class;
     $self->{in}->spew($options{input} // '');
-    my $tree  = $options{tree} // checkout();
-    my @fault = $options{fault} ? ("-I$tree/lib", "-I$tree/t/lib", "-MRegent::Test::Fault=$options{fault}") : ();
+    my $tree   = $options{tree} // checkout();
+    my @fault  = $options{fault} ? ("-I$tree/lib", "-I$tree/t/lib", "-MRegent::Test::Fault=$options{fault}") : ();
     my $driver = $ENV{REGENT_DRIVER} // '';    # the directory of another DBD::mysql: see xt/drivers.t
     $self->{pid} = spawn(
         [($options{prefix} // [])->@*, $program =~ m{/} ? $program : ($^X, @fault, "$tree/bin/$program"), @arguments],

@@ -17,7 +17,7 @@ use Class::Tiny qw(name server base);
 sub cache () { return path($ENV{REGENT_SOFTWARE} // ($ENV{XDG_CACHE_HOME} // "$ENV{HOME}/.cache") . '/regent') }
 
 sub find ($class, $name) {
-    $name = $ENV{REGENT_MARIADB} if $name eq 'mariadb' && $ENV{REGENT_MARIADB};
+    $name = $ENV{REGENT_MARIADB}    if $name eq 'mariadb' && $ENV{REGENT_MARIADB};
     return $class->_unpacked($name) if $name =~ /\Amariadb-/;
     my $server = $name eq 'mariadb' ? program('mariadbd') : first { -x }
         map { "$_/bin/mysqld" } cache()->is_dir ? cache()->children(qr/\Amysql-\Q$name\E\b/) : ();
@@ -35,7 +35,7 @@ sub is_modern  ($self) { return !$self->is_mariadb && $self->name >= 8 }
 
 # MariaDB 11 has the old names only in a package of their own.
 sub tool ($self, $name) {
-    return program($name) if $self->name eq 'mariadb';
+    return program($name)                                  if $self->name eq 'mariadb';
     $name =~ s/\Amysql(.*)/$1 ? "mariadb-$1" : 'mariadb'/e if $self->is_mariadb;
     return $self->base . "/bin/$name";
 }

@@ -251,9 +251,12 @@ sub obstacle ($self) {
     );
 }
 
-sub row_lock_obstacle  ($self) { return Future->done('') }
-sub missing_privileges ($self) { return Future->done([]) }
-sub hung_up_at         ($self) { return }
+sub row_lock_obstacle  ($self)    { return Future->done('') }
+sub missing_privileges ($self)    { return Future->done([]) }
+sub hung_up_at         ($self)    { return }
+sub own_ids            ($self)    { return }
+sub slowness           ($self)    { return 0 }
+sub stored_password    ($self, @) { return Future->done('x') }
 
 sub read_settings ($self) { return $self->observe }
 sub client_port   ($self) { return Future->done(1) }
