@@ -1,5 +1,5 @@
 # Build from the 'make dist' tarball: rpmbuild -tb Regent-VERSION.tar.gz
-# RHEL and EPEL lack some of the manager's modules: see packaging/install-rhel.
+# For a system that lacks some of the manager's modules, see docs/service.md.
 %{!?perl_vendorlib: %global perl_vendorlib /usr/share/perl5/vendor_perl}
 
 Name:          regent

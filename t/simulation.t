@@ -13,7 +13,7 @@ use Regent::Test::Simulation::Plots qw(plots second_faults);
 
 my ($from, $to) = ($ENV{SEEDS} // '1..2000') =~ /(\d+)/g;
 
-my @results = histories($from .. $to);
+my @results = histories([$from .. $to]);
 my @broken  = map { $_->{broken} // () } @results;
 is scalar(@broken), 0, "every promise holds in histories $from to $to" or diag map { "$_\n" } @broken;
 

@@ -19,14 +19,14 @@ sub settings_of ($database) {
     return { $status->%{@names} };
 }
 
-# Its own row 3 collides with the third that it is fed.
+# Its own row collides with the third that it is fed.
 sub set_trap ($replica) {
     $replica->sql('STOP SLAVE', 'CHANGE MASTER TO MASTER_CONNECT_RETRY = 7', 'START SLAVE SQL_THREAD');
-    return $replica->local_sql('INSERT INTO app.writes (id) VALUES (3)');
+    return $replica->local_sql('INSERT INTO app.writes (id) VALUES (-3)');
 }
 
 sub write_rows ($primary, @ids) {
-    return $primary->sql(map { "INSERT INTO app.writes (id) VALUES ($_)" } @ids);
+    return $primary->sql(map { "INSERT INTO app.writes (id) VALUES (-$_)" } @ids);
 }
 
 for my $kind (@KINDS) {
@@ -42,7 +42,7 @@ for my $kind (@KINDS) {
         await_rounds($other, 10);
         is scalar $box->history('rejoin'), 0, 'the monitor does not try the same transaction again';
 
-        $other->local_sql('DELETE FROM app.writes WHERE id = 3')->sql('START SLAVE SQL_THREAD');
+        $other->local_sql('DELETE FROM app.writes WHERE id = -3')->sql('START SLAVE SQL_THREAD');
         is $box->await_operation('rejoin')->{outcome}, 'done', 'it is attached once its applier runs';
         is_intact($box, primaries => [$winner], replicas => [$other], rows => 5);
     };
@@ -114,6 +114,27 @@ scenario 'the channel that skip_reset_slave leaves is no ring' => sub {
     is layout_of($box)->[0], '1 writable, from 2 as repl, No No',       'the winner follows nobody';
     insert_rows($first, 5);
     is_intact($box, primaries => [$first], replicas => [$second, $third], rows => 10);
+};
+
+scenario 'a primary that was promoted by hand rejoins the server that its channel still names' => sub {
+    my ($box, $monitor, $first, $chosen, $other) = watched_cluster();
+    keep_away $box, $monitor, paused => sub {
+        $first->crash;
+        insert_rows($chosen->sql('STOP SLAVE', 'SET GLOBAL read_only = 0'), 5);
+    };
+
+    # Its binlog no longer has the place where that channel stands.
+    $box->await_replicas($chosen, $other);
+    $box->regent('pause');
+    $box->rebuild($first, $chosen);
+    $box->regent('resume');
+    $box->await_replicas(insert_rows($chosen, 5), $first, $other);
+    await_rounds($first);
+    $chosen->crash;
+    is await_promotion($box)->{winner}, "$first", 'the first server wins';
+    insert_rows($first, 5);
+    $chosen->start;
+    is_intact($box, primaries => [$first], replicas => [$chosen, $other], rows => 20);
 };
 
 scenario 'the passive half of a pair loses its channel' => sub {

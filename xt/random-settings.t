@@ -37,9 +37,14 @@ sub play ($cluster, @settings) {
     for my $setting (@settings) {
         apply($setting, $databases[$_ - 1]) for $setting->{servers}->@*;
     }
-    $box->await_replicas(insert_rows($primary, 5), @replicas);
-    $box->start_regent('monitor')->await_output(qr/watching/);
-    wait_until 'the monitor knows the process', sub { $box->memory->{processes}{$primary} };
+    insert_rows($primary->sql('INSERT INTO app.writes (id) VALUES (1)'), 5);
+    for my $replica (@replicas) {
+        wait_until "$replica has applied what it can",
+            sub { $replica->has_reached($primary) || $replica->replication->{Last_SQL_Errno} };
+    }
+    my $monitor = $box->start_regent('monitor')->await_output(qr/watching|cannot tell/);
+    wait_until 'the monitor knows the process', sub { $box->memory->{processes}{$primary} }
+        if $monitor->output =~ /watching/;
 
     my $status = $box->regent('status', '--json');
     if ($status->exit_code) {

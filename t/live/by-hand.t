@@ -76,6 +76,17 @@ scenario 'adopted: the old primary is back, read-only, before Regent is' => sub 
     ok !$old->is_writable, 'the old primary stays closed';
 };
 
+scenario 'adopted: the old primary is rejoined before its replica is moved' => sub {
+    my ($box, $monitor, $old, $other, $chosen) = watched_cluster();
+    keep_away $box, $monitor, stopped => sub {
+        $old->crash;
+        insert_rows(promote_by_hand($chosen, 'RESET SLAVE ALL'), 5);
+        $old->start;
+        $box->await_replicas($old, $other);
+    };
+    is_intact($box, primaries => [$chosen], replicas => [$old, $other], rows => 10);
+};
+
 for my $recipe ('STOP SLAVE', 'only read_only') {
     scenario "no writes yet: $recipe" => sub {
         my ($box, $monitor, $old, $other, $chosen) = watched_cluster();

@@ -171,7 +171,8 @@ for my $software ('mariadb', '8.4') {
             'check names them';
         my $monitor = $box->monitor;
         $primary->crash;
-        like $box->await_operation('failover')->{passed_over}{$errant}, qr/errant/, 'the replica comes last';
+        like $box->await_operation('failover')->{passed_over}{$errant}, qr/errant|which is purged there/,
+            'the replica comes last';
         insert_rows($winner, 5);
 
         like $box->regent('repair', '--errant', { input => "no\n" })->stdout,

@@ -36,10 +36,9 @@ subtest 'commits that no replica received are rescued, with GTIDs too; the monit
 subtest 'a backlog is applied before the promotion, with progress shown' => sub {
     my $box = sandbox();
     my ($primary, @replicas) = $box->databases;
-    my $monitor = $box->monitor;
-    my $blocker = $replicas[0]->session;
-    $blocker->do('FLUSH TABLES WITH READ LOCK');
-    $replicas[1]->sql('STOP SLAVE SQL_THREAD');
+    my $monitor  = $box->monitor;
+    my @blockers = map { $_->session } @replicas;
+    $_->do('FLUSH TABLES WITH READ LOCK') for @blockers;
     insert_rows($primary, 500);
     wait_until 'all is received', sub {
         2 == grep { $_->has_reached($primary, 'received') } @replicas;
@@ -47,7 +46,7 @@ subtest 'a backlog is applied before the promotion, with progress shown' => sub 
     $primary->crash;
     $monitor->await_output(qr/has applied up to/);
     ok !$replicas[0]->is_writable, 'the winner stays closed meanwhile';
-    $blocker->disconnect;
+    $_->disconnect for @blockers;
     $box->await_operation('failover');
     is_intact($box, primaries => [$replicas[0]], replicas => [$replicas[1]], rows => 500);
 };

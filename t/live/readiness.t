@@ -16,11 +16,14 @@ sub await_green ($box) {
     return ok wait_until('status is green', sub { status_of($box)->{ok} }), 'status is green';
 }
 
-sub is_red ($box, $code, $saying = qr/./) {
-    my $blocker = wait_until "status names $code", sub {
+sub await_blocker ($box, $code) {
+    return wait_until "status names $code", sub {
         (grep { $_->{code} eq $code } status_of($box)->{blockers}->@*)[0];
     };
-    like $blocker->{text}, $saying, "status is red for $code";
+}
+
+sub is_red ($box, $code, $saying = qr/./) {
+    like await_blocker($box, $code)->{text}, $saying, "status is red for $code";
     my $findings = $box->regent('check', '--json')->json->{findings};
     return like codes_in($findings), qr/\b$code\b/, 'check names it too';
 }
@@ -50,6 +53,15 @@ scenario 'what drifts turns status red, until it is mended' => sub {
     is_red($box, 'cannot_follow');
     $second->local_sql('GRANT REPLICATION SLAVE ON *.* TO repl');
     $first->local_sql('ALTER USER repl ACCOUNT UNLOCK');
+
+    $second->local_sql('INSERT INTO app.writes (id) VALUES (1)');
+    $primary->sql('INSERT INTO app.writes (id) VALUES (1)');
+    await_blocker($box, 'applier_failed');
+    $second->local_sql('DELETE FROM app.writes WHERE id = 1')->sql('START SLAVE');
+
+    $second->local_sql('ALTER USER regent ACCOUNT LOCK')->sql('KILL USER regent');
+    await_blocker($box, 'unusable');
+    $second->local_sql('ALTER USER regent ACCOUNT UNLOCK');
 
     $second->sql('STOP SLAVE', 'CHANGE MASTER TO IGNORE_SERVER_IDS = (2)', 'START SLAVE');
     await_green($box);

@@ -113,9 +113,11 @@ scenario 'a backup locks the primary, with ping_type=INSERT' => sub {
 my %LOCK = (
     'the global read lock' => ['FLUSH TABLES WITH READ LOCK'],
     'a table lock'         => ['LOCK TABLES app.writes READ'],
+    'a backup stage'       => ['BACKUP STAGE START', 'BACKUP STAGE BLOCK_COMMIT'],
+    'the instance lock'    => ['LOCK INSTANCE FOR BACKUP'],
     'row locks'            => ['BEGIN', 'SELECT * FROM app.writes LOCK IN SHARE MODE'],
 );
-for my $case (['mariadb', sort keys %LOCK], ['8.4', 'the global read lock']) {
+for my $case (['mariadb', sort grep { !/instance/ } keys %LOCK], ['8.4', 'the global read lock', 'the instance lock']) {
     my ($software, @locks) = @$case;
     for my $lock (@locks) {
         scenario "$software: a session holds $lock on the preferred candidate" => sub {
@@ -130,6 +132,16 @@ for my $case (['mariadb', sort keys %LOCK], ['8.4', 'the global read lock']) {
         };
     }
 }
+
+scenario 'a replica that logs statements could not follow one that logs rows' => sub {
+    my $box = cluster(options => { binlog_format => 'STATEMENT' }, each => { server2 => { binlog_format => 'ROW' } });
+    my ($primary, $rows, $statements) = $box->databases;
+    $box->monitor;
+    like codes_in($box->regent('check', '--json')->json->{findings}), qr/cannot_follow/, 'check names it';
+    $primary->crash;
+    insert_rows(await_writable($rows, $statements), 5);
+    is_intact($box, primaries => [$statements], replicas => [$rows], rows => 5);
+};
 
 scenario 'a backup locks the only candidate' => sub {
     my ($box, $monitor, $primary, $replica) = watched_cluster(size => 2);

@@ -56,7 +56,7 @@ for my $software ('mariadb', '8.4') {
         $brake->do('LOCK TABLES app.other READ');
         $primary->sql('INSERT INTO app.other VALUES (3)');
         is_as_before($box, $switch->signal('CONT'), qr/did not catch up within switch_timeout/);
-        like $box->regent('switch', '--yes', '--wait', 0)->output, qr/held up by:\s+lag: /,
+        like $box->regent('switch', '--yes', '--wait', 0, '--to', $candidate->name)->output, qr/held up by:\s+lag: /,
             'a lagging candidate is refused beforehand';
         $brake->disconnect;
 

@@ -113,7 +113,8 @@ regent check - find what would block a failover, or lose data in one
 
 =head1 DESCRIPTION
 
-Reads every server, and tries over SSH what a failover may need on each host. It changes nothing and runs no hook.
+Reads every server, and tries over SSH what a failover may need on each host. It rehearses the way to the feed,
+and each replica's login to each candidate. It changes nothing and runs no hook.
 
 Each finding has a severity (error, warning or note), a server and a remedy. The report ends with the replica that
 would be promoted now, the fences at hand, how soon a failure is seen, and what a crash, a power cut and a partition

@@ -119,12 +119,14 @@ regent status - show each server, the monitor, and whether a failover could happ
 
 =head1 DESCRIPTION
 
-Prints a row for each server, then the monitor's state, anything that would block a failover, and a scheduled switch.
+Prints a row for each server, then the monitor's state, the safeguards in force, anything that would block or spoil a
+failover, and a scheduled switch.
 With C<--conf-dir>, or several C<--conf>, it prints a row for each cluster, trouble first.
 Run it as the monitor's user, on the monitor's host.
 
 =head1 EXIT CODES
 
-0 a monitor is watching a healthy primary and could fail over now, 1 otherwise, 2 bad usage or config.
+0 a monitor is watching a healthy primary and a failover now would be whole,
+1 otherwise, 2 bad usage or config.
 
 =cut

@@ -23,6 +23,9 @@ my %RANK = (error => 0, warning => 1, note => 2);
 # `status` is red for these too, but a failover would work.
 my %IS_ONLY_WARNING = map { $_ => 1 } qw(replica_writable vip_absent cannot_apply);
 
+# These are found as `unreachable` and `replication_stopped`.
+my %IS_TOLD_OTHERWISE = map { $_ => 1 } qw(unusable applier_failed);
+
 my %ABILITY = (
     ssh => [
         warning =>
@@ -70,7 +73,7 @@ sub findings ($survey, $primary, $plans) {
                 !any { $_->{code} eq $code } $plans->{crash}{refusals}->@*
             } $plans->{host_loss}{refusals}->@*),
         map({ +{ %$_, severity => $IS_ONLY_WARNING{ $_->{code} } ? 'warning' : 'error' } }
-            is_up($primary) ? hazards($survey, $primary, $plans) : ()),
+            grep { !$IS_TOLD_OTHERWISE{ $_->{code} } } is_up($primary) ? hazards($survey, $primary, $plans) : ()),
         _other_candidates($survey, $primary, $plans->{crash}{winner} // ''),
         map({ +{ %$_, severity => 'warning' } } $plans->{crash}{warnings}->@*),
         map({ _unreachable($survey, $_, $primary) } grep { !is_up($_) } @rows),
@@ -155,6 +158,14 @@ sub _any_server ($survey, $row) {
             warning => 'not_durable',
             $row, 'a power cut can take commits from it, and it could not be rejoined afterwards',
             'Set sync_binlog=1 and innodb_flush_log_at_trx_commit=1.'
+            )
+        : (),
+        !($row->{instrumented} // 1)
+        ? _finding(
+            warning => 'no_performance_schema',
+            $row,
+            q{Regent cannot see its locks or its appliers, so a backup or half a transaction can hold a failover up},
+            'Set performance_schema=ON.'
             )
         : (),
         $row->{binlog_storage_engine}

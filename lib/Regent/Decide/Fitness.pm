@@ -36,6 +36,8 @@ sub why_not_follow ($replica, $source) {
         if $source->{requires_tls} && !$channel->{options}{SSL};
     return 'its IGNORE_SERVER_IDS would drop every write made there'
         if grep { $_ == $source->{server_id} } ($channel->{ignored_ids} // [])->@*;
+    return "it cannot apply all that binlog_format=$source->{binlog_format} there logs"
+        if !_takes_format($replica, $source->{binlog_format} // 'ROW');
     my $refusal = (($replica->{rehearsed} // {})->{logins} // {})->{ $source->{id} };
     return $refusal if $refusal;
     return          if $replica->{flavor} ne 'mysql';
@@ -45,6 +47,14 @@ sub why_not_follow ($replica, $source) {
     return if !$channel->{by_gtid} || !$source->{log_updates};
     my $lacking = gtids($source, $source->{gtids_purged})->minus(gtids($replica, $replica->{gtids}));
     return $lacking->is_empty ? undef : 'it lacks ' . $lacking->text . ', which is purged there';
+}
+
+# A replica that logs its updates as statements cannot log a row event.
+sub _takes_format ($replica, $format) {
+    return $format eq 'ROW' if $replica->{channel}{options}{REQUIRE_ROW_FORMAT};
+    my $logs_statements =
+        $replica->{log_bin} && $replica->{log_updates} && ($replica->{binlog_format} // '') eq 'STATEMENT';
+    return !$logs_statements || $format eq 'STATEMENT';
 }
 
 1;

@@ -24,7 +24,7 @@ sub hazards ($snapshot, $primary, $plans) {
         map({ _any_server($_, $primary) } $snapshot->{servers}->@*),
         map({ _replica($_) } @replicas),
         $winner
-        ? (_winner($winner, $primary, $plans), map { _follower($_, $winner) } grep { $_ != $winner } @replicas)
+        ? (_winner($winner, $primary, $plans), map { _follower($_, $winner, $plans) } grep { $_ != $winner } @replicas)
         : (),
     );
 }
@@ -60,6 +60,12 @@ sub _any_server ($row, $primary) {
         "its name now resolves to $moved_to, which the monitor does not use",
         'If that is this server, send the monitor SIGHUP; if not, correct the name or set ip.'
         ) if $moved_to;
+    push @found,
+        _hazard(
+        unusable => $row,
+        "it turns Regent away, so a failover would leave it behind: $row->{error}",
+        'Check user, password and the grants in docs/servers.md.'
+        ) if $row->{state} eq 'error' && !$row->{ignore_fail};
     return @found if !is_up($row);
 
     push @found,
@@ -75,7 +81,14 @@ sub _any_server ($row, $primary) {
 }
 
 sub _replica ($row) {
+    my $error = $row->{channel}{applier} eq 'stopped' && $row->{channel}{applier_error};
     my @found;
+    push @found,
+        _hazard(
+        applier_failed => $row,
+        "its applier stopped with error $error->{code}, so a failover would leave it behind",
+        'Mend the cause and start it, or set ignore_fail=1.'
+        ) if $error && !$row->{ignore_fail};
     push @found, _hazard(replica_writable => $row, 'it is a writable replica', 'Set read_only=1.')
         if !$row->{read_only} && !$row->{no_master};
     push @found,
@@ -87,11 +100,14 @@ sub _replica ($row) {
     return @found;
 }
 
+sub _why_not_fed ($row, $needs_ssh) {
+    return 'its host cannot be reached over SSH' if $needs_ssh && !$row->{helper};
+    return ($row->{rehearsed} // {})->{feed};
+}
+
 # The election prefers a replica that has none of these, so they are there only if each has one.
 sub _winner ($winner, $primary, $plans) {
-    my $no_feed = ($winner->{rehearsed} // {})->{feed};
-    $no_feed ||= 'its host cannot be reached over SSH'
-        if !$winner->{helper} && $plans->{reads_tail} && !$plans->{host_loss}{semisync}{proves_nothing_lost};
+    my $no_feed = _why_not_fed($winner, $plans->{reads_tail} && !$plans->{host_loss}{semisync}{proves_nothing_lost});
     my @found;
     push @found, _hazard(no_feed => $winner, "it could not be given rescued transactions: $no_feed", FEED_REMEDY)
         if $no_feed;
@@ -103,9 +119,10 @@ sub _winner ($winner, $primary, $plans) {
     return @found;
 }
 
-sub _follower ($row, $winner) {
-    my $why     = why_not_follow($row, $winner);
-    my $no_feed = !($row->{channel}{by_gtid} && $winner->{log_updates}) && ($row->{rehearsed} // {})->{feed};
+sub _follower ($row, $winner, $plans) {
+    my $why        = why_not_follow($row, $winner);
+    my $needs_feed = !($row->{channel}{by_gtid} && $winner->{log_updates}) && !$row->{ignore_fail};
+    my $no_feed    = $needs_feed                                           && _why_not_fed($row, $plans->{reads_tail});
     my @found;
     push @found,
         _hazard(

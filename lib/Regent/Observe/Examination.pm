@@ -36,6 +36,7 @@ async sub answers ($self, $seconds = LAST_LOOK_SECONDS) {
 async sub look ($self, $seconds) {
     my $cluster  = $self->cluster;
     my $deadline = now + $seconds;
+    my $was_paused = $cluster->memory->is_paused;
     $cluster->watch->missed($self->id);
     my $probe   = background($self->server->probe($seconds));
     my $process = background($self->_process($probe, $seconds));
@@ -61,7 +62,7 @@ async sub look ($self, $seconds) {
 
     my $diagnosis = diagnose($snapshot, row_of($snapshot, $self->id), \%evidence);
     $self->quiet_since(now) if $diagnosis->{name} eq 'alive';
-    $self->_tell_watch($diagnosis);
+    $self->_tell_watch($diagnosis, $was_paused);
     return { %$diagnosis, snapshot => $snapshot, answers => $evidence{probe}{answer} eq 'alive' };
 }
 
@@ -129,11 +130,11 @@ sub _has_run_again ($remembered, $process, $inspection) {
 }
 
 # While Regent is paused, people are expected to be at work on a primary that runs.
-sub _tell_watch ($self, $diagnosis) {
+sub _tell_watch ($self, $diagnosis, $was_paused) {
     my $watch = $self->cluster->watch;
     return $watch->heard_of($self->id)  if $diagnosis->{name} eq 'alive';
     return $watch->seen_dead($self->id) if $self->{refused};
-    return $self->cluster->memory->is_paused && $watch->lapse;
+    return ($was_paused || $self->cluster->memory->is_paused) && $watch->lapse;
 }
 
 # The helper is asked in every look, so that its silence is known by the time that it matters.

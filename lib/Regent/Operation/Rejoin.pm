@@ -110,7 +110,7 @@ async sub step_attach ($self) {
     await($record->{role} eq 'replica' ? $self->_attach_replica : $self->_attach_former_primary);
     $memory->mark($_ => $record->{server}, undef) for qw(deposed behind), $record->{manual} ? 'doubted' : ();
     await $self->save;
-    return "$record->{server} follows $record->{primary}";
+    return "$record->{server} follows " . ($self->{stays_under} // $record->{primary});
 }
 
 # A borrowed server id is given back, with replication stopped, since the server would now skip its own transactions.
@@ -138,8 +138,8 @@ async sub _attach_replica ($self) {
     }
     my $source     = row_of($self->{snapshot}, source_of($row));
     my $is_chained = $source->{channel} && !$row->{channel}{on_feed} && $row->{channel}{receiver} ne 'stopped';
-    return
-        if $is_chained && !$promotion && !$record->{manual} && !$record->{orphan} && !($self->{mark} // {})->{misled};
+    my $must_move  = $promotion || $record->{manual} || $record->{orphan} || ($self->{mark} // {})->{misled};
+    return $self->{stays_under} = $source->{id} if $is_chained && !$must_move;
     return await $self->_move_up($replica, $source) if can_move_up($row, $source, $self->{primary}, $promotion);
     if (!$promotion || $promotion->{winner} ne $record->{primary}) {
         $record->{final} = 1;
@@ -233,7 +233,11 @@ async sub _attach_former_primary ($self) {
         && $promotion->{winner} eq $record->{primary};
     await $server->demote(seal => 1) if $row->{semisync}{enabled};
     await $server->let_applier_write;
-    return await $replica->start($record->{primary}) if source_of($row) eq $record->{primary} && !$fetch_own;
+
+    # A channel that was left on it while it was the primary may stand at GTIDs that its own writes have overtaken.
+    my $follows      = source_of($row) eq $record->{primary};
+    my $may_be_stale = $follows && $model->{by_gtid} && $row->{channel}{receiver} eq 'stopped';
+    return await $replica->start($record->{primary}) if $follows && !$may_be_stale && !$fetch_own;
 
     $record->{borrowed} = { server_id => $row->{server_id}, channel => $model->{name} } if $fetch_own;
     await $self->save;

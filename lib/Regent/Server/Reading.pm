@@ -117,8 +117,8 @@ async sub channel ($self, $name) {
 async sub obstacle ($self) {
     my $dialect = $self->dialect;
     my $found   = (await $self->rows($dialect->obstacle_sql)->else_done([]))->[0] // {};
-    return "session $found->{holder} holds the global read lock, as a backup does" if $found->{holder};
-    return 'its applier is ' . lcfirst $found->{state}                             if $found->{state};
+    return "session $found->{holder} holds the global read lock or the backup lock" if $found->{holder};
+    return 'its applier is ' . lcfirst $found->{state}                              if $found->{state};
     my $error = $dialect->can('try_write_lock_sql') && await failure_of($self->rows($dialect->try_write_lock_sql));
     return $error
         && error_code($error) == LOCK_WAIT_TIMEOUT ? 'a session holds the global read lock, as a backup does' : '';
@@ -342,7 +342,8 @@ async sub read_settings ($self) {
         datadir      => $datadir,
         compresses   => $on->('slave_compressed_protocol'),
         requires_tls => $on->('require_secure_transport'),
-        skips_errors => ($value{slave_skip_errors} // 'OFF') !~ /\A(?:OFF)?\z/ ? 1 : 0,
+        instrumented => $self->dialect->flavor eq 'mariadb' || $on->('performance_schema') ? 1 : 0,
+        skips_errors => ($value{slave_skip_errors} // 'OFF') !~ /\A(?:OFF)?\z/             ? 1 : 0,
         binlog_dir   => _absolute($datadir, dirname($value{log_bin_basename}   || 'log')),
         relay_dir    => _absolute($datadir, dirname($value{relay_log_basename} || 'log')),
         pid_file     => _absolute($datadir, $value{pid_file}),

@@ -9,9 +9,9 @@ use Future::AsyncAwait;
 # It runs beside the rounds. What it finds goes into the rows' `rehearsed`; see Regent::Decide::Readiness.
 
 use List::Util 'any';
+use List::UtilsBy 'nsort_by';
 use Regent::Config;
-use Regent::Decide::Status 'rehearse';
-use Regent::Decide::Topology   qw(followers is_up row_of);
+use Regent::Decide::Topology   qw(followers is_up);
 use Regent::Observe::Rehearsal qw(rehearse_feed rehearse_login);
 use Regent::Route::Vip;
 use Regent::Server::Connection;
@@ -20,7 +20,7 @@ use Regent::Util::Error 'error_text';
 
 use Class::Tiny qw(cluster manager);
 
-use constant { EVERY_SECONDS => 20, VIP_SECONDS => 3, RETRY_SECONDS => 2, CALL_SECONDS => 3 };
+use constant { EVERY_SECONDS => 20, VIP_SECONDS => 3, RETRY_SECONDS => 2, CALL_SECONDS => 3, LOGINS_IN_A_TURN => 4 };
 
 # Resolves once no trial is older than $age.
 sub refresh ($self, $snapshot, $primary, $age = EVERY_SECONDS) {
@@ -49,30 +49,26 @@ sub _when_due ($self, $name, $age, $start) {
     return $last->{work}->without_cancel;
 }
 
-# Only the logins to the winner count. If they fail, another replica may win, and is tried next.
 async sub _rehearse ($self, $snapshot, $primary) {
-    my $cluster  = $self->cluster;
-    my @replicas = followers($snapshot, $primary->{id});
-    my @problems = await Future->needs_all(map { rehearse_feed($cluster, $_) } @replicas);
-
-    # A candidate that has been mended must be able to win again.
-    my @pending = grep { _was_refusing($_, @replicas) } @replicas;
-    my %is_tried;
-    while (my $candidate = shift(@pending) // _winner($snapshot, $primary)) {
-        last if $is_tried{ $candidate->{id} }++ || $self->manager->operation;
-        my @others = grep { $_ != $candidate && $_->{helper} } @replicas;
-        push @problems, await Future->needs_all(map { rehearse_login($cluster, $_, $candidate) } @others);
-    }
+    my @replicas   = followers($snapshot, $primary->{id});
+    my @candidates = grep { $_->{log_bin} && !$_->{no_master} } @replicas;
+    my @problems   = await Future->needs_all(map { $self->_rehearse_replica($_, @candidates) } @replicas);
     return $self->{has_found} = any { $_ } @problems;
 }
 
-sub _was_refusing ($candidate, @replicas) {
-    return any { $_->{rehearsed}{logins}{ $candidate->{id} } } @replicas;
-}
-
-sub _winner ($snapshot, $primary) {
-    my %plans = rehearse($snapshot, $primary);
-    return row_of($snapshot, $plans{crash}{winner} // '');
+# Any candidate may be the one that has received most. In a large cluster they take turns, but one that has refused
+# the login is tried each time, so that it can win again once it is mended.
+async sub _rehearse_replica ($self, $row, @candidates) {
+    my $tried_at = $self->{tried_at}{ $row->{id} } //= {};
+    my @others   = nsort_by { $row->{rehearsed}{logins}{ $_->{id} } ? 0 : $tried_at->{ $_->{id} } // 1 }
+    grep { $_ != $row && $row->{helper} } @candidates;
+    my @problems = await rehearse_feed($self->cluster, $row);
+    for my $candidate (splice @others, 0, LOGINS_IN_A_TURN) {
+        last if $self->manager->operation;
+        $tried_at->{ $candidate->{id} } = now;
+        push @problems, await rehearse_login($self->cluster, $row, $candidate);
+    }
+    return scalar any { $_ } @problems;
 }
 
 async sub _find_vip ($self, $snapshot) {

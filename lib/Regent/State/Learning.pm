@@ -112,7 +112,7 @@ sub _depose ($self, $snapshot, $former, $primary) {
         }
     );
     my @followers = grep { $_ != $primary && source_of(known($_)) eq $former->{id} } $snapshot->{servers}->@*;
-    $memory->mark(behind => $_->{id}, { spared => $is_spared ? 1 : 0 }) for @followers;
+    $memory->mark(behind => $_->{id}, { spared => $is_spared ? 1 : 0, misled => 1 }) for @followers;
     return;
 }
 

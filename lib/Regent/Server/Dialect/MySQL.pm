@@ -41,13 +41,14 @@ sub option_value ($self, $name, $value) {
 # What has to be off while the channel goes by file and position.
 sub gtid_options ($self) { return (GTID_ONLY => 0, CONNECTION_AUTO_FAILOVER => 0) }
 
+# Under LOCK INSTANCE FOR BACKUP the applier runs, but cannot be stopped.
 sub obstacle_sql ($self) {
     return
           'SELECT ('
         . $self->applier_wait_sql
         . ') AS state, (SELECT MIN(processlist_id)'
         . ' FROM performance_schema.metadata_locks JOIN performance_schema.threads ON thread_id = owner_thread_id'
-        . q{ WHERE object_type = 'GLOBAL' AND lock_type = 'SHARED' AND lock_status = 'GRANTED') AS holder};
+        . q{ WHERE object_type IN ('GLOBAL', 'BACKUP LOCK') AND lock_type = 'SHARED' AND lock_status = 'GRANTED') AS holder};
 }
 
 sub admit_clients_sql ($self) { return 'SET GLOBAL offline_mode = 0' }

@@ -13,9 +13,11 @@ use experimental 'signatures';
 #   spoil     a sub that makes one replica, or each, unfit; `status` may then be red
 
 use Exporter 'import';
-use List::Util qw(shuffle);
+use List::Util qw(first shuffle);
 
 our @EXPORT_OK = qw(draw_settings);
+
+use constant SPOILED_SHARE => 0.35;
 
 my $MARIADB = qr/mariadb/;
 my $MYSQL   = qr/\A\d/;
@@ -30,6 +32,9 @@ my %SETTING = (
     'small binlogs'          => { option => [max_binlog_size => 4096], some => 1 },
     'small relay logs'       => { option => [max_relay_log_size => 4096], some => 1 },
     'purged relay logs'      => { option => [relay_log_purge => 1], some => 1 },
+    'a relay log limit'      => { option => [relay_log_purge => 1, relay_log_space_limit => 8192], some => 1 },
+    'no instruments'         => { option => [performance_schema => 0], some => 1, on => $MYSQL },
+    'any commit order'       => { option => [replica_preserve_commit_order => 0], some => 1, on => $MODERN },
     'relay log recovery'     => { option => [relay_log_recovery => 1], some => 1 },
     'no logged updates'      => { option => [log_slave_updates => 0], some => 1, on => qr/mariadb|5\.7/ },
     'relaxed durability'     => { option => [sync_binlog => 0, innodb_flush_log_at_trx_commit => 2], some => 1 },
@@ -45,13 +50,13 @@ my %SETTING = (
     'a thread pool'          => { option => [thread_handling         => 'pool-of-threads'], some => 1, on => $MARIADB },
     'a reading speed limit'  => { option => [read_binlog_speed_limit => 512],               some => 1, on => $MARIADB },
     'the event scheduler'    => { option => [event_scheduler => 'ON'], some => 1 },
-    'odd names of logs'      => { option => [log_bin => 'db.v2-bin', relay_log => 'db.v2-relay'], some => 1 },
+    'odd names of logs'      => { option => [log_bin => 'db-2_bin.log', relay_log => 'db-2_relay.log'], some => 1 },
     'case-blind names'       => { option => [lower_case_table_names => 1], on => qr/mariadb|5\.7/ },
     'an odd SQL mode'        => { global => q{sql_mode = 'ANSI,NO_BACKSLASH_ESCAPES'} },
     'no autocommit'          => { global => 'autocommit = 0' },
     'serializable'           => { global => q{tx_isolation = 'SERIALIZABLE'}, on => qr/mariadb|5\.7/ },
     'a row limit'            => { global => 'sql_select_limit = 1' },
-    'safe updates'           => { global => 'sql_safe_updates = 1, GLOBAL max_join_size = 1' },
+    'safe updates'           => { global => 'sql_safe_updates = 1, GLOBAL max_join_size = 1000' },
     'a statement time limit' => { global => 'max_statement_time = 0.001', on => $MARIADB },
     'a select time limit'    => { global => 'max_execution_time = 1',     on => $MYSQL },
     'a short idle limit'     => { global => 'wait_timeout = 2' },
@@ -76,15 +81,22 @@ my %SETTING = (
     'another password'   => { spoil => sub ($replica) { $replica->local_sql(q{ALTER USER repl IDENTIFIED BY 'x'}) } },
     'a missing grant'    => { spoil => sub ($replica) { $replica->local_sql('REVOKE RELOAD ON *.* FROM regent') } },
     'a writable replica' => { spoil => sub ($replica) { $replica->sql('SET GLOBAL read_only = 0') } },
+    'a failed applier'   => { spoil => \&_break_applier },
     'no SSH'             => { spoil => sub ($replica) { $replica->host->stop_sshd } },
     'TLS is required'    => { spoil => sub ($replica) { $replica->sql('SET GLOBAL require_secure_transport = 1') } },
 );
 
-# Gives $count entries, each with its `name`, and `servers`: the numbers of those that get it, of three.
+# Gives $count ordinary entries, and now and then one that spoils. Each has its `name`, and `servers`: the numbers of
+# those that get it, of three.
 sub draw_settings ($kind, $count) {
     my @names = shuffle grep { $kind =~ ($SETTING{$_}{on} // qr/./) } sort keys %SETTING;
-    return map { +{ $SETTING{$_}->%*, name => $_, servers => [_draw_servers($SETTING{$_})] } } @names[0 .. $count - 1];
+    my @drawn = (grep { !$SETTING{$_}{spoil} } @names)[0 .. $count - 1];
+    push @drawn, first { $SETTING{$_}{spoil} } @names if rand() < SPOILED_SHARE;
+    return map { +{ $SETTING{$_}->%*, name => $_, servers => [_draw_servers($SETTING{$_})] } } @drawn;
 }
+
+# Its own row collides with the first that the test writes.
+sub _break_applier ($replica) { return $replica->local_sql('INSERT INTO app.writes (id) VALUES (1)') }
 
 sub _draw_servers ($setting) {
     return 1 .. 3 if $setting->{option} && !$setting->{some};

@@ -80,12 +80,13 @@ sub tell ($self, $text) { return $self->log->info("*** $text") }
 sub order ($self, $action) {
     my $actor = (first { $_->{watcher}->state ne 'standby' } $self->living_managers) // return;
     local $self->world->{actor} = $actor;
-    return $actor->{watcher}->desk->handle({ action => $action })->else_done->retain;
+    return $actor->{watcher}->desk->handle({ action => $action })->retain;
 }
 
 sub _cast ($self) {
     my %plots = plots;
-    $self->plot(pick(map { ($_) x ($plots{$_}{weight} // 1) } sort keys %plots));
+    my $drawn = pick(map { ($_) x ($plots{$_}{weight} // 1) } sort keys %plots);
+    $self->plot($self->plot // $drawn);
     my $traits = $self->traits($plots{ $self->plot });
     $self->semisync($traits->{semisync} // pick(0, 1));
     $self->second_fault(pick(($traits->{then} // [second_faults])->@*));

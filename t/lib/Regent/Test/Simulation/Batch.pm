@@ -13,8 +13,10 @@ use Regent::Test::Simulation;
 
 our @EXPORT_OK = qw(histories);
 
-sub _history ($seed) {
-    my $run    = Regent::Test::Simulation->new(seed => $seed, verbose => $ENV{VERBOSE});
+use constant BATCH => 25;
+
+sub _history ($seed, %fixed) {
+    my $run    = Regent::Test::Simulation->new(%fixed, seed => $seed, verbose => $ENV{VERBOSE});
     my @broken = eval { $run->run };
     @broken = ("no bug: $@") if $@;
     return {
@@ -24,14 +26,15 @@ sub _history ($seed) {
 }
 
 # In batches, two processes at a time: the managers that a history kills are never cleaned up.
-sub histories (@seeds) {
+sub histories ($seeds, %fixed) {
+    my @seeds = @$seeds;
     my (@running, @results);
     while (@seeds || @running) {
         while (@seeds && @running < ($ENV{JOBS} // 2)) {
-            my @batch = splice @seeds, 0, 50;
+            my @batch = splice @seeds, 0, BATCH;
             my $pid   = open(my $pipe, '-|') // die "fork: $!";    ## no critic (BriefOpen)
             if (!$pid) {
-                syswrite STDOUT, encode_json([map { _history($_) } @batch]);
+                syswrite STDOUT, encode_json([map { _history($_, %fixed) } @batch]);
                 _exit(0);
             }
             push @running, $pipe;

@@ -129,7 +129,7 @@ sub _check_readiness ($self, $primary) {
     $world->run_for(2.5);
     my $asking = $run->order('status') // return;
     $world->run_for(5, sub { $asking->is_ready });
-    return if !($asking->result // {})->{ok};
+    return if !$asking->result->{ok};
 
     $run->tell('the status is green, and the primary crashes');
     $primary->stop;

@@ -150,7 +150,11 @@ sub _promote_by_hand ($run, $primary, @replicas) {
 sub _turn_semisync_off ($run, $primary, @replicas) {
     my $world  = $run->world;
     my $loosen = sub {
-        $primary->stop(cleanly => 1), $primary->start, $primary->open_for_writes if rand() < 0.5;
+        if (rand() < 0.5) {
+            $primary->stop(cleanly => 1);
+            $primary->start;
+            $primary->open_for_writes;
+        }
         $primary->{semisync} = 0;
         $world->after(rand 3, sub { $world->cuts->{ $primary->{id} } = 1 });
     };
