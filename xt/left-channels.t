@@ -137,6 +137,24 @@ scenario 'a primary that was promoted by hand rejoins the server that its channe
     is_intact($box, primaries => [$first], replicas => [$chosen, $other], rows => 20);
 };
 
+scenario 'a deposed primary that had a channel is rebuilt by hand, under another server' => sub {
+    my $box = cluster(
+        gtid     => 1,
+        settings => { skip_reset_slave => 1, auto_rejoin => 0 },
+        sections => { server3          => { candidate_master => 1 } }
+    );
+    my (undef, $second) = $box->databases;
+    is $box->regent('switch', '--yes', '--to', "$second")->exit_code, 0, 'the winner keeps its channel';
+    $box->monitor;
+    $second->crash;
+    my $winner = $box->database(await_promotion($box)->{winner});
+    $box->regent('pause');
+    $box->refill($second->start, $winner);
+    $box->regent('resume');
+    ok wait_until('it is a replica', sub { status_of($box)->{servers}[1]{role} eq 'replica' }),
+        'it counts as a replica';
+};
+
 scenario 'the passive half of a pair loses its channel' => sub {
     my $box = cluster(size => 2);
     my ($active, $passive) = $box->databases;

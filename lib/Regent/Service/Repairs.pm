@@ -39,11 +39,17 @@ sub _clear_marks ($self, $snapshot, $primary) {
     for my $row (grep { source_of($_) eq $primary->{id} && $_->{channel}{receiver} eq 'running' }
         $snapshot->{servers}->@*)
     {
-        next if grep { $_ } ($memory->data->{deposed}{ $row->{id} } // {})->@{qw(had_channel reseeding)};
+        my $mark = $memory->data->{deposed}{ $row->{id} } // {};
+        next if $mark->{reseeding} || _is_on_former_channel($row, $mark);
         $memory->mark($_ => $row->{id}, undef) for grep { $memory->data->{$_}{ $row->{id} } } qw(deposed behind);
         $self->cluster->alert("rejoin $row->{id}" => undef);
     }
     return;
+}
+
+# A mark that does not name the former channel's source is from an earlier release.
+sub _is_on_former_channel ($row, $mark) {
+    return $mark->{had_channel} && ($mark->{former_source} // source_of($row)) eq source_of($row);
 }
 
 # Tells each host from where on some replica may still need its relay logs. What a replica has only received is

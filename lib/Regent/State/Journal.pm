@@ -54,6 +54,7 @@ my @FIELDS = (
     wanted_semisync     => [lock    => 'the settings that the winner is to have'],
     last_seen           => [lock    => 'the old primary, as it was last read'],
     had_channel         => [lock    => 'it was a replica too, in a ring'],
+    former_source       => [lock    => 'of which server'],
     read_only_since     => [lock    => 'the replicas that were read-only, with the start time of each'],
     source_id           => [lock    => 'its server id'],
     boot_id             => [lock    => q{its host's boot id}],

@@ -28,6 +28,9 @@ sub next_event ($self) {
         @$event{qw(file log)} = ($file, $self->{log});
         $self->{pos} = $event->{end} if $event->{end} > ($self->{pos} // 0);
 
+        # MariaDB 11.4 writes no positions inside a transaction.
+        $self->{pos} += $event->{length} if $self->{pos} && !$event->{end} && !is_bookkeeping($type);
+
         if    ($type == ROTATE) { $self->_rotate($event) }
         elsif ($type == FORMAT) { $self->_format($event) }
         elsif (!is_bookkeeping($type)) {

@@ -79,7 +79,10 @@ sub forgo_feed ($self) {
 async sub _place_of ($self, $winner) {
     $winner->place((await $self->_rescue->place_of($winner->row)) // $winner->place) if $winner->is_adrift;
     my $goal = await $winner->goal;
-    return $goal ? $goal->{whole} : (await $winner->drain(undef, $self->_patience))->{executed};
+    return $goal->{whole} if $goal;
+    my $place = (await $winner->drain(undef, $self->_patience))->{executed};
+    $winner->expect($place) if $place;
+    return $place;
 }
 
 # Feeding, parking and promoting all discard relay logs. Where those are all that a replica without GTIDs can catch

@@ -30,7 +30,8 @@ sub record_settings ($self, $snapshot, $seen) {
     my @read_only = grep { is_up($_) && $_->{read_only} } $snapshot->{servers}->@*;
     $record->{read_only_since} = { map { $_->{id} => $_->{started_at} } @read_only };
     $record->{last_seen}       = { $seen->%{@LAST_SEEN} };
-    $record->{had_channel}     = $seen->{channel} ? 1 : 0;
+    $record->{had_channel}     = $seen->{channel} && !$seen->{channel}{on_feed} ? 1                        : 0;
+    $record->{former_source}   = $record->{had_channel}                         ? $seen->{channel}{source} : undef;
     $record->{source_id} = $seen->{server_id} // first { $_ } map { $_->{source_id} } values $record->{channels}->%*;
     $record->{semisyncs}{$old} = $seen->{semisync};
     $record->{wanted_semisync} = $memory->{owed} // $seen->{semisync} // _inferred_semisync($snapshot, $old);
@@ -207,9 +208,12 @@ sub _mark_unattached ($self) {
         $memory->mark(behind => $id, $is_attached{$id} ? undef : { operation => $record->{id}, %halted });
     }
 
-    my $old = $record->{primary};
-    my %mark =
-        (($memory->data->{deposed}{$old} // {})->%*, operation => $record->{id}, $record->%{qw(boot_id had_channel)});
+    my $old  = $record->{primary};
+    my %mark = (
+        ($memory->data->{deposed}{$old} // {})->%*,
+        operation => $record->{id},
+        $record->%{qw(boot_id had_channel former_source)}
+    );
     return $memory->mark(deposed => $old, $is_attached{$old} ? undef : \%mark);
 }
 

@@ -132,7 +132,9 @@ async sub drain ($self, $goal, %limit) {
         await $self->server->stop_replication($channel);
         $channel = await $self->channel;
     }
-    return $channel;
+
+    # MariaDB can show a fragment as executed; see _may_overstate.
+    return $goal && $goal->{fragment} && !$self->{was_pointed} ? { %$channel, executed => $goal->{whole} } : $channel;
 }
 
 async sub _await_applier ($self, $goal, $is_exact, %limit) {

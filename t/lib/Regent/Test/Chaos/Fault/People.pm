@@ -89,7 +89,13 @@ sub set_primary_back ($round, $set_back) {
         $set_back->();
         $primary->start;
     };
-    return $round->await_successor;
+
+    # MySQL keeps its GTIDs in a table too, so with only its binlog cut it may still have all that the replicas have.
+    my $is_reopened = sub {
+        grep { $_->{kind} eq 'reopen' && $_->{outcome} eq 'done' } $round->records->@*;
+    };
+    return $round->within(patience, sub { $round->successor || $is_reopened->() })
+        || $round->lacks_primary('a primary in the end');
 }
 
 # The copy is like a snapshot of its volume.
