@@ -34,8 +34,8 @@ async sub answers ($self, $seconds = LAST_LOOK_SECONDS) {
 
 # One look, of at most $seconds. Resolves to the diagnosis, with the snapshot that it rests on.
 async sub look ($self, $seconds) {
-    my $cluster  = $self->cluster;
-    my $deadline = now + $seconds;
+    my $cluster    = $self->cluster;
+    my $deadline   = now + $seconds;
     my $was_paused = $cluster->memory->is_paused;
     $cluster->watch->missed($self->id);
     my $probe   = background($self->server->probe($seconds));
