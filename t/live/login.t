@@ -9,9 +9,10 @@ use lib 't/lib';
 
 use Test::More;
 use Regent::Node::Client;
+use Regent::Server::Login 'log_in';
 use Regent::Test;
 use Regent::Test::Case;
-use Regent::Test::Util qw(certificates patience run_or_die);
+use Regent::Test::Util qw(certificates end_process patience run_or_die spawn);
 
 # Some libraries check no name on 127.0.0.1.
 use constant IP => '127.0.0.2';
@@ -51,6 +52,17 @@ scenario 'a certificate is verified as the config says' => sub {
     reaches status_with($box, ssl => undef, ssl_ca => "$foreign/ca.pem"), [0, 0, 0], 'ssl_ca refuses another authority';
     reaches status_with($box, ssl_ca => "$tls/ca.pem"),                   [1, 0, 0], 'and another name';
     reaches status_with($box, ssl_verify_server_cert => 0),               [1, 1, 0], 'unless that check is turned off';
+
+    my $account =
+        { ip => IP, port => ($box->databases)[0]->port, user => 'regent', password => $box->password, ssl => 1 };
+    local $SIG{CHLD} = sub { };
+    my $pest   = spawn([$^X, '-e', 'select undef, undef, undef, 0.003 while kill CHLD => $ARGV[0]', $$]);
+    my @errors = grep { length } map {
+        eval { log_in($account); '' }
+            // "$@"
+    } 1 .. 200;
+    end_process($pest);
+    is_deeply \@errors, [], 'a child that ends during a login does not spoil it';
 };
 
 scenario 'caching_sha2_password works without TLS while the cache is empty' => sub {

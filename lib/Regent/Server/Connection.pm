@@ -10,7 +10,7 @@ use Future::AsyncAwait;
 
 use Fcntl                 qw(F_SETFD FD_CLOEXEC);
 use Socket                qw(IPPROTO_TCP SOL_SOCKET SO_KEEPALIVE TCP_KEEPIDLE TCP_KEEPINTVL TCP_USER_TIMEOUT);
-use Regent::Server::Login qw(is_client_error log_in log_in_by_any_means log_in_unless_key_is_needed);
+use Regent::Server::Login qw(is_client_error log_in log_in_by_any_means log_in_unless_key_is_needed uninterrupted);
 use Regent::Util::Async   qw(background loop now readable);
 use Regent::Util::Error   qw(error_code error_kind error_text fail);
 use Regent::Util::Json    qw(from_json to_json);
@@ -78,17 +78,15 @@ async sub _send ($self, $sql, @values) {
     $self->{used_at} = now;
 
     # When the server has hung up, the driver closes the socket and sets an error, but still returns true.
-    my $sent = $statement && $statement->execute(@values) && !$statement->err;
+    my $sent = $statement && uninterrupted(sub { $statement->execute(@values) }) && !$statement->err;
     if ($sent) {
         $self->{waiting} = 1;
         await readable($self->{socket});
         $self->_note_answer_time(now - $self->{used_at}) if $sql =~ /\A(?:SELECT|SHOW)/;
         @$self{qw(waiting used_at)} = (0, now);
     }
-    my $rows =
-           $sent
-        && defined $statement->mysql_async_result
-        && ($statement->{NUM_OF_FIELDS} ? $statement->fetchall_arrayref({}) : []);
+    my $is_answered = $sent        && defined uninterrupted(sub { $statement->mysql_async_result });
+    my $rows        = $is_answered && ($statement->{NUM_OF_FIELDS} ? $statement->fetchall_arrayref({}) : []);
     return $rows if $rows && !$statement->err && !$self->{closed};
 
     my @error = ($dbh->err, $dbh->errstr);

@@ -15,7 +15,7 @@ use POSIX ();
 use Regent::Server::PublicKey 'public_key_of';
 use Regent::Util::Error qw(error_code fail);
 
-our @EXPORT_OK = qw(log_in log_in_unless_key_is_needed log_in_by_any_means is_client_error);
+our @EXPORT_OK = qw(log_in log_in_unless_key_is_needed log_in_by_any_means is_client_error uninterrupted);
 
 use constant { SECONDS => 2, ACCESS_DENIED => 1045, TLS_FAILED => 2026, PLUGIN_MISSING => 2059, PLUGIN_FAILED => 2061 };
 
@@ -28,9 +28,21 @@ my $SESSION_SQL = join ' ', q{SET NAMES utf8mb4, SESSION sql_mode = '', autocomm
 
 sub is_client_error ($code) { return $code >= 2000 && $code < 3000 || $code == 4031 }
 
+# Under TLS, MariaDB's library takes a read or a write that a signal interrupts for one that has timed out, and a
+# child process may end at any moment. The signals are delivered afterwards.
+sub uninterrupted ($driver_call) {
+    state $signals = POSIX::SigSet->new(POSIX::SIGCHLD, POSIX::SIGHUP, POSIX::SIGINT, POSIX::SIGTERM);
+    POSIX::sigprocmask(POSIX::SIG_BLOCK, $signals, my $before = POSIX::SigSet->new);
+    my $result;
+    my $error = eval { $result = $driver_call->(); 1 } ? undef : $@;
+    POSIX::sigprocmask(POSIX::SIG_SETMASK, $before);
+    die $error if defined $error;
+    return $result;
+}
+
 sub log_in ($account, %attributes) {
     my $wants_tls = $account->{ssl} // !!($account->{ssl_ca} || $account->{ssl_cert});
-    return _log_in_with_tls($account) if $wants_tls;
+    return uninterrupted(sub () { _log_in_with_tls($account) }) if $wants_tls;
     return _connect($account, $account->{ip}, %attributes) // _failed($account);
 }
 
