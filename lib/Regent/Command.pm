@@ -142,7 +142,7 @@ sub operate ($self, $question, %request) {
             return $plan->{refusals}->@* ? 1 : 0;
         }
         $self->confirm($question->($plan), plan_lines($plan));
-        %request = (%request, primary => $plan->{primary}, to => $plan->{winner}, errant => $plan->{errant});
+        %request = (%request, primary => $plan->{primary}, to => $plan->{winner}, $plan->%{qw(errant upto)});
     }
     my $record = $self->request(%request);
     $self->print_result($record, '', report_subject($self->config->name, $record), summary_lines($record));

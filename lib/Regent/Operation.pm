@@ -73,6 +73,16 @@ sub check_cancelled ($self) {
     return;
 }
 
+sub checker ($self) {
+    return sub () { $self->check_cancelled };
+}
+
+# For work that may take long: `status` and an alert say what it is.
+sub waiting_for ($self, $what, $work) {
+    $self->{waits_for} = $what;
+    return $self->bounded(($self->cluster->servers)[0]->config->{catch_up_timeout}, $work, "no end to $what");
+}
+
 # Waits for work until a deadline, or until the operation is cancelled.
 sub bounded ($self, $seconds, $work, $what) {
     my $timed = within($seconds, $work, $what);
@@ -146,7 +156,7 @@ sub refuse_if ($self, $refusals) {
 async sub run_step ($self, $name) {
     my $record = $self->record;
     $record->{step}  = $name if $name ne 'take_over';
-    $self->{current} = $name;
+    @$self{qw(current step_began waits_for)} = ($name, now);
     $self->check_cancelled;
     my ($started, $method) = (now, "step_$name");
     my ($text,    $next)   = await $self->$method;

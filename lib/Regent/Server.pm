@@ -12,12 +12,14 @@ use parent 'Regent::Server::Copying';
 
 use Regent::Server::Connection;
 use Regent::Server::Dangerous;
+use Regent::Server::Rewinding;
 use Regent::Util::Async qw(background delay failure_of poll settle_all value_within);
 use Regent::Util::Error 'fail';
 
 use constant FAREWELL_SECONDS => 0.04;
 
 sub dangerous ($self) { return Regent::Server::Dangerous->new(server => $self) }
+sub rewinding ($self) { return Regent::Server::Rewinding->new(server => $self) }
 
 # Keeps a statement pending on the server, so that a crash ends it at once. It is answered every $seconds, and
 # then $go_on is asked. It ends any earlier pulse, also one that is still logging in.

@@ -114,9 +114,16 @@ async sub wait_out_lease ($self, $frozen_at) {
 async sub demote ($cluster, $id) {
     my $server = $cluster->server($id);
     await $cluster->lock->log_in($server, answering => 1);
-    my $was_open = await $server->is_writable;
+    my ($was_open, $settings) = await Future->needs_all($server->is_writable, $server->read_settings);
+    _note_first_contact($cluster->memory, $id, $settings);
     await $server->demote(seal => $cluster->policy->{seals});
     return $was_open;
+}
+
+# A demotion may turn semi-sync off, so afterwards nothing shows whether it had held.
+sub _note_first_contact ($memory, $id, $settings) {
+    my $mark = $memory->data->{deposed}{$id} // return;
+    return $memory->mark(deposed => $id, { first_contact => { $settings->%{qw(started_at semisync)} }, %$mark });
 }
 
 # A replica that is writable and stopped may be a promotion whose clients have yet to come. $kept is left as it is.

@@ -6,7 +6,7 @@ use experimental 'signatures';
 use Future::AsyncAwait;
 
 # The one way to each dangerous act: opening a server; killing one or powering it off; moving the address; starting
-# a receiver, which can lift a fence; and discarding a relay log or a position.
+# a receiver, which can lift a fence; discarding a relay log or a position; and taking transactions back.
 #
 # Each checks the promotion number and asks Regent::Decide::Gate. A statement can only go over the connection that
 # holds that server's lock; before a hook or a call to a helper, the locks are confirmed.
@@ -194,6 +194,16 @@ async sub adopt_own_gtids ($self, $id) {
 async sub reset_binlog ($self, $id, $grounds) {
     $self->_ask(discard => $id, %$grounds);
     return await $self->_dangerous($id)->reset_binlog;
+}
+
+async sub reset_gtids ($self, $id, $gtids, $grounds) {
+    $self->_ask(discard => $id, %$grounds);
+    return await $self->_dangerous($id)->reset_gtids($gtids);
+}
+
+async sub commit_rewind ($self, $id, $grounds) {
+    $self->_ask(rewind => $id, %$grounds, snapshot => await $self->look);
+    return await $self->_dangerous($id)->commit_rewind;
 }
 
 1;

@@ -8,18 +8,21 @@ use parent 'Regent::Command';
 
 use Regent::Util::Error 'fail';
 
-sub flags           ($self) { return qw(reseed yes|y dry-run json) }
+sub flags           ($self) { return qw(reseed rewind yes|y dry-run json) }
 sub most_arguments  ($self) { return 1 }
 sub changes_cluster ($self) { return 1 }
 
 sub run ($self, $name = undef) {
     my $id = $self->server_id($name) // fail(usage => 'name the server: regent rejoin SERVER --conf FILE');
+    fail(usage => 'choose one: --rewind takes back its last transactions, --reseed replaces all its data')
+        if $self->option('reseed') && $self->option('rewind');
     return $self->operate(
         sub ($plan) { "Destroy all data on $id, and copy $plan->{donor}?" },
         action => 'reseed',
         server => $id
     ) if $self->option('reseed');
-    return $self->operate(sub ($plan) { "Attach $id to $plan->{primary}?" }, action => 'rejoin', server => $id);
+    my $question = sub ($plan) { ($plan->{upto} ? 'Take these back, and attach' : 'Attach') . " $id to $plan->{primary}?" };
+    return $self->operate($question, action => 'rejoin', server => $id, rewind => $self->option('rewind'));
 }
 
 1;
@@ -32,7 +35,7 @@ regent rejoin - attach a server that has come back
 
 =head1 SYNOPSIS
 
-  regent rejoin SERVER --conf FILE [--reseed] [--yes] [--dry-run] [--json]
+  regent rejoin SERVER --conf FILE [--rewind | --reseed] [--yes] [--dry-run] [--json]
 
 =head1 DESCRIPTION
 
@@ -43,6 +46,12 @@ SERVER is a host, host:port or section name.
 =head1 OPTIONS
 
 =over
+
+=item --rewind
+
+Take back the transactions that only this server has, and attach it. It shows them first, and whether a client may have
+been told of them; they are kept in the manager's directory. What cannot be inverted, such as DDL, is refused before any
+change. Once the server has caught up, the rows that were touched are compared with the primary's.
 
 =item --reseed
 

@@ -112,6 +112,7 @@ my %PARAMETER = (
             max_loss               => [limit   => 10],
             require_fence          => [flag    => 0],
             auto_rejoin            => [flag    => 1],
+ auto_rewind => ['flag'],
             self_fence             => [flag    => 0],
             boot_read_only         => [flag    => 0],
             vip                    => ['vip'],

@@ -75,6 +75,7 @@ sub _bar ($row, $context) {
     return "$to was asked for"                               if $to && $to ne $row->{id};
     return "it cannot be reached: $row->{error}"             if !is_up($row);
     return 'it is a deposed primary'                         if is_deposed($snapshot, $row->{id});
+    return 'it has been rewound, and its rows are not yet proved right' if $snapshot->{memory}{rewinds}{ $row->{id} };
     return "it does not replicate from $primary->{id}"       if source_of($row) ne $primary->{id};
     return 'it has no_master=1'                              if $row->{no_master};
     return 'its binary log is off'                           if !$row->{log_bin};

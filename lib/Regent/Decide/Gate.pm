@@ -10,7 +10,7 @@ use Exporter 'import';
 
 use List::Util qw(any first);
 use Regent::Decide::Containment 'containment';
-use Regent::Decide::Topology qw(is_deposed known loyal_voters other_writers row_of voters);
+use Regent::Decide::Topology qw(find_primary is_deposed known loyal_voters other_writers row_of voters);
 
 our @EXPORT_OK = qw(objection is_uncontested);
 
@@ -20,6 +20,7 @@ my %RULE = (
     publish        => \&_to_publishing,
     start_receiver => \&_to_receiving,
     discard        => \&_to_discarding,
+    rewind => \&_to_rewinding,
 );
 
 # $facts: id (the server), `ordered` (an operator asked for it), `promoting` (it is part of a failover or a switch,
@@ -81,6 +82,15 @@ sub _to_discarding ($facts) {
     my $found = $facts->{copy} ? containment(@$facts{qw(copy relay primary)}) : { answer => 'unknown' };
     return if $found->{answer} eq 'yes';
     return "its relay log may have the only copy of " . ($found->{missing} // 'some transactions');
+}
+
+# Only transactions that are `kept` in a file, only beside a primary, and unasked only if it is `proved` that no
+# client was told of them.
+sub _to_rewinding ($facts) {
+    my ($primary) = find_primary($facts->{snapshot});
+    return "$facts->{id} may be the primary"  if !$primary || $primary->{id} eq $facts->{id};
+    return 'its transactions have not been kept' if !$facts->{kept};
+    return $facts->{ordered} || $facts->{proved} ? undef : 'clients may have been told of its transactions';
 }
 
 1;

@@ -69,34 +69,39 @@ sub why_not_reopen ($snapshot, $primary) {
 # $returned and $primary are rows; $promotion is the record of the operation that deposed it, if that is known.
 # %found: later (transactions in its binlog after the journalled end), cut_short (its binlog ends before that),
 # before (its row when it was the primary), crashed, rebooted, replaced (its binlog is of another history).
-# Gives { refusal, extra } or { fetch_own }.
+# Gives { fetch_own }, or { refusal }. If the refusal is for `extra` transactions, `bar` is what would still stand
+# against it without them, and extra_gtids, cluster_gtids and covers are what was compared.
 sub judge_rejoin ($returned, $primary, $promotion, %found) {
     my $has_gtids = $returned->{flavor} eq $primary->{flavor} && has_gtids($returned);
-    my ($extra, $fewer) = $has_gtids ? _compare_gtids($returned, $primary, $promotion) : ();
+    my %compared  = $has_gtids ? _compare_gtids($returned, $primary, $promotion) : ();
+    my ($extra, $fewer) = @compared{qw(extra_gtids fewer)};
     my $is_end_final = !($has_gtids && $promotion && $promotion->{beyond_end});
     $extra ||= 'transactions from ' . $found{later}[0] . ' on' if $is_end_final && ($found{later} // [])->@*;
-    return { extra => $extra, refusal => "it has $extra, which the primary lacks" } if $extra;
 
-    return { refusal => 'its binlog has been reset or restored since, so it cannot be told what it has' }
-        if $found{replaced};
-    my $doubt = may_differ_from_binlog($found{before}, \%found);
-    return { refusal => $doubt } if $doubt;
-
-    if (!$has_gtids) {
-        return {
-            refusal => 'without GTIDs, it can only follow the primary that replaced it, at the position recorded then' }
-            if !$promotion || $promotion->{winner} ne $primary->{id} || !$found{later};
-        return {  refusal => 'its binlog ends before '
-                . position_text($promotion->{end})
-                . ', and without GTIDs it cannot fetch the rest' }
-            if $found{cut_short};
+    my $bar = _doubt_about_data(%found) // ($has_gtids ? undef : _why_no_place($primary, $promotion, %found));
+    if ($extra) {
+        $bar //= 'its binlog lost its end, and it has written since' if $fewer || $found{cut_short};
+        return { %compared, extra => $extra, refusal => "it has $extra, which the primary lacks", bar => $bar };
     }
+    return { refusal => $bar } if $bar;
     return { refusal => "it lacks its own transactions $fewer, and the primary's binlog does not have them" }
         if $fewer && !$primary->{log_updates};
     return { fetch_own => $fewer };
 }
 
-# Gives what only the returned server has, and what it lacks of its own transactions.
+sub _doubt_about_data (%found) {
+    return 'its binlog has been reset or restored since, so it cannot be told what it has' if $found{replaced};
+    return scalar may_differ_from_binlog($found{before}, \%found);
+}
+
+sub _why_no_place ($primary, $promotion, %found) {
+    return 'without GTIDs, it can only follow the primary that replaced it, at the position recorded then'
+        if !$promotion || $promotion->{winner} ne $primary->{id} || !$found{later};
+    return if !$found{cut_short};
+    return 'its binlog ends before ' . position_text($promotion->{end}) . ', and without GTIDs it cannot fetch the rest';
+}
+
+# Gives what only the returned server has, and what it lacks of its own transactions (`fewer`).
 sub _compare_gtids ($returned, $primary, $promotion) {
     my %cluster = (
         flavor   => $primary->{flavor},
@@ -108,8 +113,12 @@ sub _compare_gtids ($returned, $primary, $promotion) {
     # A MariaDB primary may know only the last GTID that it took over in each domain.
     my $took_over = $promotion ? $promotion->{gtids} : !$primary->{log_updates} && $primary->{gtid_applied};
     my $covers    = $primary->{flavor} eq 'mariadb'                             && $took_over;
-    return map { $_->{missing} // '' } containment({ %cluster, covers => $covers }, \%own),
-        containment(\%own, \%cluster, $returned);
+    return (
+        cluster_gtids => $cluster{gtids},
+        covers        => $covers,
+        extra_gtids   => containment({ %cluster, covers => $covers }, \%own)->{missing} // '',
+        fewer         => containment(\%own, \%cluster, $returned)->{missing} // '',
+    );
 }
 
 1;

@@ -88,7 +88,7 @@ sub roles_in ($snapshot) {
     my ($primary) = find_primary($snapshot);
     return map {
         my $channel    = $_->{channel};
-        my $is_serving = $channel && $channel->{applier} eq 'running' && $channel->{receiver} eq 'running';
+        my $is_serving = $channel && $channel->{applier} eq 'running' && $channel->{receiver} eq 'running' && !$snapshot->{memory}{rewinds}{ $_->{id} };
         +{
             $_->%{qw(id section)},
             is_primary => !$primary ? undef : $_ != $primary ? 0 : is_up($_) ? 1 - $_->{read_only} : undef,

@@ -12,7 +12,8 @@ use List::Util                  qw(all first min);
 use Time::HiRes                 qw(sleep time);
 use Regent::Node::Binlog::Event qw(HEADER QUERY TABLE_MAP);
 use Regent::Node::Binlog::File;
-use Regent::Node::Prefetch::Rows;
+use Regent::Node::Binlog::Literal 'literal_of';
+use Regent::Node::Binlog::Rows qw(kind_of rows_of table_map);
 use Regent::Node::Prefetch::Statement;
 use Regent::Position::File qw(next_file position reaches);
 use Regent::Util::Error 'fail';
@@ -79,7 +80,7 @@ sub _next_reads ($self) {
             || @$ahead && $ahead->[-1]{time} > $ahead->[0]{time} + $self->{seconds};
         my ($type, $time, $body) = $self->_next_event or last;
         my @new = defined $body ? eval { $self->_reads_for($type, $body) } : ();
-        $self->{count}{skipped}++ if defined $body ? $@ : Regent::Node::Prefetch::Rows::is_change($type);
+        $self->{count}{skipped}++ if defined $body ? $@ : _is_change($type);
         push @$ahead, ({ place => { $self->{place}->%* }, time => $time }) x @new;
         push @reads, @new;
     }
@@ -101,7 +102,7 @@ sub _next_event ($self) {
     $place->{pos} += $event->{length};
     my $type = $event->{type};
     return ($type, 0)
-        if $type != QUERY && $type != TABLE_MAP && !Regent::Node::Prefetch::Rows::is_change($type)
+        if $type != QUERY && $type != TABLE_MAP && !_is_change($type)
         || $event->{length} > LARGEST_EVENT;
     my $bytes = $file->contents($event);
     return ($type, unpack('V', $bytes), substr $bytes, HEADER, $file->checksum_matches($event) ? -4 : length $bytes);
@@ -115,7 +116,7 @@ sub _open ($self, $name) {
 
 sub _reads_for ($self, $type, $body) {
     if ($type == TABLE_MAP) {
-        my ($id, $table) = ($self->{parsed}{$body} //= [Regent::Node::Prefetch::Rows::table_map($body)])->@*;
+        my ($id, $table) = ($self->{parsed}{$body} //= [table_map($body)])->@*;
         @$self{qw(parsed tables)} = ({}, {}) if keys $self->{parsed}->%* > 10_000;
         $self->{tables}{$id} = $table;
         return;
@@ -128,13 +129,21 @@ sub _reads_for ($self, $type, $body) {
     my @rows  = grep {
         my $row = $_;
         all { defined $row->{$_} } @key
-    } Regent::Node::Prefetch::Rows::before_images($type, $body, $table, $facts->{is_unsigned})
+    } map { _key_of($_->[0], $table, $facts) } rows_of($type, $body, $table)->{rows}->@*
         or die "a key of another type\n";
     $self->{count}{rows} += @rows;
     return map {
         my $row = $_;
         _read($facts, join ' AND ', map { "$facts->{names}[$_] = $row->{$_}" } @key)
     } @rows;
+}
+
+sub _is_change ($type) { return (kind_of($type) // 'insert') ne 'insert' }
+
+# Gives { column number => literal }.
+sub _key_of ($image, $table, $facts) {
+    my @numbers = grep { defined $image->{values}[$_] } $facts->{key}->@*;
+    return { map { $_ => scalar literal_of($table->{columns}[$_], $image->{values}[$_], $facts->{is_unsigned}[$_]) } @numbers };
 }
 
 sub _statement_read ($self, $body) {

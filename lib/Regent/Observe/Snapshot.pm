@@ -22,7 +22,7 @@ use constant FEED_USER => 'regent_feed_';
 my @PREFERENCES = qw(id section candidate_master no_master ignore_fail site multi_tier_slave);
 my @SETTINGS    = qw(
     ping_interval ping_type failure_timeout failover_grace failover_cooldown shutdown_timeout max_loss require_fence
-    self_fence boot_read_only auto_rejoin cross_site check_repl_delay check_repl_filter latest_priority vip
+    self_fence boot_read_only auto_rejoin auto_rewind cross_site check_repl_delay check_repl_filter latest_priority vip
 );
 
 use constant { MOST_PATIENCE => 5, ANSWERS_TO_WAIT_FOR => 4 };

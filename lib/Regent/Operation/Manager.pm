@@ -127,16 +127,8 @@ async sub _replace_lost_winner ($self, $switch) {
 
 async sub request_rejoin ($self, %request) {
     await $self->_settle_first(%request);
-    my $operation = $self->create(rejoin => manual => 1, server => $request{server});
-    return await $self->perform($operation, $request{ticket}) if !$request{dry_run};
-    my $role    = await $operation->plan;
-    my $refusal = $role ne 'replica' && (await $operation->judge)->{refusal};
-    return {
-        plan => {
-            $operation->record->%{qw(server primary role)},
-            refusals => [$refusal ? { code => 'diverged', text => $refusal } : ()]
-        }
-    };
+    my $operation = $self->create(rejoin => manual => 1, %request{qw(server rewind upto)});
+    return $request{dry_run} ? { plan => await $operation->first_plan } : await $self->perform($operation, $request{ticket});
 }
 
 sub request_reseed ($self, %request) { return $self->_plan_or_perform(reseed => %request{qw(server dry_run ticket)}) }

@@ -6,9 +6,14 @@ use experimental 'signatures';
 use Future::AsyncAwait;
 
 # Attaches a server that has come back: a deposed primary, or a replica that a promotion left behind.
-# The record starts with: server, and manual.
+# The record starts with: server, manual, and rewind.
 
 use parent 'Regent::Operation';
+
+use Regent::Decide::Containment 'has_gtids';
+use Regent::Operation::Part::Extras;
+use Regent::Operation::Part::Rewind;
+use Regent::Operation::Part::RowCheck;
 
 use List::Util 'first';
 use Regent::Act::Fence;
@@ -21,11 +26,20 @@ use Regent::Operation::Part::Replica;
 use Regent::Operation::Part::Rescue;
 use Regent::Position 'gtids';
 use Regent::Position::File 'reaches';
-use Regent::Util::Async qw(failure_of poll settle_all);
+use Regent::Util::Async qw(failure_of poll settle_all value_within);
 use Regent::Util::Error qw(error_kind error_text fail);
 
+# `row` is the server's, `mark` its entry among the deposed or behind, and `promotion` the record of what left it so.
+use Class::Tiny qw(snapshot row mark promotion), {
+    extras => sub ($self) { Regent::Operation::Part::Extras->new(operation => $self) },
+    rewind => sub ($self) { Regent::Operation::Part::Rewind->new(operation => $self) },
+    row_check => sub ($self) { Regent::Operation::Part::RowCheck->new(operation => $self) },
+};
+
+use constant { CHECK_PATIENCE => 3, SEAL_SECONDS => 0.2 };
+
 sub kind          ($self) { return 'rejoin' }
-sub steps         ($self) { return qw(lock demote compare attach) }
+sub steps         ($self) { return qw(lock demote compare take_back reset attach check_rows) }
 sub moves_primary ($self) { return 0 }
 sub returned      ($self) { return $self->server($self->record->{server}) }
 
@@ -53,8 +67,39 @@ async sub plan ($self) {
     my $replaced = ($self->{promotion} // {})->{primary} // '';
     delete $self->{promotion}
         if $replaced ne $row->{id} && ($memory->{deposed}{ $row->{id} } || $replaced ne source_of($row));
-    return $record->{role} = $memory->{deposed}{ $row->{id} } || !$row->{channel} ? 'former primary' : 'replica';
+    $self->{step_left} = await $self->rewind->step_left;
+    return $record->{role} = $self->_role($memory);
 }
+
+sub _role ($self, $memory) {
+    my ($row, $state) = ($self->row, $self->rewind->state);
+    return 'rewound replica' if $state && source_of($row) eq $self->record->{primary} && $state->{stage} eq 'attached';
+    return 'former primary' if $memory->{deposed}{ $row->{id} } || !$row->{channel};
+    return $state && $state->{stage} ne 'attached' || $self->_is_rewind_ordered ? 'diverged replica' : 'replica';
+}
+
+sub _is_rewind_ordered ($self) { return $self->record->{manual} && $self->record->{rewind} }
+
+# For --dry-run.
+async sub first_plan ($self) {
+    my $role = await $self->plan;
+    my %plan = ($self->record->%{qw(server primary role)}, refusals => []);
+    return { %plan, actions => ['compare the rows that were rewound with those of the primary'] } if $role eq 'rewound replica';
+    return \%plan if $role eq 'replica';
+    my $judgement = await $self->judge;
+    return \%plan if !$judgement->{refusal};
+    return { %plan, (await $self->extras->plan($judgement))->%* } if $judgement->{extra} && $self->record->{rewind};
+    my $remedy = $judgement->{extra} ? '--rewind\' shows what it would take back' : '--reseed\' rebuilds it';
+    return { %plan, refusals => [{ code => 'diverged', text => "$judgement->{refusal}. 'regent rejoin $plan{server} $remedy" }] };
+}
+
+# The place in the server's own binlog at which its successor took over, if that is known.
+sub end_of_reign ($self) {
+    my $promotion = $self->promotion // return;
+    return $promotion->{primary} eq $self->row->{id} && !$promotion->{beyond_end} ? $promotion->{end} : undef;
+}
+
+sub channel_name ($self) { return $self->{attached_as} // $self->row->{channel}{name} }
 
 async sub judge ($self) {
     my ($server, $promotion, $row) = ($self->returned, @$self{qw(promotion row)});
@@ -62,10 +107,13 @@ async sub judge ($self) {
 
     # Of a primary that no manager has read, only its present settings can tell how durable it was.
     my $before = ($promotion || $mark)->{last_seen} // {};
+    $before = {%$row} if $self->record->{role} eq 'diverged replica';
+    $before = $self->rewind->state->{last_seen} if $self->{step_left};
     $before = { %$row, started_at => 0, binlog => undef } if !$before->{started_at};
     my %found = ((await examine_restart($self->cluster, $row, $before, $mark->{boot_id}))->%*, before => $before);
-    $found{replaced} = await $self->_has_other_history;
-    my $end  = $promotion && $promotion->{end};
+    $found{replaced} = !$self->{step_left} && await $self->_has_other_history;
+    $found{later} = [] if $self->{step_left};
+    my $end  = !$self->{step_left} && $promotion && $promotion->{primary} eq $row->{id} && $promotion->{end};
     my $size = $end       && (await $server->binlog_sizes)->{ $end->{file} };
     if ($size) {
         $found{cut_short} = $size < $end->{pos};
@@ -73,13 +121,15 @@ async sub judge ($self) {
     }
 
     my $returned = { %$row, (await $server->progress)->%* };
+    $returned->{gtids} = $self->rewind->state->{gtids} if ($self->{step_left} // '') eq 'reset';
     my $primary  = { $self->{primary}->%*, (await $self->server($self->{primary}{id})->progress)->%* };
     return $self->{judgement} = judge_rejoin($returned, $primary, $promotion, %found);
 }
 
 async sub step_lock ($self) {
     my $record = $self->record;
-    await $self->plan;
+    return (undef, 'check_rows') if (await $self->plan) eq 'rewound replica';
+    await $self->extras->refuse_unless_possible if $record->{role} eq 'diverged replica' && !$self->{step_left};
     my $objection = await failure_of($self->gate->clear_to_receive(@$record{qw(server primary)}));
     fail(refused =>
             "$record->{server} is not attached: $objection. If that is not so, run 'regent rejoin $record->{server}'")
@@ -97,26 +147,66 @@ async sub step_demote ($self) {
 }
 
 async sub step_compare ($self) {
-    my $id        = $self->record->{server};
-    my $judgement = await $self->judge;
-    return "$id has nothing that the primary lacks" if !$judgement->{refusal};
-    my $saved = $judgement->{extra} ? await $self->_save_extra : '';
-    $self->record->{final} = 1;
-    return fail(refused => "$id stays fenced: $judgement->{refusal}.$saved 'regent rejoin $id --reseed' rebuilds it");
+    my ($record, $judgement) = ($self->record, await $self->judge);
+    return ("$record->{server} has nothing that the primary lacks", $self->{step_left} // 'attach')
+        if !$judgement->{refusal};
+    $self->extras->refuse($judgement) if !$judgement->{extra};
+    return await $self->extras->keep_and_decide($judgement);
+}
+
+async sub step_take_back ($self) {
+    my $rewound = $self->record->{rewound};
+    my $error = await failure_of($self->rewind->take_back($self->{judgement}, { proved => !$rewound->{doubt} }));
+    die $error if $error && error_kind($error) !~ /\A(?:sql|unexpected_rows)\z/;
+    $self->extras->refuse({ refusal => 'its rewind failed: ' . error_text($error) }) if $error;
+    return ("$rewound->{transactions} transactions are taken back", has_gtids($self->row) ? 'reset' : 'attach');
+}
+
+async sub step_reset ($self) {
+    await $self->rewind->reset_gtids;
+    return 'its binlog begins afresh, without their GTIDs';
 }
 
 async sub step_attach ($self) {
     my ($record, $memory) = ($self->record, $self->memory);
     await($record->{role} eq 'replica' ? $self->_attach_replica : $self->_attach_former_primary);
     $memory->mark($_ => $record->{server}, undef) for qw(deposed behind), $record->{manual} ? 'doubted' : ();
+    $self->_note_attached;
     await $self->save;
     return "$record->{server} follows " . ($self->{stays_under} // $record->{primary});
+}
+
+sub _note_attached ($self) {
+    my $state = $self->rewind->state // return;
+    return $self->memory->mark(rewinds => $self->record->{server}, { %$state, stage => 'attached' });
+}
+
+# A monitor comes back to one that is far behind. On a verdict against it, a plain rejoin is the operator's word.
+async sub step_check_rows ($self) {
+    my ($record, $state) = ($self->record, $self->rewind->state // return);
+    my $id = $record->{server};
+    my $is_overruled = $state->{flaw} && $record->{manual} && !$record->{rewind};
+    my $patience = $record->{manual} ? $self->returned->config->{catch_up_timeout} : CHECK_PATIENCE;
+    my $flaw = $is_overruled ? '' : await $self->row_check->flaw($state, $patience);
+    if (!defined $flaw) {
+        $self->note("$id has not caught up, so its rows are not checked. A monitor does that, or 'regent rejoin $id'")
+            if $record->{manual};
+        return;
+    }
+    $self->memory->mark(rewinds => $id, $flaw ? { %$state, flaw => $flaw } : undef);
+    await $self->save;
+    return $is_overruled ? "$id is trusted on the operator's word" : 'the rows that were touched are as on the primary'
+        if !$flaw;
+    $record->{final} = 1;
+    return fail(refused => "$id is neither promoted nor given reads: $flaw. 'regent rejoin $id --reseed' rebuilds it;"
+        . " 'regent rejoin $id' trusts it as it is");
 }
 
 # A borrowed server id is given back, with replication stopped, since the server would now skip its own transactions.
 async sub undo ($self, $error) {
     my ($record, $server) = ($self->record, $self->returned);
     $record->{final} = 1 if error_kind($error) eq 'replication' && $record->{role} ne 'replica';
+    await value_within(SEAL_SECONDS, $self->rewind->seal);
     await $self->_restart_held_still;
     my $borrowed = $record->{borrowed} // return 'undone';
     await $self->cluster->lock->log_in($server);
@@ -212,7 +302,8 @@ async sub _restart_held_still ($self) {
 async sub _attach_former_primary ($self) {
     my ($record, $server, $promotion, $row) = ($self->record, $self->returned, @$self{qw(promotion row)});
     my $model =
-          $promotion
+          $record->{role} eq 'diverged replica' ? ($promotion && $promotion->{channels}{ $row->{id} } || $row->{channel})
+        : $promotion
         ? $promotion->{channels}{ $promotion->{winner} }
         : first { defined } map({ $_->{channel} } followers($self->{snapshot}, $record->{primary})),
         ($self->{mark} // {})->{channel};
@@ -223,11 +314,13 @@ async sub _attach_former_primary ($self) {
         id    => $row->{id},
         saved => Regent::Operation::Part::Replica::modelled_on($model)
     );
+    $self->{attached_as} = $model->{name};
     my $password = await replication_password($self->cluster, $self->{snapshot}, $record->{primary});
 
     my $fetch_own = $self->{judgement}{fetch_own};
     my $by_position =
            !$model->{by_gtid}
+        && $record->{role} eq 'former primary'
         && !$fetch_own
         && $promotion
         && $promotion->{winner} eq $record->{primary};
@@ -236,7 +329,7 @@ async sub _attach_former_primary ($self) {
 
     # A channel that was left on it while it was the primary may stand at GTIDs that its own writes have overtaken.
     my $follows      = source_of($row) eq $record->{primary};
-    my $may_be_stale = $follows && $model->{by_gtid} && $row->{channel}{receiver} eq 'stopped';
+    my $may_be_stale = $follows && ($model->{by_gtid} && $row->{channel}{receiver} eq 'stopped' || $record->{rewound} || $self->{step_left} && $model->{by_gtid});
     return await $replica->start($record->{primary}) if $follows && !$may_be_stale && !$fetch_own;
 
     $record->{borrowed} = { server_id => $row->{server_id}, channel => $model->{name} } if $fetch_own;
@@ -287,23 +380,5 @@ async sub _has_other_history ($self) {
     return $promotion->{end} && !reaches($row->{binlog}, { $promotion->{end}->%*, pos => 4 });
 }
 
-# Resolves to a sentence that says where they are, and corrects the verdict if clients may have been told of them.
-async sub _save_extra ($self) {
-    my ($promotion, $row, $cluster) = (@$self{qw(promotion row)}, $self->cluster);
-    return '' if !$promotion || !$promotion->{end};
-    my $could_acknowledge = !$promotion->{semisync}{proves_nothing_lost}
-        || $self->{mark}{found_writable} && $row->{started_at} != $promotion->{last_seen}{started_at};
-    if ($promotion->{verdict} && $could_acknowledge) {
-        $promotion->{verdict} = { name => 'lost', reason => "$row->{id} came back with $self->{judgement}{extra}" };
-        await $cluster->store->put("history-$promotion->{id}", $promotion);
-    }
-    my $path    = $cluster->config->state_directory . "/$promotion->{id}-extra.binlog";
-    my $node    = $cluster->node($row->{id});
-    my $extract = await $node->start->then(
-        sub (@) { $node->save_extract($path, directories => [$row->{binlog_dir}], from => $promotion->{end}) })
-        ->else_done(undef);
-    return $extract
-        && $extract->{transactions} ? " Its $extract->{transactions} extra transactions are saved in $path." : '';
-}
 
 1;

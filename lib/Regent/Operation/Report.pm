@@ -51,6 +51,7 @@ sub summary_lines ($record) {
             && $record->{winner} ? _field(Fence => join('; ', map { $_->{text} } $record->{fences}->@*) || 'unfenced')
         : (),
         map({ _field(Rescued => "$_->{transactions} transactions from $_->{source}, kept in $_->{path}") } @rescued),
+        $record->{rewound} ? _field(Kept => "$record->{rewound}{transactions} transactions, in $record->{rewound}{kept}; see $record->{rewound}{listing}") : (),
         $record->{verdict} ? _field(Verdict => "$record->{verdict}{name}: $record->{verdict}{reason}") : (),
         defined $record->{blocked_for}
         ? _field(Outage => sprintf 'writes were blocked for %.3f s', $record->{blocked_for})

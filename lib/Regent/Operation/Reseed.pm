@@ -189,7 +189,7 @@ async sub step_attach ($self) {
         by_gtid  => $record->{channel}{by_gtid},
         position => $record->{position}
     );
-    $self->memory->mark($_ => $record->{server}, undef) for qw(deposed behind doubted stranded);
+    $self->memory->mark($_ => $record->{server}, undef) for qw(deposed behind doubted stranded rewinds);
     return "$record->{server} follows $record->{primary}";
 }
 

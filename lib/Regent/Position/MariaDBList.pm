@@ -47,6 +47,11 @@ sub latest ($self) {
     return $self->_only(grep { !$seen{s/-.*//r}++ } sort { $self->{$b} <=> $self->{$a} || $a cmp $b } keys %$self);
 }
 
+# As text, with each domain's last GTID after its others: the form that gtid_binlog_state takes.
+sub in_order ($self) {
+    return join ',', map { "$_-$self->{$_}" } sort { $self->{$a} <=> $self->{$b} || $b cmp $a } keys %$self;
+}
+
 sub _highest_in ($self, $domain) {
     return max - 1, map { $self->{$_} } grep { index($_, "$domain-") == 0 } keys %$self;
 }

@@ -5,7 +5,7 @@ use warnings;
 use experimental 'signatures';
 use Future::AsyncAwait;
 
-# The statements that open a server, start a receiver, or discard a relay log or a position. Only
+# The statements that open a server, start a receiver, discard a relay log or a position, or commit a rewind. Only
 # Regent::Act::Gate uses this class, and only this class uses their SQL.
 
 use Regent::Util::Async 'failure_of';
@@ -41,6 +41,20 @@ sub point_receiver_at ($self, $channel, @settings) {
 sub forget_source ($self, $channel) { return $self->server->change($self->server->dialect->forget_sql($channel)) }
 
 sub reset_binlog ($self) { return $self->server->change($self->server->dialect->reset_binlog_sql) }
+
+async sub reset_gtids ($self, $gtids) {
+    await $self->reset_binlog;
+    for my $statement ($self->server->dialect->set_gtids_sql($gtids)) {
+        await $self->server->change(@$statement);
+    }
+    return;
+}
+
+# A session that was lost has rolled back, and a new one would commit nothing. What is logged is checked afterwards.
+async sub commit_rewind ($self) {
+    await $self->server->confirm_lock;
+    return await $self->server->rewinding->query('COMMIT');
+}
 
 async sub adopt_own_gtids ($self) {
     my @statement = $self->server->dialect->adopt_gtids_sql((await $self->server->progress)->{gtids});

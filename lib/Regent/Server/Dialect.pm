@@ -78,7 +78,8 @@ sub settings_sql ($self) {
         . " WHERE LOWER(variable_name) IN ($names) OR LOWER(variable_name) LIKE 'rpl\\_semi\\_sync%'"
         . ' UNION ALL SELECT LOWER(variable_name),'
         . q{ IF(UPPER(variable_name) = 'UPTIME', UNIX_TIMESTAMP() - variable_value, variable_value)}
-        . " FROM $schema.global_status WHERE variable_name IN ('UPTIME', $counters)";
+        . " FROM $schema.global_status WHERE variable_name IN ('UPTIME', $counters)"
+ . q{ UNION ALL SELECT 'clock', UNIX_TIMESTAMP()};
 }
 
 sub channel ($self, $row) {

@@ -32,7 +32,7 @@ use constant {
     NO_SUCH_THREAD    => 1094,
 };
 
-use constant CONNECTIONS => qw(control side reader pulse writer blocker);
+use constant CONNECTIONS => qw(control side reader pulse writer blocker rewinder);
 
 sub id           ($self) { return $self->config->{id} }
 sub address      ($self) { return { host => $self->config->{ip}, port => $self->config->{port} } }

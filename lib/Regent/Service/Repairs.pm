@@ -9,7 +9,7 @@ use Future::AsyncAwait;
 
 use List::Util 'any';
 use Regent::Decide::Return 'why_not_adopt';
-use Regent::Decide::Topology qw(followers is_up known row_of source_of);
+use Regent::Decide::Topology qw(followers is_receiving is_up known row_of source_of);
 use Regent::Observe::Account 'replication_password';
 use Regent::Position::File 'compare_positions';
 use Regent::Util::Async qw(background failure_of now wall_time);
@@ -35,14 +35,16 @@ async sub start_due ($self, $snapshot, $primary, $on_outcome) {
 # Someone has attached the server by hand, unless it had a channel all along, as in a ring of two.
 sub _clear_marks ($self, $snapshot, $primary) {
     my $memory = $self->cluster->memory;
-    $memory->mark($_ => $primary->{id}, undef) for qw(deposed behind);
+    $memory->mark($_ => $primary->{id}, undef) for qw(deposed behind rewinds);
     for my $row (grep { source_of($_) eq $primary->{id} && $_->{channel}{receiver} eq 'running' }
         $snapshot->{servers}->@*)
     {
         my $mark = $memory->data->{deposed}{ $row->{id} } // {};
         next if $mark->{reseeding} || _is_on_former_channel($row, $mark);
         $memory->mark($_ => $row->{id}, undef) for grep { $memory->data->{$_}{ $row->{id} } } qw(deposed behind);
-        $self->cluster->alert("rejoin $row->{id}" => undef);
+        my $rewind = $memory->data->{rewinds}{ $row->{id} };
+        $memory->mark(rewinds => $row->{id}, { %$rewind, stage => 'attached' }) if $rewind;
+        $self->cluster->alert("rejoin $row->{id}" => undef) if !$rewind;
     }
     return;
 }
@@ -124,12 +126,13 @@ sub _next_rejoin ($self, $snapshot, $primary) {
     return if !$self->cluster->policy->{attaches_laggards} && !$snapshot->{settings}{auto_rejoin};
 
     my %is_orphan = map { $_ => 1 } $self->_orphans($snapshot, $primary);
-    my $is_due    = sub ($id) { $is_orphan{$id} || $memory->{behind}{$id} || $memory->{deposed}{$id} };
+    my $is_due    = sub ($id) { $is_orphan{$id} || $memory->{behind}{$id} || $memory->{deposed}{$id} || $memory->{rewinds}{$id} };
     delete $self->{tried}{$_} for grep { !$is_due->($_) } keys(($self->{tried} // {})->%*);
     for my $id (
         sort keys %is_orphan,
         keys $memory->{behind}->%*,
-        $snapshot->{settings}{auto_rejoin} ? keys $memory->{deposed}->%* : ()
+        $snapshot->{settings}{auto_rejoin} ? keys $memory->{deposed}->%* : (),
+        _unchecked($snapshot, $primary)
         )
     {
         next if any { $_ } ($memory->{deposed}{$id} // $memory->{behind}{$id} // {})->@{qw(reseeding spared)};
@@ -141,9 +144,15 @@ sub _next_rejoin ($self, $snapshot, $primary) {
             if ($tried->{started_at} // 0) == $row->{started_at}
             && ($tried->{final} || now < $tried->{at} + RETRY_SECONDS);
         $self->{tried}{$id} = { at => now, started_at => $row->{started_at} };
-        return $self->manager->create(rejoin => server => $id, orphan => $is_orphan{$id});
+        return $self->manager->create(rejoin => server => $id, orphan => $is_orphan{$id}, rewind => $snapshot->{settings}{auto_rewind});
     }
     return;
+}
+
+# Rewound servers whose rows have yet to be compared.
+sub _unchecked ($snapshot, $primary) {
+    my $rewinds = $snapshot->{memory}{rewinds};
+    return grep { $rewinds->{$_} && !$rewinds->{$_}{flaw} } map { $_->{id} } grep { is_receiving($_) } followers($snapshot, $primary->{id});
 }
 
 sub _is_halted ($row, $mark) {

@@ -48,7 +48,7 @@ sub learn ($self, $snapshot, $primary) {
 
 sub remember ($self, $row) {
     my $before = $self->memory->server($row->{id}) // {};
-    my %after  = $row->%{ @FACTS, qw(id binlog gtids channel) };
+    my %after  = $row->%{ @FACTS, qw(id binlog gtids channel clock) };
     $after{channel} = $before->{channel} if $row->{channel} && $row->{channel}{on_feed};
     $after{events} //= $before->{events};
     $after{writes_own} = writes_own($row);

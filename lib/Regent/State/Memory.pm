@@ -17,7 +17,7 @@ sub _blank () {
     return {
         number  => 0,
         samples => [],
-        map { $_ => {} } qw(servers processes deposed behind persisted witnessing stranded doubted unsettled)
+        map { $_ => {} } qw(servers processes deposed behind persisted witnessing stranded doubted unsettled rewinds)
     };
 }
 
@@ -90,6 +90,7 @@ The C<state> document. It holds no secret.
     alarm                 the evidence about a primary that is in doubt; see Regent::State::Watch
     stranded              replicas that follow an earlier history of the primary's binlog
     doubted               replicas whose tables may have holes after a crash, and why
+    rewinds               servers that are being rewound, or whose rows are not yet checked; see Part::Rewind
     contested             a replica was made writable while the primary was down
     took_over             this manager took over from another, whose journal it does not have
     unsettled             replicas that the other one may have stopped, with their channels

@@ -84,6 +84,12 @@ sub put_text ($self, $name, $text) {
     return Future->done;
 }
 
+# For a file that is meant for people.
+sub put_file ($self, $path, $text) {
+    my $is_written = eval { path($path)->spew_raw($text); 1 };
+    return $is_written ? Future->done : fail(store => "cannot write $path: $!. Make room on the manager's disk");
+}
+
 sub remove ($self, $name) {
     my $file = $self->file_of($name);
     $self->reserve->recycling($file, sub () { unlink $file });

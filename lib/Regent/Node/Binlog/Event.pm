@@ -28,7 +28,7 @@ use constant {
 
 our @EXPORT_OK = qw(
     MAGIC HEADER QUERY STOP ROTATE FORMAT TABLE_MAP INCIDENT MARIA_GTID ENCRYPTION
-    starts_transaction is_bookkeeping has_checksums neutral_format rotate_event rotate_target
+    starts_transaction is_bookkeeping has_checksums neutral_format rotate_event rotate_target whole_event
 );
 
 my %STARTS = map { $_ => 1 } 33, 34, 42, MARIA_GTID;    # GTID, anonymous GTID, tagged GTID
@@ -54,6 +54,13 @@ sub rotate_event ($target, $server_id, $checksum, $end = 0) {
     my $size  = HEADER + length($body) + ($checksum ? 4 : 0);
     my $event = pack('V C V V V v', 0, ROTATE, $server_id, $size, $end, ARTIFICIAL) . $body;
     return $checksum ? $event . pack('V', crc32($event)) : $event;
+}
+
+# An event that has no place in any log, as the server with this format description would write it.
+sub whole_event ($type, $body, $format) {
+    my $size  = HEADER + length($body) + (has_checksums($format) ? 4 : 0);
+    my $event = pack('V C V V V v', time, $type, unpack('x5 V', $format), $size, 0, 0) . $body;
+    return has_checksums($format) ? $event . pack('V', crc32($event)) : $event;
 }
 
 # In a relay log a Rotate may follow the checksum setting of either server, so the event itself decides.

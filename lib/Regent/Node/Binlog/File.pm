@@ -54,6 +54,13 @@ sub contents ($self, $event) {
     return $self->bytes($event->{offset}, $event->{length});
 }
 
+# For an event of any size.
+sub whole ($self, $event) {
+    $self->damaged($event->{offset}, 'an event has an impossible length') if $event->{length} < HEADER;
+    my @starts = map { $_ * WINDOW } 0 .. ($event->{length} - 1) / WINDOW;
+    return join '', map { $self->bytes($event->{offset} + $_, min WINDOW, $event->{length} - $_) } @starts;
+}
+
 sub checksum_matches ($self, $event) {
     my ($offset, $crc) = ($event->{offset}, 0);
     my $end = $offset + $event->{length} - 4;

@@ -10,7 +10,7 @@ use Future::AsyncAwait;
 use parent 'Regent::Operation::Part';
 
 my @LAST_SEEN =
-    qw(flavor gtid_mode server_id uuid binlog gtids sync_binlog flush_at_commit started_at events event_scheduler log_bin binlog_filters);
+    qw(flavor gtid_mode server_id uuid binlog gtids sync_binlog flush_at_commit started_at clock events event_scheduler log_bin binlog_filters);
 
 use List::Util 'first';
 use Regent::Decide::Containment 'mark_of';

@@ -98,10 +98,10 @@ sub grants ($self) {
         : ()
     ) if $self->is_mariadb;
     return (
-        'RELOAD, PROCESS, EVENT, REPLICATION CLIENT, REPLICATION SLAVE, '
+        'SELECT, RELOAD, PROCESS, EVENT, REPLICATION CLIENT, REPLICATION SLAVE, '
             . (
             $self->is_modern
-            ? 'REPLICATION_SLAVE_ADMIN, SYSTEM_VARIABLES_ADMIN, CONNECTION_ADMIN, SYSTEM_USER, PERSIST_RO_VARIABLES_ADMIN, '
+            ? 'REPLICATION_SLAVE_ADMIN, SYSTEM_VARIABLES_ADMIN, CONNECTION_ADMIN, SYSTEM_USER, PERSIST_RO_VARIABLES_ADMIN, BINLOG_ADMIN, '
                 . ($self->name > 8.1 ? 'SET_ANY_DEFINER, TRANSACTION_GTID_TAG' : 'SET_USER_ID')
             : 'SUPER'
             )

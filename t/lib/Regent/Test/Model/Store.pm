@@ -14,6 +14,7 @@ sub has_file ($self, $path) { return $self->world->{files}{ $self->actor->{home}
 
 sub write_trouble   ($self) { return }
 sub files_set_aside ($self) { return }
+sub put_file ($self, @) { return Future->done }
 
 sub get ($self, $name) {
     my $text = $self->documents->{$name};

@@ -1,0 +1,69 @@
+package Regent::Test::Rewind;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# What the tests of the rewind share.
+
+use Exporter 'import';
+use Test::More;
+use Regent::Test;
+use Regent::Test::Case;
+use Regent::Test::Workload;
+
+our @EXPORT_OK = qw(depose_with random_rewinds rewind_of await_full_strength);
+
+# The primary runs $writes while no replica listens, and is replaced without them. It is left running, read-only.
+# No monitor is needed. Returns the new primary.
+sub depose_with ($box, $primary, $writes) {
+    my @replicas = $box->others($primary);
+    $box->await_replicas($primary, @replicas);
+    $_->sql('STOP SLAVE IO_THREAD') for @replicas;
+    $writes->();
+    lose_host($primary);
+    my $failover = $box->regent('failover', '--yes', '--accept-loss', '--json');
+    my $winner   = $box->database($failover->json->{winner} // die $failover->output);
+    $primary->start->host->start_sshd;
+    return $winner;
+}
+
+sub rewind_of ($box, $server, @flags) { return $box->regent('rejoin', "$server", '--rewind', @flags) }
+
+# Until every server follows the primary, and none is under suspicion.
+sub await_full_strength ($box) {
+    my $is_whole = sub {
+        my $status = status_of($box);
+        my @odd    = grep { $_->{notes}->@* || $_->{state} !~ /\A(?:writable|replicating)\z/ } $status->{servers}->@*;
+        return !@odd && $status->{ok} && $box->database($status->{primary});
+    };
+    return eval { wait_until 'the cluster is at full strength', $is_whole } // die $@, $box->regent('status')->output;
+}
+
+# Random transactions are rewound, and the tables compared with how they were before.
+sub random_rewinds ($seeds, %options) {
+    my $box = cluster(%options, size => 2);
+    my ($primary) = $box->databases;
+    $box->write_config(repl_password => $box->repl_password);
+    Regent::Test::Workload->new(database => $primary)->create_tables;
+    for my $seed (@$seeds) {
+        srand $seed;
+        my $workload = Regent::Test::Workload->new(database => $primary)->run(40);
+        my $before   = $workload->contents;
+        my $winner   = depose_with($box, $primary, sub { $workload->run(60) });
+        ok !eq_hash($workload->contents, $before), "seed $seed: the tail has changed the tables";
+
+        my $rewind = rewind_of($box, $primary, '--yes');
+        is $rewind->exit_code, 0, 'it is rewound, and its rows are checked' or return diag $rewind->output;
+        is_deeply $workload->contents, $before, 'every table is as it was before';
+
+        Regent::Test::Workload->new(database => $winner)->run(10);
+        $box->await_replicas($winner, $primary);
+        is_deeply $workload->contents, $workload->contents($winner), 'and it replicates';
+        $primary = $winner;
+    }
+    srand;
+    return;
+}
+
+1;
