@@ -10,7 +10,7 @@ use Regent;
 use Regent::Command;
 use Regent::Util::Printable 'printable';
 
-my @VERBS = qw(check status monitor failover switch rejoin repair pause resume history);
+my @VERBS = qw(check status monitor failover switch rejoin reopen repair abort pause resume history);
 
 sub run ($class, @arguments) {
     my $verb = shift @arguments // '';

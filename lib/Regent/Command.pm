@@ -103,6 +103,7 @@ sub manager ($self) {
 }
 
 sub changes_cluster ($self) { return 0 }
+sub take_charge ($self, $cluster) { return $cluster->lock->acquire->get }
 
 # Hands the request to the monitor if one is running, and otherwise carries it out here.
 sub request ($self, %request) {
@@ -162,10 +163,10 @@ sub _dialogue ($self) { return $self->option('json') ? *STDERR : *STDOUT }
 sub _local_manager ($self, %request) {
     my $cluster = $self->manager->cluster;
     $request{dry_run}
-        or $cluster->store->claim
-        or fail(refused => 'another Regent command is working on this cluster; try again when it has finished');
+        or $cluster->store->claim_for_command
+        or fail(refused => q{another Regent command is working on this cluster; wait for it, or run 'regent abort'});
     $cluster->memory->load->get;
-    $cluster->lock->acquire->get if $self->changes_cluster && !$request{dry_run};
+    $self->take_charge($cluster) if $self->changes_cluster && !$request{dry_run};
     return $self->manager;
 }
 

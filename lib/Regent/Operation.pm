@@ -17,6 +17,24 @@ use POSIX 'strftime';
 use Class::Tiny qw(cluster record),
     { gate => sub ($self) { Regent::Act::Gate->new(cluster => $self->cluster, record => $self->record) } };
 
+# What a step that takes long is waiting for, unless it says so itself.
+my %WAITS_FOR = (
+    take_over  => 'the servers, to finish or undo it',
+    prepare    => 'sessions on the primary to end, and the replicas to catch up',
+    fence      => 'the hooks, and the old primary to close',
+    withdraw   => 'the hooks',
+    collect    => 'the logs to be copied',
+    power_off  => q{shutdown_script, or the end of the guard's lease},
+    catch_up   => 'the new primary to apply what it lacks',
+    promote    => 'semi-sync ackers',
+    open       => 'the hooks',
+    repoint    => 'the other replicas',
+    demote     => 'the server to become read-only',
+    attach     => 'the server to replicate',
+    check_rows => 'the server to catch up',
+    copy       => 'the copy',
+);
+
 my %EXIT = (done => 0, refused => 1, undone => 1, attention => 10, failed => 20, interrupted => 20);
 
 sub create ($class, $cluster, %record) {
@@ -66,6 +84,13 @@ sub cancel ($self, $why) {
     return;
 }
 
+# As `cancel`, but for good. One that has yet to be taken over from its journal needs the locks first.
+sub give_up ($self, $why) {
+    $self->record->{final} = 1 if $self->kind eq 'rejoin';
+    return $self->{given_up} = $why if $self->record->{step} && ($self->{current} // 'take_over') eq 'take_over';
+    return $self->cancel($why);
+}
+
 sub abort ($self) { return $self->{abort} //= Future->new }
 
 sub check_cancelled ($self) {
@@ -79,9 +104,24 @@ sub checker ($self) {
 
 # For work that may take long: `status` and an alert say what it is.
 sub waiting_for ($self, $what, $work) {
-    $self->{waits_for} = $what;
+    $self->tell_wait($what);
     return $self->bounded(($self->cluster->servers)[0]->config->{catch_up_timeout}, $work, "no end to $what");
 }
+
+# Where a running operation stands.
+sub standing ($self) {
+    my $step = $self->{current} // 'lock';
+    return {
+        $self->record->%{qw(id kind)},
+        step          => $step,
+        seconds       => int(now - ($self->{step_began} // now)),
+        waits_for     => $self->{waits_for} // $WAITS_FOR{$step} // 'the servers to answer',
+        can_be_undone => $self->can_be_undone ? 1 : 0,
+    };
+}
+
+# For `status` and an alert, until the step ends.
+sub tell_wait ($self, $what) { return $self->{waits_for} = $what }
 
 # Waits for work until a deadline, or until the operation is cancelled.
 sub bounded ($self, $seconds, $work, $what) {
@@ -121,6 +161,8 @@ async sub step_take_over ($self) {
     fail(mismatch => "the servers do not match the unfinished $record->{kind} $record->{id}: $recovery->{why}."
             . q{ Nothing was changed, and Regent is paused: look at 'regent status', then run 'regent resume'})
         if $recovery->{action} eq 'stop';
+    $recovery = { action => 'undo', why => $self->{given_up} }
+        if $self->{given_up} && $recovery->{action} eq 'go_on' && $self->can_be_undone;
     if ($recovery->{action} eq 'drop') {
         $self->cluster->learning->forget_promotion($record);
         fail(superseded => $recovery->{why});
@@ -129,6 +171,7 @@ async sub step_take_over ($self) {
     $self->leave_promoting if $recovery->{action} eq 'undo' && $record->{winner} && !$self->can_be_undone;
     await $self->take_over($snapshot, $recovery);
     fail(cancelled => $recovery->{why}) if $recovery->{action} eq 'undo';
+    $self->cancel($self->{given_up}) if $self->{given_up};
     return @$recovery{qw(why step)};
 }
 

@@ -12,9 +12,9 @@ use Regent::Cluster;
 use Regent::Config;
 use Regent::Config::Time 'time_text';
 use Regent::Decide::Status qw(status_of trouble_first trouble_of unknown_status);
-use Regent::Operation::Report 'table';
+use Regent::Operation::Report qw(standing_text table);
 use Regent::Service::Control;
-use Regent::Service::Storage qw(load_memory_if_whole storage_blockers storage_warnings);
+use Regent::Service::Storage qw(journal_blockers load_memory_if_whole storage_blockers storage_warnings);
 use Regent::Util::Async 'value_within';
 use Regent::Util::Error qw(error_text fail);
 use Regent::Util::Json 'boolean';
@@ -55,13 +55,7 @@ async sub status ($self, $config) {
     my $cluster = Regent::Cluster->new(config => $config);
     await load_memory_if_whole($cluster);
     $status = status_of(await $cluster->snapshot(patience => 3));
-    my $journal = await $cluster->store->get('journal')->else_done(undef);
-    unshift $status->{blockers}->@*,
-        {
-        code => 'unfinished',
-        text => "the $journal->{kind} $journal->{id} is unfinished; a monitor finishes or undoes it"
-        }
-        if $journal;
+    unshift $status->{blockers}->@*, await journal_blockers($cluster->store);
     unshift $status->{blockers}->@*, await storage_blockers($cluster->store);
     $status->{warnings} = [($status->{warnings} // [])->@*, storage_warnings($cluster->store)];
     $cluster->shut_down;
@@ -90,6 +84,7 @@ sub _lines ($status) {
             . ($monitor->{pid}    ? " (pid $monitor->{pid})"          : '')
             . ($monitor->{guard}  ? ', guard armed'                   : '')
             . ($monitor->{leader} ? ", in charge: $monitor->{leader}" : ''),
+        $monitor->{operation} ? 'Running:   ' . standing_text($monitor->{operation}) . " ($monitor->{operation}{seconds} s)" : (),
         $monitor->{diagnosis} ? "Primary:   $monitor->{diagnosis}{name}: $monitor->{diagnosis}{reason}" : (),
         $status->{blockers}->@*
         ? ()
@@ -119,7 +114,7 @@ regent status - show each server, the monitor, and whether a failover could happ
 
 =head1 DESCRIPTION
 
-Prints a row for each server, then the monitor's state, the safeguards in force, anything that would block or spoil a
+Prints a row for each server, then the monitor's state, what a running operation waits for, the safeguards in force, anything that would block or spoil a
 failover, and a scheduled switch.
 With C<--conf-dir>, or several C<--conf>, it prints a row for each cluster, trouble first.
 Run it as the monitor's user, on the monitor's host.

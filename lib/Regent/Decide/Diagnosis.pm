@@ -114,7 +114,7 @@ sub diagnose_stall ($settings, $evidence) {
     my @waiting = grep { $_->{time} >= $timeout && !waits_for_lock($_) } $evidence->{sessions}->@*;
     my $for_ack = any { ($_->{state} // '') =~ /semi-sync ACK/i } $evidence->{sessions}->@*;
     my $writing = $evidence->{write_failing_for} >= $timeout;
-    return _wait(stalled => 'commits wait for a semi-sync acknowledgement that no replica gives')
+    return { _wait(stalled => 'commits wait for a semi-sync acknowledgement that no replica gives')->%*, for_ack => 1 }
         if $for_ack && (@waiting || $writing);
 
     my $stuck = $evidence->{stuck_for} >= $timeout

@@ -56,7 +56,7 @@ sub _to_killing ($facts) {
 sub _to_publishing ($facts) {
     my ($snapshot, $id) = @$facts{qw(snapshot id)};
     my $objection = _to_opening($facts);
-    return $objection if $objection || $facts->{promoting};
+    return $objection if $objection || $facts->{promoting} || $facts->{ordered};
     return            if 2 * (1 + loyal_voters($snapshot, $id)) >= 1 + voters($snapshot, $id);
     return "fewer than half of the servers follow $id";
 }

@@ -4,18 +4,16 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 
-# Whether a server that has come back may be reopened as the primary, or attached as a replica.
+# Whether a server that has come back may be attached as a replica.
 
 use Exporter 'import';
-use List::Util 'first';
 use Regent::Decide::Containment qw(containment has_gtids);
 use Regent::Decide::Evidence 'may_differ_from_binlog';
-use Regent::Decide::Failover 'votes_needed';
-use Regent::Decide::Topology qw(interim_primaries is_up known loyal_voters other_writers source_of voters);
+use Regent::Decide::Topology qw(known source_of);
 use Regent::Position 'gtids';
 use Regent::Position::File qw(position_text reaches);
 
-our @EXPORT_OK = qw(why_not_reopen judge_rejoin why_not_adopt can_move_up);
+our @EXPORT_OK = qw(judge_rejoin why_not_adopt can_move_up);
 
 # For a replica without GTIDs that missed a switch, and has gone on reading the old primary's binlog past the place
 # that the switch recorded. After a failover, what lies past that place may be a divergence.
@@ -41,28 +39,6 @@ sub why_not_adopt ($orphan, $source, $primary) {
     return 'without GTIDs, its position means nothing on another server' if !$orphan->{channel}{by_gtid};
     return "$source->{id} filters or delays what it passes on"
         if $channel->{filters} || $channel->{delay} || known($source)->{binlog_filters};
-    return;
-}
-
-# A majority that still follows it shows that nobody has been promoted in its place.
-sub why_not_reopen ($snapshot, $primary) {
-    my ($writer) = other_writers($snapshot, $primary->{id});
-    return "$writer->{id} is writable, and may have been promoted by hand. If it was not, make it read-only" if $writer;
-    my ($interim) = interim_primaries($snapshot, $primary->{id});
-    return "$interim->{id} has stopped replicating and taken writes. Make writable the one that is to be the primary"
-        if $interim;
-
-    my @voters = voters($snapshot, $primary->{id});
-    my $loyal  = loyal_voters($snapshot, $primary->{id});
-    my $needed = votes_needed(scalar @voters, 0);
-    return "$loyal of " . @voters . " voters follow it, and $needed are needed" if $loyal < $needed;
-
-    # MariaDB with semi-sync cuts its binlog back when it recovers.
-    my $may_have_lost =
-        $primary->{sync_binlog} != 1 || $primary->{flavor} eq 'mariadb' && $primary->{semisync}{acknowledges};
-    my $absent = first { !is_up($_) } @voters;
-    return "$absent->{id} cannot be reached, and may have more than the primary's binlog still holds"
-        if $absent && $may_have_lost;
     return;
 }
 

@@ -14,10 +14,10 @@ use Exporter 'import';
 
 use List::Util                  qw(any max);
 use Regent::Decide::Containment qw(containment has_gtids holding_of progress_of reaches_mark);
-use Regent::Decide::Topology    qw(has_restarted is_deposed is_up known source_of);
+use Regent::Decide::Topology    qw(followers has_restarted is_deposed is_up known source_of);
 use Regent::Position::File 'reaches';
 
-our @EXPORT_OK = qw(acknowledgements never_falls_back waits_for_own_acks has_lost_relay_log);
+our @EXPORT_OK = qw(acknowledgements never_falls_back waits_for_own_acks has_lost_relay_log ackers_lacking is_stalled);
 
 # A timeout of a day or more, in milliseconds, counts as never.
 use constant NEVER => 86_400_000;
@@ -35,6 +35,18 @@ sub waits_for_own_acks ($row) {
         && $semisync->{active}
         && $semisync->{waits_alone}
         && !$semisync->{clients} ? 1 : 0;
+}
+
+# Whether a commit there would wait for ever.
+sub is_stalled ($row) {
+    return !$row->{read_only} && never_falls_back($row->{semisync}) && $row->{semisync}{clients} < $row->{semisync}{acks};
+}
+
+# How many more replicas would have to acknowledge, for the primary to commit with these settings.
+sub ackers_lacking ($snapshot, $primary, $semisync) {
+    return 0 if !$semisync || !$semisync->{enabled};
+    my $ackers = grep { $_->{semisync}{acknowledges} && $_->{channel}{receiver} ne 'stopped' } followers($snapshot, $primary->{id});
+    return max 0, $semisync->{acks} - $ackers;
 }
 
 sub acknowledgements ($snapshot, $primary) {

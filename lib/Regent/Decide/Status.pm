@@ -10,7 +10,9 @@ use Exporter 'import';
 use Regent::Decide::Failover 'plan_failover';
 use Regent::Decide::Lag 'lag_of';
 use Regent::Decide::Readiness qw(guarantees hazard_text hazards);
-use Regent::Decide::Topology  qw(errant_transactions find_primary is_deposed is_up row_of source_of);
+use Regent::Decide::Reopening 'closure_text';
+use Regent::Decide::SemiSync 'is_stalled';
+use Regent::Decide::Topology  qw(errant_transactions find_primary is_deposed is_up no_primary_text row_of source_of);
 use Regent::Decide::Writers 'writes_own';
 use Regent::Position::File 'position_text';
 use Regent::Util::Json 'boolean';
@@ -58,7 +60,8 @@ sub status_of ($snapshot) {
     my @blockers =
           $primary
         ? $plan{crash}{refusals}->@*
-        : { code => 'no_primary', text => "cannot tell which server is the primary: $why" };
+        : { code => 'no_primary', text => no_primary_text($why) };
+    unshift @blockers, _about_primary($snapshot, $primary) if $primary && is_up($primary);
     push @blockers,
         {
         code => 'unpublished',
@@ -79,6 +82,17 @@ sub status_of ($snapshot) {
         guarantees         => $primary ? guarantees($snapshot, $primary, \%plan) : {},
         promotion          => $snapshot->{memory}{number},
         $snapshot->{memory}->%{qw(schedule last_failover)},
+    };
+}
+
+sub _about_primary ($snapshot, $primary) {
+    return { code => 'closed', text => closure_text($snapshot, $primary) } if $primary->{read_only};
+    return                                                                 if !is_stalled($primary);
+    my ($ackers, $needed) = $primary->{semisync}->@{qw(clients acks)};
+    return {
+        code => 'stalled',
+        text => "$primary->{id} is stalled: it has $ackers of the $needed semi-sync ackers that each commit waits for."
+            . q{ 'regent rejoin SERVER' attaches one; 'regent reopen' lets it commit with fewer until they are back}
     };
 }
 
@@ -166,6 +180,7 @@ sub _server ($snapshot, $row, $primary) {
 
 sub _state ($row, $is_primary) {
     return $row->{state}                                if !is_up($row);
+    return 'stalled' if $is_primary && is_stalled($row);
     return $row->{read_only} ? 'read-only' : 'writable' if $is_primary || !$row->{channel};
     my $channel = $row->{channel};
     return
@@ -180,6 +195,17 @@ sub _semisync ($semisync, $is_primary) {
          !$semisync->{enabled} ? 'off'
         : $semisync->{active}  ? "$semisync->{clients} of $semisync->{acks}"
         :                        'fell back';
+}
+
+# For a server that is out of service: the command that brings it back, or says what would.
+sub _way_back ($snapshot, $row) {
+    my ($id, $memory) = ($row->{id}, $snapshot->{memory});
+    my ($rewind, $mark) = ($memory->{rewinds}{$id} // {}, $memory->{deposed}{$id} // $memory->{behind}{$id});
+    return "$rewind->{flaw}: 'regent rejoin $id --reseed'"         if $rewind->{flaw};
+    return "its reseed is unfinished: 'regent rejoin $id --reseed'" if $mark && $mark->{reseeding};
+    return "not attached: '$mark->{next_command}'"                  if $mark && $mark->{next_command};
+    return "not attached: 'regent rejoin $id'"                      if $mark;
+    return %$rewind ? 'rewound; its rows are not yet checked' : ();
 }
 
 sub _notes ($snapshot, $row, $primary) {
@@ -198,6 +224,7 @@ sub _notes ($snapshot, $row, $primary) {
         ),
         $snapshot->{memory}{stranded}{ $row->{id} } ? 'follows an earlier history of the binlog' : (),
         $snapshot->{memory}{doubted}{ $row->{id} } // (),
+        $row == $primary ? () : _way_back($snapshot, $row),
         $errant && !$errant->is_empty ? 'errant ' . $errant->text : (),
     );
 }

@@ -13,7 +13,7 @@ use Regent::Position 'gtids';
 
 our @EXPORT_OK =
     qw(row_of is_up known source_of followers voters is_deposed is_stopped is_writer find_primary has_restarted errant_transactions
-    usurpers interim_primaries can_commit other_writers loyal_voters is_receiving is_writable_source);
+    usurpers interim_primaries can_commit other_writers loyal_voters is_receiving is_writable_source no_primary_text);
 
 sub row_of ($snapshot, $id) {
     return first { $_->{id} eq $id } $snapshot->{servers}->@*;
@@ -130,6 +130,10 @@ sub find_primary ($snapshot) {
         if @tops;
     return (undef, 'no server can be reached') if !any { is_up($_) } @rows;
     return (undef, 'no configured server is the source of another');
+}
+
+sub no_primary_text ($why) {
+    return "cannot tell which server is the primary: $why. Leave only the primary writable, or name it: 'regent reopen SERVER'";
 }
 
 # With nothing remembered, the passive half of a ring that has died looks just like a dead primary above an

@@ -56,6 +56,8 @@ sub _verbs ($self) {
         _methods(Regent::Node::Programs->new, qw(program_start program_read program_write program_wait programs_end)),
         try_feed      => \&Regent::Node::Feed::Port::rehearse,
         try_login     => \&Regent::Node::Login::rehearse,
+        was_shut_down => sub (%args) { +{ is_so => Regent::Node::Binlog::SourceLog->new(%args)->has_stop_event } },
+        missing_programs => \&Regent::Node::Programs::missing,
         binlog_births => \&Regent::Node::Binlog::History::births,
         place_of      => \&Regent::Node::Binlog::History::place_of,
         stage_datadir => \&Regent::Node::Datadir::stage,

@@ -9,10 +9,19 @@ use experimental 'signatures';
 use File::Temp 'tempfile';
 use IO::Handle;
 use IO::Select;
+use List::Util 'any';
 use POSIX qw(WNOHANG _exit);
 use Regent::Util::Error 'fail';
 
 use constant PATIENCE => 0.1;
+
+sub _path () { return "$ENV{PATH}:/usr/sbin:/sbin" }
+
+sub missing (%args) {
+    my @directories = split /:/, _path;
+    my $is_there    = sub ($name) { any { -x "$_/$name" } @directories };
+    return { names => [grep { !$is_there->($_) } $args{names}->@*] };
+}
 
 sub new ($class) { return bless {}, $class }
 
@@ -23,7 +32,7 @@ sub program_start ($self, %args) {
     my $side = $args{pipe} // '';
     my $pid  = fork        // fail(refused => "fork: $!");
     if (!$pid) {
-        local %ENV = (%ENV, PATH => "$ENV{PATH}:/usr/sbin:/sbin", ($args{env} // {})->%*);
+        local %ENV = (%ENV, PATH => _path(), ($args{env} // {})->%*);
         local $SIG{PIPE} = 'DEFAULT';
         ($side eq 'in' ? open STDIN, '<&', $reader : open STDIN, '<', '/dev/null') or _exit(127);
         open STDOUT, '>&', $side eq 'out' ? $writer : $log or _exit(127);

@@ -15,7 +15,7 @@ use Regent::Act::Witness;
 use Regent::Decide::Containment 'progress_of';
 use Regent::Decide::Verdict qw(doubt_about_winner verdict);
 use Regent::Decide::Failover 'plan_failover';
-use Regent::Decide::Topology qw(find_primary is_up row_of source_of);
+use Regent::Decide::Topology qw(find_primary is_up no_primary_text row_of source_of);
 
 use Regent::Observe::Examination;
 use Regent::Observe::Histories 'survey_relay_logs';
@@ -27,7 +27,7 @@ use Regent::Operation::Part::Promotion;
 use Regent::Operation::Part::Replicas;
 use Regent::Operation::Part::Rescue;
 use Regent::Position::File 'position_text';
-use Regent::Util::Async qw(background failure_of now);
+use Regent::Util::Async qw(background failure_of now value_within);
 use Regent::Util::Error qw(error_kind error_text fail);
 
 # `snapshot` starts as the one on which the diagnosis was made.
@@ -68,8 +68,8 @@ async sub for_diagnosis ($class, $examination, $diagnosis, %request) {
 
 async sub for_operator ($class, $cluster, %request) {
     my ($primary, $why) = find_primary(await $cluster->snapshot(patience => 3));
-    fail(refused => "cannot tell which server is the primary: $why") if !$primary;
-    fail(refused => "the primary is $primary->{id}, not $request{primary}")
+    fail(refused => no_primary_text($why)) if !$primary;
+    fail(refused => "the primary is $primary->{id}, not $request{primary}. Run 'regent failover' again")
         if ($request{primary} // $primary->{id}) ne $primary->{id};
 
     my $examination = _examination($cluster, $primary->{id});
@@ -147,7 +147,7 @@ async sub step_decide ($self) {
     my $record = $self->record;
     if (my $probe = delete $self->{last_probe}) {
         $record->{host}{answers} = await $probe;
-        fail(refused => "$record->{primary} answers again") if $record->{host}{answers};
+        fail(refused => "$record->{primary} answers again; see 'regent status'") if $record->{host}{answers};
         $self->confirmation->probed_at(now);
     }
 
@@ -194,7 +194,7 @@ async sub step_power_off ($self) {
         return $fence->text;
     }
     return if $fence->is_proved;
-    fail(refused => "$record->{primary} could not be fenced")
+    fail(refused => "$record->{primary} could not be fenced. Stop it, and run 'regent failover'")
         if $record->{host}{answers} || $self->cluster->config->get('require_fence');
     await $fence->wait_out_lease($self->freeze->since)
         if $self->freeze->holds_majority_of(($record->{guard_voters} // [])->@*);
@@ -250,13 +250,27 @@ async sub step_repoint ($self) {
         if !$record->{fences}->@*;
     $record->{verdict} = verdict($record);
     $self->note("transactions were lost: $record->{verdict}{reason}") if $record->{verdict}{name} eq 'lost';
-    $self->memory->set(last_failover => $record->{started} + $record->{opened_after})
-        if $record->{opened} && !$record->{manual};
+    my $cooling = background($self->_start_cooldown);
     my $text  = await $self->replicas->repoint;
+    await $cooling;
     my $error = await $dropping;
     $self->note("$record->{winner} keeps its channel to $record->{primary}: " . error_text($error))
         if $error && !$record->{winner_lost};
     return $text;
+}
+
+# The cooldown is against a cause that crashes each new primary. One that was shut down has shown none.
+async sub _start_cooldown ($self) {
+    my ($record, $memory) = ($self->record, $self->memory);
+    return if !$record->{opened} || $record->{manual};
+    my $earlier = $memory->data->{last_failover};
+    $memory->set(last_failover => $record->{started} + $record->{opened_after});
+
+    my $last_seen = $record->{last_seen}{binlog};
+    return if $record->{diagnosis}{name} ne 'crashed' || !$record->{host}{binlog} || !$last_seen;
+    my @binlog = (directories => $record->{host}{directories}, server_id => $record->{source_id}, from => $last_seen);
+    my $found  = await value_within(1, $self->cluster->node($record->{primary})->call(was_shut_down => @binlog));
+    return $found && $found->{is_so} && $memory->set(last_failover => $earlier);
 }
 
 sub step_events ($self) { return $self->promotion->move_events }

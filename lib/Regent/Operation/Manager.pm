@@ -9,6 +9,7 @@ use Future::AsyncAwait;
 # is running; a monitor's watcher uses it for its own decisions and for the requests that are handed to it.
 
 use Regent::Operation::Failover;
+use Regent::Operation::Manager::Abort;
 use Regent::Operation::Manager::Ticket;
 use Regent::Operation::Rejoin;
 use Regent::Operation::Reopen;
@@ -43,7 +44,7 @@ sub handle ($self, $request, $ticket = Regent::Operation::Manager::Ticket->new) 
 async sub perform ($self, $operation, $ticket = undef) {
     $ticket->check if $ticket;
     while (my $current = $self->operation) {
-        fail(refused => 'a ' . $current->kind . ' is in progress')
+        fail(refused => 'a ' . $current->kind . q{ is in progress. Wait for it, or run 'regent abort'})
             if $current->kind =~ /failover|switch/
             || !$operation->moves_primary && ($current->record->{manual} || !$operation->record->{manual});
         $current->cancel('a ' . $operation->kind . ' comes first');
@@ -68,8 +69,13 @@ async sub finish_journal ($self) {
     my $error = await failure_of($self->cluster->store->put(journal => $record));
     return { %$record, outcome => 'interrupted', exit => 20, error => error_text($error) }
         if $error && error_kind($error) eq 'lock';
-    return if $self->operation;
+    return if $self->operation || !$self->has_journal;
     return await $self->perform($CLASS{ $record->{kind} }->new(cluster => $self->cluster, record => $record));
+}
+
+async sub unfinished ($self) {
+    my $record = await read_journal($self->cluster->store);
+    return $self->operation // ($record && $CLASS{ $record->{kind} }->new(cluster => $self->cluster, record => $record));
 }
 
 async sub read_journal ($store) {
@@ -141,6 +147,17 @@ async sub _plan_or_perform ($self, $kind, %request) {
     return $request{dry_run} ? { plan => await $operation->plan } : await $self->perform($operation, $ticket);
 }
 
+sub request_reopen ($self, %request) {
+    return $self->_plan_or_perform(reopen => on_word => 1, %request{qw(primary dry_run ticket)});
+}
+
+async sub request_abort ($self, %request) {
+    my $abort = Regent::Operation::Manager::Abort->new(manager => $self);
+    return { plan => await $abort->plan } if $request{dry_run};
+    $request{ticket}->commit;
+    return await $abort->carry_out($request{operation});
+}
+
 async sub request_pause ($self, %request) {
     my $paused = { until => $request{seconds} && wall_time + $request{seconds} };
     await $self->_store($request{ticket}, paused => $paused) if !$request{dry_run};
@@ -166,9 +183,10 @@ sub _store ($self, $ticket, %values) {
 
 async sub _settle_first ($self, %request) {
     return                                                          if $request{dry_run};
-    fail(refused => 'another manager is in charge of this cluster') if !$self->cluster->lock->is_wanted;
+    fail(refused => q{another manager is in charge of this cluster. Run the command on its host}) if !$self->cluster->lock->is_wanted;
     my $record = (await $self->finish_journal) // return;
-    fail(failed => "the unfinished $record->{kind} $record->{id} needs an operator: $record->{error}")
+    fail(failed => "the unfinished $record->{kind} $record->{id} needs an operator: $record->{error}"
+ . ($record->{outcome} eq 'interrupted' ? q{. Bring the servers back, or give it up with 'regent abort'} : ''))
         if $record->{exit} == 20;
     fail(refused => "the unfinished $record->{kind} $record->{id} has now been finished; look at 'regent status' first")
         if $record->{opened};

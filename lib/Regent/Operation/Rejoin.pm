@@ -18,7 +18,7 @@ use Regent::Operation::Part::RowCheck;
 use List::Util 'first';
 use Regent::Act::Fence;
 use Regent::Decide::Return   qw(can_move_up judge_rejoin);
-use Regent::Decide::Topology qw(find_primary followers is_up row_of source_of);
+use Regent::Decide::Topology qw(find_primary followers is_up no_primary_text row_of source_of);
 use Regent::Observe::Account qw(replication_password working_password);
 use Regent::Observe::Restart 'examine_restart';
 use Regent::Operation::Part::Follower qw(follow move_up);
@@ -49,16 +49,15 @@ async sub plan ($self) {
     my $snapshot = $self->{snapshot} = await $cluster->snapshot(patience => 3);
     my ($primary, $why) = find_primary($snapshot);
     my $row = $self->{row} = row_of($snapshot, $record->{server});
-    fail(refused => "cannot tell which server is the primary: $why") if !$primary;
+    fail(refused => no_primary_text($why)) if !$primary;
     fail(refused => "$row->{id} is the primary")                     if $primary == $row;
-    fail(refused => "$_->{id} cannot be reached: $_->{error}") for grep { !is_up($_) } $row, $primary;
-    fail(refused => "$primary->{id} cannot commit, and does not show its binlog position") if $primary->{is_blocked};
+    fail(refused => "$_->{id} cannot be reached: $_->{error}. Start it, and run this again") for grep { !is_up($_) } $row, $primary;
     $record->{primary} = $primary->{id};
     $self->{primary}   = $primary;
 
     my $memory = $snapshot->{memory};
     my $mark   = $memory->{deposed}{ $row->{id} } // $memory->{behind}{ $row->{id} };
-    fail(refused => "a reseed of $row->{id} was interrupted. Run it again with --reseed")
+    fail(refused => "a reseed of $row->{id} was interrupted. Run 'regent rejoin $row->{id} --reseed' again")
         if $mark && $mark->{reseeding};
     $self->{promotion} = $mark && $mark->{operation} && await $cluster->past_operation($mark->{operation});
     $self->{mark}      = $mark;
@@ -122,7 +121,7 @@ async sub judge ($self) {
 
     my $returned = { %$row, (await $server->progress)->%* };
     $returned->{gtids} = $self->rewind->state->{gtids} if ($self->{step_left} // '') eq 'reset';
-    my $primary  = { $self->{primary}->%*, (await $self->server($self->{primary}{id})->progress)->%* };
+    my $primary  = { $self->{primary}->%*, gtids => await $self->server($self->{primary}{id})->current_gtids };
     return $self->{judgement} = judge_rejoin($returned, $primary, $promotion, %found);
 }
 
@@ -234,7 +233,8 @@ async sub _attach_replica ($self) {
     if (!$promotion || $promotion->{winner} ne $record->{primary}) {
         $record->{final} = 1;
         fail(refused =>
-                "$row->{id} follows ${\ source_of($row)}, and without GTIDs no position on $record->{primary} is known for it. Rebuild it"
+                "$row->{id} follows ${\ source_of($row)}, and without GTIDs no position on $record->{primary} is known for it."
+ . " 'regent rejoin $row->{id} --reseed' rebuilds it"
         ) if !$saved->{by_gtid} || !$self->{primary}{log_updates} && !$record->{orphan};
         $promotion = { winner => $record->{primary}, winner_logs_updates => 1, $self->{primary}->%{qw(flavor gtids)} };
         $promotion->{gtids} = await $self->server($record->{primary})->current_gtids;
@@ -259,9 +259,10 @@ async sub _attach_replica ($self) {
         patience => $self->returned->config->{catch_up_timeout}
     ));
     await $self->cluster->store->put("history-$promotion->{id}", $promotion)      if $error && $promotion->{id};
-    $record->{final} = error_kind($error) =~ /\A(?:diverged|discard)\z/ ? 1 : 0   if $error;
-    fail(error_kind($error), "$row->{id} is not attached: " . error_text($error)) if $error;
-    return;
+    $record->{final} = 1 if $error && error_kind($error) =~ /\A(?:diverged|discard)\z/;
+    return if !$error;
+    my $next = $record->{final} ? "'regent rejoin $row->{id} --reseed' rebuilds it" : "'regent rejoin $row->{id}' tries again";
+    return fail(error_kind($error), "$row->{id} is not attached: " . error_text($error) . ". $next");
 }
 
 async sub _move_up ($self, $replica, $source) {
@@ -307,7 +308,7 @@ async sub _attach_former_primary ($self) {
         ? $promotion->{channels}{ $promotion->{winner} }
         : first { defined } map({ $_->{channel} } followers($self->{snapshot}, $record->{primary})),
         ($self->{mark} // {})->{channel};
-    fail(refused => 'no replica shows how this cluster replicates; attach the server by hand') if !$model;
+    fail(refused => 'no replica shows how this cluster replicates; attach the server with CHANGE MASTER') if !$model;
 
     my $replica = Regent::Operation::Part::Replica->new(
         gate  => $self->gate,

@@ -12,7 +12,7 @@ use Regent::Decide::Switch 'blocker_text';
 use Regent::Util::Log;
 use Regent::Util::Printable 'printable';
 
-our @EXPORT_OK = qw(report_subject report_lines summary_lines plan_lines warning_lines table);
+our @EXPORT_OK = qw(report_subject report_lines summary_lines plan_lines warning_lines standing_text table);
 
 my %OUTCOME = (
     done        => 'done',
@@ -56,7 +56,7 @@ sub summary_lines ($record) {
         defined $record->{blocked_for}
         ? _field(Outage => sprintf 'writes were blocked for %.3f s', $record->{blocked_for})
         : (),
-        $record->{opened} ? warning_lines($record) : (),
+        $record->{opened} || $record->{on_word} ? warning_lines($record) : (),
         map({ _field(Attention => $_) } $record->{notes}->@*),
         $record->{error} ? _field(Cause => $record->{error}) : (),
     );
@@ -65,7 +65,7 @@ sub summary_lines ($record) {
 sub plan_lines ($plan) {
     my $diagnosis = $plan->{diagnosis};
     return (
-        _field(Primary => $plan->{primary} . ($diagnosis ? ", $diagnosis->{name}: $diagnosis->{reason}" : '')),
+        $plan->{primary} ? _field(Primary => $plan->{primary} . ($diagnosis ? ", $diagnosis->{name}: $diagnosis->{reason}" : '')) : (),
         $plan->{role} ? _field(Rejoin => "$plan->{server}, a $plan->{role}") : (),
         map({ _field(Plan => $_) } ($plan->{actions} // [])->@*),
         $plan->{winner} ? _election($plan)                                                             : (),
@@ -78,6 +78,12 @@ sub plan_lines ($plan) {
 
 sub warning_lines ($plan) {
     return map { _field(Warning => "$_->{text}. $_->{remedy}") } ($plan->{warnings} // [])->@*;
+}
+
+# $standing comes from Regent::Operation::standing.
+sub standing_text ($standing) {
+    return "the $standing->{kind} $standing->{id}, at step $standing->{step}, waits for $standing->{waits_for}. "
+        . ($standing->{can_be_undone} ? q{'regent abort' stops it} : 'It can no longer be undone, and ends by itself');
 }
 
 sub table (@rows) {

@@ -15,7 +15,7 @@ use List::Util qw(max min);
 use Regent::Act::Fence;
 use Regent::Decide::Containment qw(containment contains);
 use Regent::Decide::Switch 'plan_switch';
-use Regent::Decide::Topology qw(find_primary is_receiving is_up row_of);
+use Regent::Decide::Topology qw(find_primary is_receiving is_up no_primary_text row_of);
 use Regent::Observe::Account 'replication_password';
 use Regent::Operation::Part::Ackers;
 use Regent::Operation::Part::Promotion;
@@ -58,9 +58,9 @@ async sub plan ($self) {
     my $record   = $self->record;
     my $snapshot = $self->snapshot(await $self->cluster->snapshot(patience => 3));
     my ($primary, $why) = find_primary($snapshot);
-    fail(refused => "cannot tell which server is the primary: $why") if !$primary;
+    fail(refused => no_primary_text($why)) if !$primary;
     $record->{primary} //= $primary->{id};
-    fail(refused => "the primary is now $primary->{id}, not $record->{primary}")
+    fail(refused => "the primary is now $primary->{id}, not $record->{primary}. Run 'regent switch' again")
         if $record->{primary} ne $primary->{id};
 
     my $plan = plan_switch(

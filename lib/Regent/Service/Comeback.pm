@@ -99,11 +99,7 @@ async sub _reopen ($self, $primary) {
         if $primary->{read_only} && !$cluster->memory->data->{closed};
     my $record = await $watcher->manager->perform($watcher->manager->create(reopen => primary => $id));
     $cluster->alert(restart => $record->{error} // "$id was reopened at $record->{id}");
-    return 1 if $record->{error};
-
-    my $before = $cluster->memory->server($id) // $primary;
-    $cluster->memory->set_server($id, { %$before, $primary->%{qw(started_at binlog)} });
-    $watcher->wake;
+    $watcher->wake if !$record->{error};
     return 1;
 }
 

@@ -10,7 +10,7 @@ use Future::AsyncAwait;
 use Regent::Decide::Status   qw(roles_during roles_in status_of);
 use Regent::Decide::Topology qw(find_primary is_up);
 use Regent::Operation::Manager::Ticket;
-use Regent::Service::Storage qw(storage_blockers storage_warnings);
+use Regent::Service::Storage qw(journal_blockers storage_blockers storage_warnings);
 use Regent::Util::Async      qw(background value_within);
 use Regent::Util::Error 'fail';
 use Regent::Util::Json 'boolean';
@@ -25,7 +25,7 @@ async sub handle ($self, $request, $ticket = Regent::Operation::Manager::Ticket-
     return await $self->roles             if $request->{action} eq 'roles';
     fail(refused => 'this monitor is standing by; ask the one in charge'
             . ($watcher->election ? ', ' . ($watcher->election->leader // 'once there is one') : ''))
-        if $watcher->state eq 'standby' && !$request->{dry_run};
+        if $watcher->state eq 'standby' && !$request->{dry_run} && !$self->_aborts_own_journal($request);
     fail(refused => 'the monitor is stopping') if $watcher->stopping;
     fail(refused => join '; also, ', map { $_->{text} } await storage_blockers($watcher->cluster->store))
         if $watcher->state eq 'damaged';
@@ -34,9 +34,17 @@ async sub handle ($self, $request, $ticket = Regent::Operation::Manager::Ticket-
     my $work   = background($watcher->manager->handle($request, $ticket));
     my $result = await Future->wait_any($work->without_cancel, $ticket->withdrawal->without_cancel);
     return $result                        if $request->{dry_run};
-    await $watcher->upkeep->guard->disarm if $request->{action} eq 'pause';
+    await $watcher->upkeep->guard->disarm if $request->{action} =~ /\A(?:pause|abort)\z/ && $watcher->cluster->memory->is_paused;
     $watcher->note_outcome($result);
     return $result;
+}
+
+# With etcd, the journal is the elected manager's.
+sub _aborts_own_journal ($self, $request) { return $request->{action} eq 'abort' && !$self->watcher->election }
+
+sub _is_stuck ($self) {
+    my $watcher = $self->watcher;
+    return $watcher->manager->has_journal && !$watcher->manager->operation && !$watcher->election;
 }
 
 # With `recent`, the last round's snapshot serves, so that dashboards put no load on the servers.
@@ -50,6 +58,7 @@ async sub status ($self, %request) {
     my $status = status_of($snapshot);
     my ($store, $log) = ($watcher->cluster->store, $watcher->cluster->log);
     unshift $status->{blockers}->@*, await storage_blockers($store);
+    unshift $status->{blockers}->@*, await journal_blockers($store) if $self->_is_stuck;
     $status->{warnings} = [($status->{warnings} // [])->@*, storage_warnings($store), _about_log($log)];
 
     my $operation = $watcher->manager->operation;
@@ -70,6 +79,7 @@ async sub status ($self, %request) {
             guard             => boolean($snapshot->{memory}{guard}),
             dropped_log_lines => $log->dropped,
             step              => $operation         && $operation->record->{step},
+operation => $operation && $operation->standing,
             leader            => $watcher->election && $watcher->election->leader
         },
     };

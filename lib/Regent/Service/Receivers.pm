@@ -6,16 +6,21 @@ use experimental 'signatures';
 use Future::AsyncAwait;
 
 # Starts again the receivers that a manager stopped and then could not start, and stops one that must not run.
-# Frees an applier that waits for acknowledgements.
+# Frees an applier that waits for acknowledgements, and finds an acker for a primary that does.
 
+use List::Util 'first';
 use Regent::Act::Gate;
+use Regent::Decide::Ackers 'spare_ackers';
 use Regent::Decide::Topology qw(followers is_deposed is_receiving source_of);
 use Regent::Decide::SemiSync qw(never_falls_back waits_for_own_acks);
+use Regent::Operation::Part::Reconnection 'reconnect';
 use Regent::Operation::Part::Replica;
-use Regent::Util::Async 'failure_of';
+use Regent::Util::Async qw(failure_of now);
 use Regent::Util::Error 'error_text';
 
 use Class::Tiny qw(cluster manager), { gate => sub ($self) { Regent::Act::Gate->new(cluster => $self->cluster) } };
+
+use constant RETRY_SECONDS => 10;
 
 async sub put_right ($self, $snapshot, $primary) {
     my $cluster = $self->cluster;
@@ -30,6 +35,29 @@ async sub put_right ($self, $snapshot, $primary) {
         $cluster->memory->mark($_ => $row->{id}, undef) for qw(witnessing unsettled);
     }
     return;
+}
+
+async sub find_acker ($self, $snapshot, $primary) {
+    my $cluster = $self->cluster;
+    my $row     = first { now >= ($self->{retry_at}{ $_->{id} } // 0) } spare_ackers($snapshot, $primary);
+    return if !$row || $self->manager->operation;
+    $self->{retry_at}{ $row->{id} } = now + RETRY_SECONDS;
+    my $error = await failure_of($self->_enlist($row));
+    return $cluster->alert(
+        "acker $row->{id}" => $error
+        ? "$row->{id} is not made an acker of the stalled $primary->{id}: " . error_text($error)
+        : "$row->{id} was connected anew, as an acker of the stalled $primary->{id}");
+}
+
+# It is remembered as an acker before it can be one, or a failover could overlook what it alone has.
+async sub _enlist ($self, $row) {
+    my ($id, $memory) = ($row->{id}, $self->cluster->memory);
+    await $self->gate->clear_to_receive($id, source_of($row));
+    my $before = $memory->server($id);
+    $memory->set_server($id, { %$before, semisync => { $before->{semisync}->%*, acknowledges => 1 } });
+    await $memory->save;
+    await $self->cluster->server($id)->become_acker;
+    return await reconnect($self->gate, $row);
 }
 
 sub _hangs_on_acks ($row) {

@@ -27,7 +27,17 @@ async sub start_due ($self, $snapshot, $primary, $on_outcome) {
     $self->_learn_password($snapshot, $primary);
     await $self->_restore_semisync($primary);
     await $self->_persist_read_only($snapshot);
-    my $operation = (await $self->_scheduled_switch($primary)) // $self->_next_rejoin($snapshot, $primary) // return;
+    my $switch = await $self->_scheduled_switch($primary);
+    return $switch ? $self->_start($switch, $on_outcome) : $self->start_rejoin($snapshot, $primary, $on_outcome);
+}
+
+sub start_rejoin ($self, $snapshot, $primary, $on_outcome) {
+    return if $self->manager->operation;
+    my $rejoin = $self->_next_rejoin($snapshot, $primary) // return;
+    return $self->_start($rejoin, $on_outcome);
+}
+
+sub _start ($self, $operation, $on_outcome) {
     background($self->_perform($operation)->on_done($on_outcome)->else_done);
     return;
 }

@@ -5,14 +5,15 @@ use warnings;
 use experimental 'signatures';
 use Future::AsyncAwait;
 
-# Looks after a monitor's directory: keeps the reserve filled, tells of a full disk or a blocked log, and deals with
-# a damaged state or journal.
+# Looks after a monitor's directory: keeps the reserve filled, tells of a full disk, a blocked log or an operation
+# that waits, and deals with a damaged state or journal.
 #
 # A damaged document is set aside, and never deleted, once it is known that nothing dangerous went with it. That is
 # so if this process still holds its content, or if the servers show a whole cluster: then no primary is deposed,
 # and no promotion is half done. Until then the cluster is not watched.
 
 use Regent::Decide::Topology qw(is_up source_of);
+use Regent::Operation::Report 'standing_text';
 use Regent::Service::Pruner;
 use Regent::Service::Storage 'unreadable_documents';
 use Regent::State::Store;
@@ -21,7 +22,7 @@ use Regent::Util::Error qw(error_code error_text);
 
 use Class::Tiny 'watcher';
 
-use constant { ROUND_SECONDS => 5, RETRY_SECONDS => 0.5, REFILL_SECONDS => 60 };
+use constant { ROUND_SECONDS => 5, RETRY_SECONDS => 0.5, REFILL_SECONDS => 60, WAIT_SECONDS => 5 };
 
 sub cluster ($self) { return $self->watcher->cluster }
 
@@ -46,11 +47,20 @@ async sub run ($self) {
     while (1) {
         await delay(ROUND_SECONDS);
         last if $watcher->stopping;
+        $self->_tell_of_waiting;
         next if $watcher->manager->is_moving_primary;
         $self->_keep_room;
         await $self->_prune if await $self->_mend_documents;
     }
     return;
+}
+
+# A reseed's copy is expected to be long, and shows its progress.
+sub _tell_of_waiting ($self) {
+    my $operation = $self->watcher->manager->operation;
+    my $standing  = $operation && $operation->standing;
+    my $is_long   = $standing && $standing->{seconds} >= WAIT_SECONDS && $standing->{step} ne 'copy';
+    return $self->cluster->alert(waiting_operation => $is_long ? standing_text($standing) : undef);
 }
 
 async sub _prune ($self) {

@@ -13,7 +13,7 @@ use Regent::State::Store;
 use Regent::Util::Async 'failure_of';
 use Regent::Util::Error qw(error_code error_text);
 
-our @EXPORT_OK = qw(unreadable_documents storage_blockers storage_warnings load_memory_if_whole);
+our @EXPORT_OK = qw(unreadable_documents journal_blockers storage_blockers storage_warnings load_memory_if_whole);
 
 # Resolves to { name, error } for the state and the journal, where they cannot be used.
 async sub unreadable_documents ($store) {
@@ -22,6 +22,15 @@ async sub unreadable_documents ($store) {
         journal => await(failure_of(Regent::Operation::Manager::read_journal($store))),
     );
     return map { { name => $_, error => $error{$_} } } grep { $error{$_} } qw(state journal);
+}
+
+async sub journal_blockers ($store) {
+    my $journal = (await $store->get('journal')->else_done(undef)) // return;
+    return {
+        code => 'unfinished',
+        text => "the $journal->{kind} $journal->{id} is unfinished; a monitor finishes or undoes it, if it can reach"
+            . q{ enough servers. 'regent abort' ends it now}
+    };
 }
 
 async sub storage_blockers ($store) {

@@ -8,8 +8,9 @@ use Future::AsyncAwait;
 # A watcher's round, every ping_interval: read all servers, remember them, and start whatever repair is due.
 
 use List::Util 'any';
+use Regent::Decide::Ackers 'may_be_fenced_by_hand';
 use Regent::Decide::Election 'doubt_about_tables';
-use Regent::Decide::Topology qw(find_primary has_restarted is_up usurpers);
+use Regent::Decide::Topology qw(find_primary has_restarted is_up no_primary_text usurpers);
 use Regent::Observe::Restart 'examine_restart';
 use Regent::Observe::Survey 'identify_process';
 use Regent::Service::Announcer;
@@ -65,7 +66,7 @@ async sub round ($self) {
     $self->_unblock_hosts($snapshot) if !$cluster->policy->{observe};
 
     my ($primary, $why) = find_primary($snapshot);
-    $cluster->alert(topology => $why && "cannot tell which server is the primary: $why");
+    $cluster->alert(topology => $why && no_primary_text($why));
     $self->_watch($primary && $primary->{id});
     return if (await $self->charge->has_given_way($snapshot, $primary)) || !$primary || $is_stale->();
 
@@ -131,7 +132,8 @@ async sub _check_for_stall ($self, $snapshot, $primary) {
     my $stall = await $self->stall->look($snapshot, $primary, may_write => $self->_may_act);
     return if $watcher->doubt && $watcher->doubt->{name} ne 'stalled';
     $watcher->doubt($stall && { $stall->%{qw(name reason)} });
-    $self->cluster->alert(stall => $stall && "$primary->{id}: stalled: $stall->{reason}", 'error');
+    $self->{lacks_acker} = $stall && $stall->{for_ack};
+    $self->cluster->alert(stall => $stall && "$primary->{id}: stalled: $stall->{reason}. See 'regent status'", 'error');
     return $stall && $stall->{fail_over} && await $watcher->replace_live_primary($snapshot, $primary, $stall);
 }
 
@@ -206,12 +208,20 @@ sub _learn ($self, $snapshot, $primary) {
 # A primary that is stalled may only be waiting for the receivers that a manager had stopped.
 async sub _mend ($self, $snapshot, $primary) {
     my $doubt = $self->watcher->doubt;
-    await $self->receivers->put_right($snapshot, $primary) if !$doubt || $doubt->{name} eq 'stalled';
-    return                                                 if $doubt  || $primary->{is_blocked};
-    $self->drift->forget_vip                               if $self->announcer->mend_vip($snapshot, $primary);
+    return if $doubt && $doubt->{name} ne 'stalled';
+    await $self->receivers->put_right($snapshot, $primary);
+    return await $self->_relieve($snapshot, $primary) if $doubt;
+    return                                            if $primary->{is_blocked};
+    $self->drift->forget_vip                          if $self->announcer->mend_vip($snapshot, $primary);
     $self->announcer->announce_due($snapshot, $primary);
     $self->guard->keep($snapshot, $primary);
     return await $self->repairs->start_due($snapshot, $primary, sub { $self->watcher->note_outcome(@_) });
+}
+
+async sub _relieve ($self, $snapshot, $primary) {
+    return if !$self->{lacks_acker} || may_be_fenced_by_hand($snapshot, $primary);
+    await $self->receivers->find_acker($snapshot, $primary);
+    return $self->repairs->start_rejoin($snapshot, $primary, sub { $self->watcher->note_outcome(@_) });
 }
 
 1;

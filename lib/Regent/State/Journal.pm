@@ -46,6 +46,7 @@ my @FIELDS = (
     server        => [create => 'the server to rejoin or reseed'],
     rewind => [create => 'take back what only that server has: on an order, or if no client was told'],
     upto => [create => 'the end of its binlog in the plan to which the operator has agreed'],
+    on_word => [create => 'an operator takes the risk of what cannot be proved'],
     orphan        => [create => 'its own source, a replica, has died'],
 
     # A failover or a switch.
@@ -128,13 +129,13 @@ my @FIELDS = (
     blocked_for       => [open     => 'seconds without a writable primary'],
 
     # A rejoin, a reseed or a repair.
-    role       => [lock    => 'replica, or former primary'],
+    role       => [lock    => 'replica, diverged replica, rewound replica, or former primary'],
     final      => [compare => 'more time cannot change the refusal'],
-    rewound => [compare => 'what is taken back: { transactions, rows, kept, listing, doubt }'],
+    rewound => [compare => 'what is taken back: { transactions, kept, listing, doubt }'],
     borrowed   => [attach  => 'the server id to give back, and the channel to drop'],
     held_still => [attach  => 'channels that are stopped while a replica moves up'],
-    donor      => [lock    => 'the replica that is copied'],
-    channel    => [lock    => 'its channel'],
+    donor      => [lock    => 'the server that is copied'],
+    channel    => [lock    => 'the channel that the copy is to have'],
     kept       => [keep    => q{the file with the reseeded server's own transactions}],
     errant     => [lock    => q{each replica's errant transactions}],
     stuck      => [lock    => 'replicas on which gtid_strict_mode is lifted meanwhile'],

@@ -7,7 +7,7 @@ use experimental 'signatures';
 # A cluster's documents (state, journal, history) as JSON files in a private directory. A write is atomic,
 # and on disk when it returns.
 
-use Fcntl qw(LOCK_EX LOCK_NB O_RDONLY);
+use Fcntl qw(LOCK_EX LOCK_NB LOCK_SH O_RDONLY);
 use IO::Handle;
 use Path::Tiny 'path';
 use POSIX 'strftime';
@@ -152,7 +152,24 @@ sub claim ($self) {
 
     open my $claim, '>>', "$directory/lock" or fail(usage => "cannot write in $directory: $!"); ## no critic (BriefOpen)
     return 0 if !flock $claim, LOCK_EX | LOCK_NB;
+    truncate $claim, 0;
     return !!($self->{claim} = $claim);
+}
+
+# A command leaves its process id in the lock, for `regent abort`. Without room for that, it can still work.
+sub claim_for_command ($self) {
+    return 0 if !$self->claim;
+    truncate $self->{claim}, 0;
+    syswrite $self->{claim}, $$;
+    return 1;
+}
+
+# The process id of the command that holds the directory now.
+sub claiming_command ($self) {
+    open my $claim, '<', $self->directory . '/lock' or return;
+    my $pid = flock($claim, LOCK_SH | LOCK_NB) ? undef : readline $claim;
+    close $claim;
+    return ($pid // '') =~ /\A([1-9]\d*)\z/a ? $1 : undef;
 }
 
 sub _listing ($self) {

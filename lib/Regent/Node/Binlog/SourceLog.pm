@@ -47,6 +47,18 @@ sub next_event ($self) {
     return;
 }
 
+# Whether this file or a later one ends as a server ends it when it is shut down. Only their ends are read.
+sub has_stop_event ($self) {
+    while (1) {
+        my $length = HEADER + ($self->{checksums} ? 4 : 0);
+        my $last   = $self->{file}->event_at($self->{file}->size - $length);
+        return 1 if $last && $last->{type} == STOP && $last->{length} == $length && $last->{end} == $self->{file}->size;
+        my $name = next_file($self->{name});
+        last if !-e "$self->{directory}/$name" || !defined $self->_open($name);
+    }
+    return 0;
+}
+
 # A damaged length must not pass for the torn last event of a crash, or the rest would be dropped silently.
 sub _check_header ($self, $event) {
     my $end = $event->{offset} + $event->{length};

@@ -28,7 +28,16 @@ sub rewind ($self) { return $self->operation->rewind }
 sub refuse ($self, $judgement, $more = '', $next = undef) {
     my $id = $self->row->{id};
     $self->record->{final} = 1;
-    return fail(refused => "$id stays fenced: $judgement->{refusal}.$more " . ($next // $self->_reseed));
+    $next //= $self->_reseed;
+    $self->_note_command($next =~ /'(regent [^']+)'/);
+    return fail(refused => "$id stays fenced: $judgement->{refusal}.$more $next");
+}
+
+# For `status`.
+sub _note_command ($self, $command = undef) {
+    my ($memory, $id) = ($self->cluster->memory, $self->row->{id});
+    my $mark = $memory->data->{deposed}{$id} // return;
+    return $memory->mark(deposed => $id, { %$mark, next_command => $command });
 }
 
 sub _reseed ($self) { return "'regent rejoin ${\ $self->row->{id}} --reseed' rebuilds it" }

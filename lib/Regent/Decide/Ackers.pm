@@ -1,0 +1,34 @@
+package Regent::Decide::Ackers;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# Which replica may be made to acknowledge, for a primary whose commits wait. One more acker lifts any fence that
+# rests on their absence. The gate rules out another manager's; this rules out a person's.
+
+use Exporter 'import';
+use List::Util qw(any all);
+use Regent::Decide::Topology qw(followers interim_primaries is_receiving other_writers);
+
+our @EXPORT_OK = qw(may_be_fenced_by_hand spare_ackers);
+
+# To stop the ackers is how a promotion by hand begins.
+sub may_be_fenced_by_hand ($snapshot, $primary) {
+    my $memory = $snapshot->{memory};
+    return 1 if other_writers($snapshot, $primary->{id}) || interim_primaries($snapshot, $primary->{id});
+    my @stopped = grep { $_->{channel}{receiver} eq 'stopped' && !$_->{channel}{receiver_error} }
+        grep { $_->{semisync}{acknowledges} } followers($snapshot, $primary->{id});
+    return any { my $id = $_->{id}; all { !$memory->{$_}{$id} } qw(behind deposed witnessing unsettled) } @stopped;
+}
+
+# Best first: ackers that are waiting to try again, then replicas that receive without acknowledging.
+sub spare_ackers ($snapshot, $primary) {
+    my @fit = grep { $_->{locked} && $_->{channel}{applier} eq 'running' } followers($snapshot, $primary->{id});
+    my @acking = grep { is_receiving($_) && $_->{semisync}{acknowledging} } @fit;
+    return if @acking >= $primary->{semisync}{acks};
+    my @waiting = grep { $_->{channel}{receiver} eq 'connecting' && $_->{semisync}{acknowledges} } @fit;
+    return (@waiting, grep { is_receiving($_) && !$_->{semisync}{acknowledging} } @fit);
+}
+
+1;
