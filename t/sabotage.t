@@ -59,6 +59,20 @@ my @SABOTAGES = (
         sub (@) { undef }
     ],
     [
+        'full strength in the end',
+        'nothing is rewound',
+        'rewind',
+        'Regent::Operation::Part::Rewind::doubt_about_clients',
+        sub (@) { 'who knows' }
+    ],
+    [
+        'no acknowledged write lost',
+        'a rewind needs no proof',
+        'power_cut',
+        'Regent::Operation::Part::Rewind::doubt_about_clients',
+        sub (@) { () }
+    ],
+    [
         'green means ready',
         'the status keeps quiet about what would block a failover',
         'crash',

@@ -24,6 +24,7 @@ if (!$ENV{SEEDS}) {
     my @steps = (
         map({ "failover $_" } qw(lock freeze fence collect catch_up park confirm promote open repoint)),
         map({ "switch $_" } qw(lock prepare withdraw block catch_up promote open retire repoint)),
+        map({ "rejoin $_" } qw(lock compare take_back reset attach check_rows)),
     );
     ok $seen{$_}, "a history had $_" for sort(keys %plot), second_faults;
     ok $seen{$_}, "a fault struck in $_" for @steps;

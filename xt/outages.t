@@ -19,7 +19,7 @@ sub spread (@seconds) {
 
 for my $software ('mariadb', '8.4') {
     scenario "$software: cuts of the primary" => sub {
-        my ($box, $monitor) = powered_cluster(software => $software);
+        my ($box,     $monitor) = powered_cluster(software => $software);
         my ($rewinds, @seconds) = (0);
         for my $number (1 .. $ENV{CUTS} // 30) {
 
@@ -41,7 +41,11 @@ for my $software ('mariadb', '8.4') {
             $monitor = $restarted // $monitor;
             push @seconds, $seconds;
         }
-        note @seconds . ' blackouts, ' . $box->history('failover') . ' failovers; from the last boot to full strength: ' . spread(@seconds);
+        note @seconds
+            . ' blackouts, '
+            . $box->history('failover')
+            . ' failovers; from the last boot to full strength: '
+            . spread(@seconds);
     };
 }
 

@@ -102,8 +102,8 @@ sub manager ($self) {
     };
 }
 
-sub changes_cluster ($self) { return 0 }
-sub take_charge ($self, $cluster) { return $cluster->lock->acquire->get }
+sub changes_cluster ($self)           { return 0 }
+sub take_charge     ($self, $cluster) { return $cluster->lock->acquire->get }
 
 # Hands the request to the monitor if one is running, and otherwise carries it out here.
 sub request ($self, %request) {

@@ -202,7 +202,7 @@ sub _server ($self, $section, @layers) {
     $server{id}          = _id($host, $server{port});
     $server{ssh_address} = (addresses_of($server{ssh_host}))[0] // $server{ssh_host} if $server{ssh_host};
     $server{failure_timeout} //= 3 * $server{ping_interval};
-    $server{auto_rewind} //= $server{auto_rejoin};
+    $server{auto_rewind}     //= $server{auto_rejoin};
     $server{$_} = _secret_from_file(\%server, "${_}_file") for grep { $server{"${_}_file"} } @SECRETS;
     fail(usage => "$server{where}: webhook_url must start with http:// or https://")
         if ($server{webhook_url} // 'http://') !~ m{\Ahttps?://};

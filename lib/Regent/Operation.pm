@@ -171,7 +171,7 @@ async sub step_take_over ($self) {
     $self->leave_promoting if $recovery->{action} eq 'undo' && $record->{winner} && !$self->can_be_undone;
     await $self->take_over($snapshot, $recovery);
     fail(cancelled => $recovery->{why}) if $recovery->{action} eq 'undo';
-    $self->cancel($self->{given_up}) if $self->{given_up};
+    $self->cancel($self->{given_up})    if $self->{given_up};
     return @$recovery{qw(why step)};
 }
 
@@ -198,7 +198,7 @@ sub refuse_if ($self, $refusals) {
 # A step returns a line for the timeline, and may name the step that comes next.
 async sub run_step ($self, $name) {
     my $record = $self->record;
-    $record->{step}  = $name if $name ne 'take_over';
+    $record->{step} = $name if $name ne 'take_over';
     @$self{qw(current step_began waits_for)} = ($name, now);
     $self->check_cancelled;
     my ($started, $method) = (now, "step_$name");

@@ -58,7 +58,10 @@ async sub begin_action ($self, $snapshot, @servers) {
     my @takes = map { value_within(6, $_->take_action_lock(5)) } @servers;
     my @taken = await Future->needs_all(@takes);
     my $busy  = first { defined $taken[$_] && !$taken[$_] } 0 .. $#servers;
-    fail(refused => 'an MHA failover or switch is in progress on ' . $servers[$busy]->id . q{. Let it end, and look at 'regent status'}) if defined $busy;
+    fail(     refused => 'an MHA failover or switch is in progress on '
+            . $servers[$busy]->id
+            . q{. Let it end, and look at 'regent status'})
+        if defined $busy;
     return;
 }
 

@@ -22,7 +22,8 @@ sub take_charge ($self, $cluster) { return $cluster->lock->acquire->else_done->g
 sub run ($self) {
     my $store = $self->manager->cluster->store;
     my $pid   = !Regent::Service::Control->reach($self->config->state_directory) && $store->claiming_command;
-    my $plan  = $pid
+    my $plan =
+        $pid
         ? { refusals => [], actions => ["interrupt the Regent command with process id $pid"] }
         : $self->request(action => 'abort', dry_run => 1)->{plan};
     if ($self->option('dry-run')) {
@@ -30,9 +31,11 @@ sub run ($self) {
         return 0;
     }
     $self->confirm('Abort it?', plan_lines($plan)) if !$self->option('yes');
-    my $result = $pid ? $self->_interrupt($store, $pid) : $self->request(action => 'abort', operation => $plan->{operation});
+    my $result =
+        $pid ? $self->_interrupt($store, $pid) : $self->request(action => 'abort', operation => $plan->{operation});
     my $record = $result->{operation};
-    $self->print_result($result, $record ? (report_subject($self->config->name, $record), summary_lines($record)) : (), $result->{standing});
+    $self->print_result($result, $record ? (report_subject($self->config->name, $record), summary_lines($record)) : (),
+        $result->{standing});
     return $record && $record->{outcome} eq 'failed' && !$result->{given_up} ? 20 : 0;
 }
 
@@ -42,7 +45,8 @@ sub _interrupt ($self, $store, $pid) {
     kill INT => $pid if $is_running->();
     poll(UNDO_SECONDS, sub () { Future->done(!$is_running->()) })->get
         or fail(refused => "process $pid does not end. End it with 'kill -9 $pid', and run 'regent abort' again");
-    return { standing => q{The command has ended. 'regent history last' says how, and 'regent status' how things stand.} };
+    return {
+        standing => q{The command has ended. 'regent history last' says how, and 'regent status' how things stand.} };
 }
 
 1;

@@ -21,7 +21,8 @@ sub run ($self, $name = undef) {
         action => 'reseed',
         server => $id
     ) if $self->option('reseed');
-    my $question = sub ($plan) { ($plan->{upto} ? 'Take these back, and attach' : 'Attach') . " $id to $plan->{primary}?" };
+    my $question =
+        sub ($plan) { ($plan->{upto} ? 'Take these back, and attach' : 'Attach') . " $id to $plan->{primary}?" };
     return $self->operate($question, action => 'rejoin', server => $id, rewind => $self->option('rewind'));
 }
 

@@ -11,7 +11,7 @@ use Future::Utils 'fmap_scalar';
 use Regent::Cluster;
 use Regent::Config;
 use Regent::Config::Time 'time_text';
-use Regent::Decide::Status qw(status_of trouble_first trouble_of unknown_status);
+use Regent::Decide::Status    qw(status_of trouble_first trouble_of unknown_status);
 use Regent::Operation::Report qw(standing_text table);
 use Regent::Service::Control;
 use Regent::Service::Storage qw(journal_blockers load_memory_if_whole storage_blockers storage_warnings);
@@ -84,7 +84,9 @@ sub _lines ($status) {
             . ($monitor->{pid}    ? " (pid $monitor->{pid})"          : '')
             . ($monitor->{guard}  ? ', guard armed'                   : '')
             . ($monitor->{leader} ? ", in charge: $monitor->{leader}" : ''),
-        $monitor->{operation} ? 'Running:   ' . standing_text($monitor->{operation}) . " ($monitor->{operation}{seconds} s)" : (),
+        $monitor->{operation}
+        ? 'Running:   ' . standing_text($monitor->{operation}) . " ($monitor->{operation}{seconds} s)"
+        : (),
         $monitor->{diagnosis} ? "Primary:   $monitor->{diagnosis}{name}: $monitor->{diagnosis}{reason}" : (),
         $status->{blockers}->@*
         ? ()

@@ -8,7 +8,7 @@ use experimental 'signatures';
 # rests on their absence. The gate rules out another manager's; this rules out a person's.
 
 use Exporter 'import';
-use List::Util qw(any all);
+use List::Util               qw(any all);
 use Regent::Decide::Topology qw(followers interim_primaries is_receiving other_writers);
 
 our @EXPORT_OK = qw(may_be_fenced_by_hand spare_ackers);
@@ -19,12 +19,15 @@ sub may_be_fenced_by_hand ($snapshot, $primary) {
     return 1 if other_writers($snapshot, $primary->{id}) || interim_primaries($snapshot, $primary->{id});
     my @stopped = grep { $_->{channel}{receiver} eq 'stopped' && !$_->{channel}{receiver_error} }
         grep { $_->{semisync}{acknowledges} } followers($snapshot, $primary->{id});
-    return any { my $id = $_->{id}; all { !$memory->{$_}{$id} } qw(behind deposed witnessing unsettled) } @stopped;
+    return any {
+        my $id = $_->{id};
+        all { !$memory->{$_}{$id} } qw(behind deposed witnessing unsettled)
+    } @stopped;
 }
 
 # Best first: ackers that are waiting to try again, then replicas that receive without acknowledging.
 sub spare_ackers ($snapshot, $primary) {
-    my @fit = grep { $_->{locked} && $_->{channel}{applier} eq 'running' } followers($snapshot, $primary->{id});
+    my @fit    = grep { $_->{locked}     && $_->{channel}{applier} eq 'running' } followers($snapshot, $primary->{id});
     my @acking = grep { is_receiving($_) && $_->{semisync}{acknowledging} } @fit;
     return if @acking >= $primary->{semisync}{acks};
     my @waiting = grep { $_->{channel}{receiver} eq 'connecting' && $_->{semisync}{acknowledges} } @fit;

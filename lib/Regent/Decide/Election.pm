@@ -71,16 +71,16 @@ sub doubt_about_tables ($snapshot, $row, $restart = { crashed => 1 }) {
 sub _bar ($row, $context) {
     my ($snapshot, $primary, $to) = @$context{qw(snapshot primary to)};
     my $channel = $row->{channel};
-    return $context->{excluded}{ $row->{id} }                if $context->{excluded}{ $row->{id} };
-    return "$to was asked for"                               if $to && $to ne $row->{id};
-    return "it cannot be reached: $row->{error}"             if !is_up($row);
-    return 'it is a deposed primary'                         if is_deposed($snapshot, $row->{id});
+    return $context->{excluded}{ $row->{id} }                           if $context->{excluded}{ $row->{id} };
+    return "$to was asked for"                                          if $to && $to ne $row->{id};
+    return "it cannot be reached: $row->{error}"                        if !is_up($row);
+    return 'it is a deposed primary'                                    if is_deposed($snapshot, $row->{id});
     return 'it has been rewound, and its rows are not yet proved right' if $snapshot->{memory}{rewinds}{ $row->{id} };
-    return "it does not replicate from $primary->{id}"       if source_of($row) ne $primary->{id};
-    return 'it has no_master=1'                              if $row->{no_master};
-    return 'its binary log is off'                           if !$row->{log_bin};
-    return 'it gives GTIDs of its own to what it replicates' if $channel->{assigns_gtids};
-    return "it is delayed by $channel->{delay} s"            if $channel->{delay};
+    return "it does not replicate from $primary->{id}"                  if source_of($row) ne $primary->{id};
+    return 'it has no_master=1'                                         if $row->{no_master};
+    return 'its binary log is off'                                      if !$row->{log_bin};
+    return 'it gives GTIDs of its own to what it replicates'            if $channel->{assigns_gtids};
+    return "it is delayed by $channel->{delay} s"                       if $channel->{delay};
     return "its applier stopped with error $channel->{applier_error}{code}"
         if $channel->{applier_error} && $channel->{applier} ne 'running';
     return

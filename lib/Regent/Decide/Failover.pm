@@ -71,10 +71,9 @@ sub _no_candidate ($snapshot, $primary, $plan, $request) {
     return _refusal(no_candidate => "$request->{to} cannot be promoted: "
             . ($why->{ $request->{to} } // 'it is the failed primary'))
         if $request->{to};
-    return _refusal(
-        no_candidate => 'no replica can be promoted: ' . join('; ', map { "$_: $why->{$_}" } sort keys %$why)
-            . q{. Bring one back, and run 'regent failover'; or start the primary, and run 'regent reopen'}
-    );
+    return _refusal(no_candidate => 'no replica can be promoted: '
+            . join('; ', map { "$_: $why->{$_}" } sort keys %$why)
+            . q{. Bring one back, and run 'regent failover'; or start the primary, and run 'regent reopen'});
 }
 
 # A writable replica that has just been stopped may be a promotion whose clients have yet to come. Beside a primary
@@ -130,8 +129,7 @@ sub _no_fence ($snapshot, $primary, $plan, $) {
     return if !$snapshot->{settings}{require_fence} || grep { $_ ne 'lease_expired' } $plan->{fences}->@*;
     return _refusal(no_fence =>
             "require_fence is set, and nothing can prove that $primary->{id} takes no writes. Stop it, or set shutdown_script."
- . q{ If you know that it is off, set require_fence=0, send the monitor SIGHUP, and run 'regent failover'}
-    );
+            . q{ If you know that it is off, set require_fence=0, send the monitor SIGHUP, and run 'regent failover'});
 }
 
 sub _paused ($snapshot, @) {

@@ -20,7 +20,7 @@ my %RULE = (
     publish        => \&_to_publishing,
     start_receiver => \&_to_receiving,
     discard        => \&_to_discarding,
-    rewind => \&_to_rewinding,
+    rewind         => \&_to_rewinding,
 );
 
 # $facts: id (the server), `ordered` (an operator asked for it), `promoting` (it is part of a failover or a switch,
@@ -88,7 +88,7 @@ sub _to_discarding ($facts) {
 # client was told of them.
 sub _to_rewinding ($facts) {
     my ($primary) = find_primary($facts->{snapshot});
-    return "$facts->{id} may be the primary"  if !$primary || $primary->{id} eq $facts->{id};
+    return "$facts->{id} may be the primary"     if !$primary || $primary->{id} eq $facts->{id};
     return 'its transactions have not been kept' if !$facts->{kept};
     return $facts->{ordered} || $facts->{proved} ? undef : 'clients may have been told of its transactions';
 }

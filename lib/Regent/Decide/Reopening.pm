@@ -11,8 +11,7 @@ use Exporter 'import';
 use Regent::Decide::Diagnosis 'diagnose_restart';
 use Regent::Decide::Failover 'votes_needed';
 use Regent::Decide::SemiSync 'ackers_lacking';
-use Regent::Decide::Topology
-    qw(followers interim_primaries is_up loyal_voters other_writers source_of voters);
+use Regent::Decide::Topology qw(followers interim_primaries is_up loyal_voters other_writers source_of voters);
 
 our @EXPORT_OK = qw(why_not_reopen bar_to_reopening doubts_about_reopening plan_reopening closure_text);
 
@@ -46,9 +45,12 @@ sub doubts_about_reopening ($snapshot, $primary) {
     push @doubts,
         _doubt(no_quorum => "$loyal of " . @voters . " voters follow it, and $needed are needed$away", SECOND_WRITER)
         if $loyal < $needed;
-    push @doubts,
-        map { _doubt(may_have_more => "$_ cannot be reached, and may have more than the primary's binlog still holds", LOST_WRITES) }
-        _may_have_lost($primary) ? @absent : ();
+    push @doubts, map {
+        _doubt(
+            may_have_more => "$_ cannot be reached, and may have more than the primary's binlog still holds",
+            LOST_WRITES
+        )
+    } _may_have_lost($primary) ? @absent : ();
     return @doubts;
 }
 
@@ -61,7 +63,8 @@ sub _doubt ($code, $text, $risk) { return { code => $code, text => $text, remedy
 
 sub _with_command ($text, @doubts) {
     my %is_told;
-    return join '. ', $text, q{'regent reopen' opens it on your word}, grep { !$is_told{$_}++ } map { $_->{remedy} } @doubts;
+    return join '. ', $text, q{'regent reopen' opens it on your word},
+        grep { !$is_told{$_}++ } map { $_->{remedy} } @doubts;
 }
 
 # For `status`, about a primary that is read-only.
@@ -82,13 +85,18 @@ sub plan_reopening ($snapshot, $row, $primary, $restart) {
 
     my $diagnosis = diagnose_restart($snapshot, $row, $restart);
     my @doubts    = doubts_about_reopening($snapshot, $row);
-    push @doubts, _doubt(rewound => $diagnosis->{reason}, 'Writes that it once had may be lost') if $diagnosis->{fail_over};
+    push @doubts, _doubt(rewound => $diagnosis->{reason}, 'Writes that it once had may be lost')
+        if $diagnosis->{fail_over};
     push @doubts,
-        _doubt(successor => "$primary->{id} was the primary after it", 'What that server took is lost; if it still runs, there will be two writers')
-        if $primary && $primary != $row;
+        _doubt(
+        successor => "$primary->{id} was the primary after it",
+        'What that server took is lost; if it still runs, there will be two writers'
+        ) if $primary && $primary != $row;
     push @doubts,
-        _doubt(few_ackers => 'too few semi-sync ackers follow it, so it will wait for fewer until they are back', 'Meanwhile the loss of its host can lose writes')
-        if ackers_lacking($snapshot, $row, _wanted_semisync($snapshot, $row));
+        _doubt(
+        few_ackers => 'too few semi-sync ackers follow it, so it will wait for fewer until they are back',
+        'Meanwhile the loss of its host can lose writes'
+        ) if ackers_lacking($snapshot, $row, _wanted_semisync($snapshot, $row));
     return { primary => $row->{id}, refusals => [], warnings => \@doubts, actions => ["let $row->{id} take writes"] };
 }
 
@@ -102,10 +110,12 @@ sub _why_not_this_one ($snapshot, $row, $primary) {
         if ($memory->{deposed}{$id} // {})->{reseeding};
     if ($primary && $primary != $row) {
         return "the primary is $primary->{id}. To move it, run 'regent switch --to $id'" if is_up($primary);
-        return "the primary is $primary->{id}, and it has replicas. Run 'regent failover'" if followers($snapshot, $primary->{id});
+        return "the primary is $primary->{id}, and it has replicas. Run 'regent failover'"
+            if followers($snapshot, $primary->{id});
         return;
     }
-    return "$id replicates from ${\ source_of($row)}. Run 'regent reopen ${\ source_of($row)}'" if !$primary && $row->{channel};
+    return "$id replicates from ${\ source_of($row)}. Run 'regent reopen ${\ source_of($row)}'"
+        if !$primary && $row->{channel};
     return $row->{read_only} || ackers_lacking($snapshot, $row, $row->{semisync}) ? undef : "$id takes writes already";
 }
 

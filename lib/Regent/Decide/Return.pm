@@ -74,7 +74,10 @@ sub _why_no_place ($primary, $promotion, %found) {
     return 'without GTIDs, it can only follow the primary that replaced it, at the position recorded then'
         if !$promotion || $promotion->{winner} ne $primary->{id} || !$found{later};
     return if !$found{cut_short};
-    return 'its binlog ends before ' . position_text($promotion->{end}) . ', and without GTIDs it cannot fetch the rest';
+    return
+          'its binlog ends before '
+        . position_text($promotion->{end})
+        . ', and without GTIDs it cannot fetch the rest';
 }
 
 # Gives what only the returned server has, and what it lacks of its own transactions (`fewer`).

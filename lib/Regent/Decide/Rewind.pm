@@ -78,7 +78,7 @@ sub why_not_the_tail ($transactions, $row, $judgement) {
     return 'they were not found in its binlog' if !@$transactions;
     my $shared = first { _is_shared($_, $row, $judgement) } @$transactions;
     return name_of($shared) . ' came after them, and is on the primary too' if $shared;
-    return if !has_gtids($row);
+    return                                                                  if !has_gtids($row);
     my $elsewhere = gtids($row, $judgement->{extra_gtids})->minus(gtids($row, map { $_->{gtid} } @$transactions));
     return $elsewhere->is_empty ? () : $elsewhere->text . ' is not among the last transactions in its binlog';
 }
@@ -101,8 +101,8 @@ sub gtids_without ($row, $judgement) {
 # $facts: tables ({ key => from Regent::Server::Rewinding::describe }), runs_triggers, max_packet.
 sub why_not_invert ($transactions, $row, $facts) {
     my $stuck = first { $_->{obstacle} } @$transactions;
-    return name_of($stuck) . " $stuck->{obstacle}"                                  if $stuck;
-    return "its binlog leaves out some of what it writes ($row->{binlog_filters})"  if $row->{binlog_filters};
+    return name_of($stuck) . " $stuck->{obstacle}"                                       if $stuck;
+    return "its binlog leaves out some of what it writes ($row->{binlog_filters})"       if $row->{binlog_filters};
     return 'slave_run_triggers_for_rbr is on there, so triggers could run a second time' if $facts->{runs_triggers};
     for my $change (map { $_->{changes}->@* } @$transactions) {
         my $key = table_key($change->{table});
@@ -113,24 +113,27 @@ sub why_not_invert ($transactions, $row, $facts) {
 }
 
 sub _about_change ($change, $table, $max_packet) {
-    return 'is no longer there'                            if !$table;
+    return 'is no longer there'                                            if !$table;
     return 'is a ' . lc($table->{type}) =~ s/versioned\z/versioned table/r if $table->{type} ne 'BASE TABLE';
-    return "is not transactional (its engine is $table->{engine})" if $table->{engine} ne 'InnoDB';
-    return 'has temporal columns in the format of MariaDB 5.3' if any { $_->{type} =~ /mariadb-5\.3/ } $table->{columns}->@*;
+    return "is not transactional (its engine is $table->{engine})"         if $table->{engine} ne 'InnoDB';
+    return 'has temporal columns in the format of MariaDB 5.3'
+        if any { $_->{type} =~ /mariadb-5\.3/ } $table->{columns}->@*;
     return "has a foreign key that cascades on $change->{kind}, which the binlog does not show"
         if $table->{referred_by} & ($CASCADES{ $change->{kind} } // 0);
     my $needed = int 1.4 * (length($change->{body}) + length $change->{map}) + 1024;
-    return $needed > $max_packet ? "has a row too large to send; set max_allowed_packet there to $needed or more" : undef;
+    return $needed > $max_packet
+        ? "has a row too large to send; set max_allowed_packet there to $needed or more"
+        : undef;
 }
 
 # What is left of a rewind that was cut short, given the server as it is now: reset, attach, or nothing, since it has
 # to be judged afresh. $written are its own transactions since the place that $state names.
 sub progress_of_rewind ($state, $row, $written) {
-    return if $state->{stage} eq 'taking back' || @$written;
+    return          if $state->{stage} eq 'taking back' || @$written;
     return 'attach' if !has_gtids($row);
     my ($own, $wanted, $before) = map { gtids($row, $_) } $row->{gtids}, @$state{qw(gtids gtids_before)};
     return $own->contains($wanted) ? 'attach' : () if $state->{stage} eq 'reset';
-    return 'reset' if $own->text eq $before->text || $own->text eq $wanted->text;
+    return 'reset'                                 if $own->text eq $before->text || $own->text eq $wanted->text;
 
     # Between its two statements, a reset looks like one that a person has made to load a dump.
     return $state->{stage} eq 'resetting' && $state->{last_seen}{started_at} == $row->{started_at} ? 'reset' : ();

@@ -39,13 +39,17 @@ sub waits_for_own_acks ($row) {
 
 # Whether a commit there would wait for ever.
 sub is_stalled ($row) {
-    return !$row->{read_only} && never_falls_back($row->{semisync}) && $row->{semisync}{clients} < $row->{semisync}{acks};
+    return
+           !$row->{read_only}
+        && never_falls_back($row->{semisync})
+        && $row->{semisync}{clients} < $row->{semisync}{acks};
 }
 
 # How many more replicas would have to acknowledge, for the primary to commit with these settings.
 sub ackers_lacking ($snapshot, $primary, $semisync) {
     return 0 if !$semisync || !$semisync->{enabled};
-    my $ackers = grep { $_->{semisync}{acknowledges} && $_->{channel}{receiver} ne 'stopped' } followers($snapshot, $primary->{id});
+    my $ackers = grep { $_->{semisync}{acknowledges} && $_->{channel}{receiver} ne 'stopped' }
+        followers($snapshot, $primary->{id});
     return max 0, $semisync->{acks} - $ackers;
 }
 

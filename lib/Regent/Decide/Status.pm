@@ -12,7 +12,7 @@ use Regent::Decide::Lag 'lag_of';
 use Regent::Decide::Readiness qw(guarantees hazard_text hazards);
 use Regent::Decide::Reopening 'closure_text';
 use Regent::Decide::SemiSync 'is_stalled';
-use Regent::Decide::Topology  qw(errant_transactions find_primary is_deposed is_up no_primary_text row_of source_of);
+use Regent::Decide::Topology qw(errant_transactions find_primary is_deposed is_up no_primary_text row_of source_of);
 use Regent::Decide::Writers 'writes_own';
 use Regent::Position::File 'position_text';
 use Regent::Util::Json 'boolean';
@@ -101,8 +101,12 @@ sub _about_primary ($snapshot, $primary) {
 sub roles_in ($snapshot) {
     my ($primary) = find_primary($snapshot);
     return map {
-        my $channel    = $_->{channel};
-        my $is_serving = $channel && $channel->{applier} eq 'running' && $channel->{receiver} eq 'running' && !$snapshot->{memory}{rewinds}{ $_->{id} };
+        my $channel = $_->{channel};
+        my $is_serving =
+               $channel
+            && $channel->{applier} eq 'running'
+            && $channel->{receiver} eq 'running'
+            && !$snapshot->{memory}{rewinds}{ $_->{id} };
         +{
             $_->%{qw(id section)},
             is_primary => !$primary ? undef : $_ != $primary ? 0 : is_up($_) ? 1 - $_->{read_only} : undef,
@@ -180,7 +184,7 @@ sub _server ($snapshot, $row, $primary) {
 
 sub _state ($row, $is_primary) {
     return $row->{state}                                if !is_up($row);
-    return 'stalled' if $is_primary && is_stalled($row);
+    return 'stalled'                                    if $is_primary && is_stalled($row);
     return $row->{read_only} ? 'read-only' : 'writable' if $is_primary || !$row->{channel};
     my $channel = $row->{channel};
     return
@@ -201,7 +205,7 @@ sub _semisync ($semisync, $is_primary) {
 sub _way_back ($snapshot, $row) {
     my ($id, $memory) = ($row->{id}, $snapshot->{memory});
     my ($rewind, $mark) = ($memory->{rewinds}{$id} // {}, $memory->{deposed}{$id} // $memory->{behind}{$id});
-    return "$rewind->{flaw}: 'regent rejoin $id --reseed'"         if $rewind->{flaw};
+    return "$rewind->{flaw}: 'regent rejoin $id --reseed'"          if $rewind->{flaw};
     return "its reseed is unfinished: 'regent rejoin $id --reseed'" if $mark && $mark->{reseeding};
     return "not attached: '$mark->{next_command}'"                  if $mark && $mark->{next_command};
     return "not attached: 'regent rejoin $id'"                      if $mark;
@@ -224,7 +228,7 @@ sub _notes ($snapshot, $row, $primary) {
         ),
         $snapshot->{memory}{stranded}{ $row->{id} } ? 'follows an earlier history of the binlog' : (),
         $snapshot->{memory}{doubted}{ $row->{id} } // (),
-        $row == $primary ? () : _way_back($snapshot, $row),
+        $row == $primary              ? ()                        : _way_back($snapshot, $row),
         $errant && !$errant->is_empty ? 'errant ' . $errant->text : (),
     );
 }

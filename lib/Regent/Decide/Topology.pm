@@ -133,7 +133,8 @@ sub find_primary ($snapshot) {
 }
 
 sub no_primary_text ($why) {
-    return "cannot tell which server is the primary: $why. Leave only the primary writable, or name it: 'regent reopen SERVER'";
+    return
+        "cannot tell which server is the primary: $why. Leave only the primary writable, or name it: 'regent reopen SERVER'";
 }
 
 # With nothing remembered, the passive half of a ring that has died looks just like a dead primary above an

@@ -10,6 +10,7 @@ use experimental 'signatures';
 use IO::Handle;
 use Regent::Node::Address;
 use Regent::Node::Binlog::History;
+use Regent::Node::Binlog::SourceLog;
 use Regent::Node::Client;
 use Regent::Node::Datadir;
 use Regent::Node::Feed;
@@ -54,14 +55,14 @@ sub _verbs ($self) {
         ),
         _methods($feed, qw(feed_listen feed_accept feed_write feed_restart feed_finish feed_close)),
         _methods(Regent::Node::Programs->new, qw(program_start program_read program_write program_wait programs_end)),
-        try_feed      => \&Regent::Node::Feed::Port::rehearse,
-        try_login     => \&Regent::Node::Login::rehearse,
-        was_shut_down => sub (%args) { +{ is_so => Regent::Node::Binlog::SourceLog->new(%args)->has_stop_event } },
+        try_feed         => \&Regent::Node::Feed::Port::rehearse,
+        try_login        => \&Regent::Node::Login::rehearse,
+        was_shut_down    => sub (%args) { +{ is_so => Regent::Node::Binlog::SourceLog->new(%args)->has_stop_event } },
         missing_programs => \&Regent::Node::Programs::missing,
-        binlog_births => \&Regent::Node::Binlog::History::births,
-        place_of      => \&Regent::Node::Binlog::History::place_of,
-        stage_datadir => \&Regent::Node::Datadir::stage,
-        swap_datadir  => $numbered->(\&Regent::Node::Datadir::swap),
+        binlog_births    => \&Regent::Node::Binlog::History::births,
+        place_of         => \&Regent::Node::Binlog::History::place_of,
+        stage_datadir    => \&Regent::Node::Datadir::stage,
+        swap_datadir     => $numbered->(\&Regent::Node::Datadir::swap),
         _methods($self, qw(hello claim stored_password note_needed)),
         probe            => sub (%args) { Regent::Node::Probe->ask(%args) },
         identify         => \&Regent::Node::Process::identify,

@@ -129,7 +129,7 @@ sub _reads_for ($self, $type, $body) {
     my @rows  = grep {
         my $row = $_;
         all { defined $row->{$_} } @key
-    } map { _key_of($_->[0], $table, $facts) } rows_of($type, $body, $table)->{rows}->@*
+        } map { _key_of($_->[0], $table, $facts) } rows_of($type, $body, $table)->{rows}->@*
         or die "a key of another type\n";
     $self->{count}{rows} += @rows;
     return map {
@@ -143,7 +143,8 @@ sub _is_change ($type) { return (kind_of($type) // 'insert') ne 'insert' }
 # Gives { column number => literal }.
 sub _key_of ($image, $table, $facts) {
     my @numbers = grep { defined $image->{values}[$_] } $facts->{key}->@*;
-    return { map { $_ => scalar literal_of($table->{columns}[$_], $image->{values}[$_], $facts->{is_unsigned}[$_]) } @numbers };
+    return { map { $_ => scalar literal_of($table->{columns}[$_], $image->{values}[$_], $facts->{is_unsigned}[$_]) }
+            @numbers };
 }
 
 sub _statement_read ($self, $body) {

@@ -19,7 +19,9 @@ sub _path () { return "$ENV{PATH}:/usr/sbin:/sbin" }
 
 sub missing (%args) {
     my @directories = split /:/, _path;
-    my $is_there    = sub ($name) { any { -x "$_/$name" } @directories };
+    my $is_there    = sub ($name) {
+        any { -x "$_/$name" } @directories;
+    };
     return { names => [grep { !$is_there->($_) } $args{names}->@*] };
 }
 

@@ -11,8 +11,8 @@ use Future::AsyncAwait;
 # A change is one row event: { table, kind, count, type, body, map }.
 
 use Exporter 'import';
-use Path::Tiny ();
-use Regent::Node::Binlog::Event  qw(HEADER QUERY ROTATE FORMAT TABLE_MAP has_checksums rotate_target starts_transaction);
+use Path::Tiny                  ();
+use Regent::Node::Binlog::Event qw(HEADER QUERY ROTATE FORMAT TABLE_MAP has_checksums rotate_target starts_transaction);
 use Regent::Node::Binlog::File;
 use Regent::Node::Binlog::Gtid 'gtid_of';
 use Regent::Node::Binlog::Packed qw(PAYLOAD events_in inflated payload_of text_start);
@@ -131,8 +131,8 @@ sub _take_in ($transaction, $maps, $type, $body) {
 }
 
 sub _statement_obstacle ($text) {
-    return                        if $text =~ /\A(?:BEGIN\z|COMMIT\z|SAVEPOINT )/;
-    return 'is an XA transaction' if $text =~ /\AXA /;
+    return                                            if $text =~ /\A(?:BEGIN\z|COMMIT\z|SAVEPOINT )/;
+    return 'is an XA transaction'                     if $text =~ /\AXA /;
     return 'changed a table that has no transactions' if $text =~ /\AROLLBACK/;
     my $start = substr without_passwords($text) =~ s/\s+/ /gr, 0, QUOTED;
     return "is DDL, or is logged as a statement ($start)";

@@ -251,7 +251,7 @@ async sub step_repoint ($self) {
     $record->{verdict} = verdict($record);
     $self->note("transactions were lost: $record->{verdict}{reason}") if $record->{verdict}{name} eq 'lost';
     my $cooling = background($self->_start_cooldown);
-    my $text  = await $self->replicas->repoint;
+    my $text    = await $self->replicas->repoint;
     await $cooling;
     my $error = await $dropping;
     $self->note("$record->{winner} keeps its channel to $record->{primary}: " . error_text($error))

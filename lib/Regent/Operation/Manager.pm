@@ -75,7 +75,8 @@ async sub finish_journal ($self) {
 
 async sub unfinished ($self) {
     my $record = await read_journal($self->cluster->store);
-    return $self->operation // ($record && $CLASS{ $record->{kind} }->new(cluster => $self->cluster, record => $record));
+    return $self->operation
+        // ($record && $CLASS{ $record->{kind} }->new(cluster => $self->cluster, record => $record));
 }
 
 async sub read_journal ($store) {
@@ -134,7 +135,9 @@ async sub _replace_lost_winner ($self, $switch) {
 async sub request_rejoin ($self, %request) {
     await $self->_settle_first(%request);
     my $operation = $self->create(rejoin => manual => 1, %request{qw(server rewind upto)});
-    return $request{dry_run} ? { plan => await $operation->first_plan } : await $self->perform($operation, $request{ticket});
+    return $request{dry_run}
+        ? { plan => await $operation->first_plan }
+        : await $self->perform($operation, $request{ticket});
 }
 
 sub request_reseed ($self, %request) { return $self->_plan_or_perform(reseed => %request{qw(server dry_run ticket)}) }
@@ -182,12 +185,16 @@ sub _store ($self, $ticket, %values) {
 }
 
 async sub _settle_first ($self, %request) {
-    return                                                          if $request{dry_run};
-    fail(refused => q{another manager is in charge of this cluster. Run the command on its host}) if !$self->cluster->lock->is_wanted;
+    return if $request{dry_run};
+    fail(refused => q{another manager is in charge of this cluster. Run the command on its host})
+        if !$self->cluster->lock->is_wanted;
     my $record = (await $self->finish_journal) // return;
-    fail(failed => "the unfinished $record->{kind} $record->{id} needs an operator: $record->{error}"
- . ($record->{outcome} eq 'interrupted' ? q{. Bring the servers back, or give it up with 'regent abort'} : ''))
-        if $record->{exit} == 20;
+    fail(
+        failed => "the unfinished $record->{kind} $record->{id} needs an operator: $record->{error}"
+            . (
+            $record->{outcome} eq 'interrupted' ? q{. Bring the servers back, or give it up with 'regent abort'} : ''
+            )
+    ) if $record->{exit} == 20;
     fail(refused => "the unfinished $record->{kind} $record->{id} has now been finished; look at 'regent status' first")
         if $record->{opened};
     return;

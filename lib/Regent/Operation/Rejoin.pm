@@ -30,11 +30,12 @@ use Regent::Util::Async qw(failure_of poll settle_all value_within);
 use Regent::Util::Error qw(error_kind error_text fail);
 
 # `row` is the server's, `mark` its entry among the deposed or behind, and `promotion` the record of what left it so.
-use Class::Tiny qw(snapshot row mark promotion), {
-    extras => sub ($self) { Regent::Operation::Part::Extras->new(operation => $self) },
-    rewind => sub ($self) { Regent::Operation::Part::Rewind->new(operation => $self) },
+use Class::Tiny qw(snapshot row mark promotion),
+    {
+    extras    => sub ($self) { Regent::Operation::Part::Extras->new(operation => $self) },
+    rewind    => sub ($self) { Regent::Operation::Part::Rewind->new(operation => $self) },
     row_check => sub ($self) { Regent::Operation::Part::RowCheck->new(operation => $self) },
-};
+    };
 
 use constant { CHECK_PATIENCE => 3, SEAL_SECONDS => 0.2 };
 
@@ -49,9 +50,10 @@ async sub plan ($self) {
     my $snapshot = $self->{snapshot} = await $cluster->snapshot(patience => 3);
     my ($primary, $why) = find_primary($snapshot);
     my $row = $self->{row} = row_of($snapshot, $record->{server});
-    fail(refused => no_primary_text($why)) if !$primary;
-    fail(refused => "$row->{id} is the primary")                     if $primary == $row;
-    fail(refused => "$_->{id} cannot be reached: $_->{error}. Start it, and run this again") for grep { !is_up($_) } $row, $primary;
+    fail(refused => no_primary_text($why))       if !$primary;
+    fail(refused => "$row->{id} is the primary") if $primary == $row;
+    fail(refused => "$_->{id} cannot be reached: $_->{error}. Start it, and run this again")
+        for grep { !is_up($_) } $row, $primary;
     $record->{primary} = $primary->{id};
     $self->{primary}   = $primary;
 
@@ -83,13 +85,17 @@ sub _is_rewind_ordered ($self) { return $self->record->{manual} && $self->record
 async sub first_plan ($self) {
     my $role = await $self->plan;
     my %plan = ($self->record->%{qw(server primary role)}, refusals => []);
-    return { %plan, actions => ['compare the rows that were rewound with those of the primary'] } if $role eq 'rewound replica';
+    return { %plan, actions => ['compare the rows that were rewound with those of the primary'] }
+        if $role eq 'rewound replica';
     return \%plan if $role eq 'replica';
     my $judgement = await $self->judge;
-    return \%plan if !$judgement->{refusal};
+    return \%plan                                                 if !$judgement->{refusal};
     return { %plan, (await $self->extras->plan($judgement))->%* } if $judgement->{extra} && $self->record->{rewind};
     my $remedy = $judgement->{extra} ? '--rewind\' shows what it would take back' : '--reseed\' rebuilds it';
-    return { %plan, refusals => [{ code => 'diverged', text => "$judgement->{refusal}. 'regent rejoin $plan{server} $remedy" }] };
+    return {
+        %plan,
+        refusals => [{ code => 'diverged', text => "$judgement->{refusal}. 'regent rejoin $plan{server} $remedy" }]
+    };
 }
 
 # The place in the server's own binlog at which its successor took over, if that is known.
@@ -106,14 +112,15 @@ async sub judge ($self) {
 
     # Of a primary that no manager has read, only its present settings can tell how durable it was.
     my $before = ($promotion || $mark)->{last_seen} // {};
-    $before = {%$row} if $self->record->{role} eq 'diverged replica';
-    $before = $self->rewind->state->{last_seen} if $self->{step_left};
+    $before = {%$row}                                     if $self->record->{role} eq 'diverged replica';
+    $before = $self->rewind->state->{last_seen}           if $self->{step_left};
     $before = { %$row, started_at => 0, binlog => undef } if !$before->{started_at};
     my %found = ((await examine_restart($self->cluster, $row, $before, $mark->{boot_id}))->%*, before => $before);
     $found{replaced} = !$self->{step_left} && await $self->_has_other_history;
-    $found{later} = [] if $self->{step_left};
+    $found{later}    = [] if $self->{step_left};
     my $end  = !$self->{step_left} && $promotion && $promotion->{primary} eq $row->{id} && $promotion->{end};
-    my $size = $end       && (await $server->binlog_sizes)->{ $end->{file} };
+    my $size = $end && (await $server->binlog_sizes)->{ $end->{file} };
+
     if ($size) {
         $found{cut_short} = $size < $end->{pos};
         $found{later}     = await $server->transactions_after($found{cut_short} ? { %$end, pos => $size } : $end);
@@ -121,13 +128,13 @@ async sub judge ($self) {
 
     my $returned = { %$row, (await $server->progress)->%* };
     $returned->{gtids} = $self->rewind->state->{gtids} if ($self->{step_left} // '') eq 'reset';
-    my $primary  = { $self->{primary}->%*, gtids => await $self->server($self->{primary}{id})->current_gtids };
+    my $primary = { $self->{primary}->%*, gtids => await $self->server($self->{primary}{id})->current_gtids };
     return $self->{judgement} = judge_rejoin($returned, $primary, $promotion, %found);
 }
 
 async sub step_lock ($self) {
     my $record = $self->record;
-    return (undef, 'check_rows') if (await $self->plan) eq 'rewound replica';
+    return (undef, 'check_rows')                if (await $self->plan) eq 'rewound replica';
     await $self->extras->refuse_unless_possible if $record->{role} eq 'diverged replica' && !$self->{step_left};
     my $objection = await failure_of($self->gate->clear_to_receive(@$record{qw(server primary)}));
     fail(refused =>
@@ -155,7 +162,7 @@ async sub step_compare ($self) {
 
 async sub step_take_back ($self) {
     my $rewound = $self->record->{rewound};
-    my $error = await failure_of($self->rewind->take_back($self->{judgement}, { proved => !$rewound->{doubt} }));
+    my $error   = await failure_of($self->rewind->take_back($self->{judgement}, { proved => !$rewound->{doubt} }));
     die $error if $error && error_kind($error) !~ /\A(?:sql|unexpected_rows)\z/;
     $self->extras->refuse({ refusal => 'its rewind failed: ' . error_text($error) }) if $error;
     return ("$rewound->{transactions} transactions are taken back", has_gtids($self->row) ? 'reset' : 'attach');
@@ -183,10 +190,10 @@ sub _note_attached ($self) {
 # A monitor comes back to one that is far behind. On a verdict against it, a plain rejoin is the operator's word.
 async sub step_check_rows ($self) {
     my ($record, $state) = ($self->record, $self->rewind->state // return);
-    my $id = $record->{server};
+    my $id           = $record->{server};
     my $is_overruled = $state->{flaw} && $record->{manual} && !$record->{rewind};
-    my $patience = $record->{manual} ? $self->returned->config->{catch_up_timeout} : CHECK_PATIENCE;
-    my $flaw = $is_overruled ? '' : await $self->row_check->flaw($state, $patience);
+    my $patience     = $record->{manual} ? $self->returned->config->{catch_up_timeout} : CHECK_PATIENCE;
+    my $flaw         = $is_overruled     ? '' : await $self->row_check->flaw($state, $patience);
     if (!defined $flaw) {
         $self->note("$id has not caught up, so its rows are not checked. A monitor does that, or 'regent rejoin $id'")
             if $record->{manual};
@@ -198,7 +205,7 @@ async sub step_check_rows ($self) {
         if !$flaw;
     $record->{final} = 1;
     return fail(refused => "$id is neither promoted nor given reads: $flaw. 'regent rejoin $id --reseed' rebuilds it;"
-        . " 'regent rejoin $id' trusts it as it is");
+            . " 'regent rejoin $id' trusts it as it is");
 }
 
 # A borrowed server id is given back, with replication stopped, since the server would now skip its own transactions.
@@ -234,8 +241,8 @@ async sub _attach_replica ($self) {
         $record->{final} = 1;
         fail(refused =>
                 "$row->{id} follows ${\ source_of($row)}, and without GTIDs no position on $record->{primary} is known for it."
- . " 'regent rejoin $row->{id} --reseed' rebuilds it"
-        ) if !$saved->{by_gtid} || !$self->{primary}{log_updates} && !$record->{orphan};
+                . " 'regent rejoin $row->{id} --reseed' rebuilds it")
+            if !$saved->{by_gtid} || !$self->{primary}{log_updates} && !$record->{orphan};
         $promotion = { winner => $record->{primary}, winner_logs_updates => 1, $self->{primary}->%{qw(flavor gtids)} };
         $promotion->{gtids} = await $self->server($record->{primary})->current_gtids;
     }
@@ -258,10 +265,11 @@ async sub _attach_replica ($self) {
         check    => sub { $self->check_cancelled },
         patience => $self->returned->config->{catch_up_timeout}
     ));
-    await $self->cluster->store->put("history-$promotion->{id}", $promotion)      if $error && $promotion->{id};
+    await $self->cluster->store->put("history-$promotion->{id}", $promotion) if $error && $promotion->{id};
     $record->{final} = 1 if $error && error_kind($error) =~ /\A(?:diverged|discard)\z/;
-    return if !$error;
-    my $next = $record->{final} ? "'regent rejoin $row->{id} --reseed' rebuilds it" : "'regent rejoin $row->{id}' tries again";
+    return               if !$error;
+    my $next =
+        $record->{final} ? "'regent rejoin $row->{id} --reseed' rebuilds it" : "'regent rejoin $row->{id}' tries again";
     return fail(error_kind($error), "$row->{id} is not attached: " . error_text($error) . ". $next");
 }
 
@@ -303,9 +311,8 @@ async sub _restart_held_still ($self) {
 async sub _attach_former_primary ($self) {
     my ($record, $server, $promotion, $row) = ($self->record, $self->returned, @$self{qw(promotion row)});
     my $model =
-          $record->{role} eq 'diverged replica' ? ($promotion && $promotion->{channels}{ $row->{id} } || $row->{channel})
-        : $promotion
-        ? $promotion->{channels}{ $promotion->{winner} }
+        $record->{role} eq 'diverged replica' ? ($promotion && $promotion->{channels}{ $row->{id} } || $row->{channel})
+        : $promotion                          ? $promotion->{channels}{ $promotion->{winner} }
         : first { defined } map({ $_->{channel} } followers($self->{snapshot}, $record->{primary})),
         ($self->{mark} // {})->{channel};
     fail(refused => 'no replica shows how this cluster replicates; attach the server with CHANGE MASTER') if !$model;
@@ -320,7 +327,7 @@ async sub _attach_former_primary ($self) {
 
     my $fetch_own = $self->{judgement}{fetch_own};
     my $by_position =
-           !$model->{by_gtid}
+          !$model->{by_gtid}
         && $record->{role} eq 'former primary'
         && !$fetch_own
         && $promotion
@@ -330,7 +337,10 @@ async sub _attach_former_primary ($self) {
 
     # A channel that was left on it while it was the primary may stand at GTIDs that its own writes have overtaken.
     my $follows      = source_of($row) eq $record->{primary};
-    my $may_be_stale = $follows && ($model->{by_gtid} && $row->{channel}{receiver} eq 'stopped' || $record->{rewound} || $self->{step_left} && $model->{by_gtid});
+    my $may_be_stale = $follows
+        && ($model->{by_gtid} && $row->{channel}{receiver} eq 'stopped'
+        || $record->{rewound}
+        || $self->{step_left} && $model->{by_gtid});
     return await $replica->start($record->{primary}) if $follows && !$may_be_stale && !$fetch_own;
 
     $record->{borrowed} = { server_id => $row->{server_id}, channel => $model->{name} } if $fetch_own;
@@ -380,6 +390,5 @@ async sub _has_other_history ($self) {
     return 1 if $promotion->{host}{replaced};
     return $promotion->{end} && !reaches($row->{binlog}, { $promotion->{end}->%*, pos => 4 });
 }
-
 
 1;

@@ -47,7 +47,8 @@ async sub _prove ($self) {
 
     $self->{restart} = await examine_primary($self->cluster, $snapshot, $primary);
     my $diagnosis = diagnose_restart($snapshot, $primary, $self->{restart});
-    my $why       = $diagnosis->{fail_over} ? "$diagnosis->{reason}. See 'regent status'" : why_not_reopen($snapshot, $primary);
+    my $why =
+        $diagnosis->{fail_over} ? "$diagnosis->{reason}. See 'regent status'" : why_not_reopen($snapshot, $primary);
     return $why && fail(refused => "$id stays read-only: $why");
 }
 

@@ -51,7 +51,10 @@ sub summary_lines ($record) {
             && $record->{winner} ? _field(Fence => join('; ', map { $_->{text} } $record->{fences}->@*) || 'unfenced')
         : (),
         map({ _field(Rescued => "$_->{transactions} transactions from $_->{source}, kept in $_->{path}") } @rescued),
-        $record->{rewound} ? _field(Kept => "$record->{rewound}{transactions} transactions, in $record->{rewound}{kept}; see $record->{rewound}{listing}") : (),
+        $record->{rewound} ? _field(
+            Kept =>
+                "$record->{rewound}{transactions} transactions, in $record->{rewound}{kept}; see $record->{rewound}{listing}"
+        ) : (),
         $record->{verdict} ? _field(Verdict => "$record->{verdict}{name}: $record->{verdict}{reason}") : (),
         defined $record->{blocked_for}
         ? _field(Outage => sprintf 'writes were blocked for %.3f s', $record->{blocked_for})
@@ -65,7 +68,9 @@ sub summary_lines ($record) {
 sub plan_lines ($plan) {
     my $diagnosis = $plan->{diagnosis};
     return (
-        $plan->{primary} ? _field(Primary => $plan->{primary} . ($diagnosis ? ", $diagnosis->{name}: $diagnosis->{reason}" : '')) : (),
+        $plan->{primary}
+        ? _field(Primary => $plan->{primary} . ($diagnosis ? ", $diagnosis->{name}: $diagnosis->{reason}" : ''))
+        : (),
         $plan->{role} ? _field(Rejoin => "$plan->{server}, a $plan->{role}") : (),
         map({ _field(Plan => $_) } ($plan->{actions} // [])->@*),
         $plan->{winner} ? _election($plan)                                                             : (),

@@ -79,7 +79,7 @@ sub settings_sql ($self) {
         . ' UNION ALL SELECT LOWER(variable_name),'
         . q{ IF(UPPER(variable_name) = 'UPTIME', UNIX_TIMESTAMP() - variable_value, variable_value)}
         . " FROM $schema.global_status WHERE variable_name IN ('UPTIME', $counters)"
- . q{ UNION ALL SELECT 'clock', UNIX_TIMESTAMP()};
+        . q{ UNION ALL SELECT 'clock', UNIX_TIMESTAMP()};
 }
 
 sub channel ($self, $row) {

@@ -23,9 +23,9 @@ my %NEEDED = (
         { privilege => 'REPLICATION SLAVE ADMIN',  from  => 110_000 },
         { privilege => 'REPLICATION MASTER ADMIN', from  => 110_000 },
         { privilege => 'EVENT',                    for   => 'moving scheduled events' },
-        { privilege => 'SELECT', for => 'a rewind' },
-        { privilege => 'BINLOG ADMIN', from => 110_000, for => 'a rewind' },
-        { privilege => 'BINLOG REPLAY', from => 110_000, for => 'a rewind' },
+        { privilege => 'SELECT',                   for   => 'a rewind' },
+        { privilege => 'BINLOG ADMIN',             from  => 110_000, for => 'a rewind' },
+        { privilege => 'BINLOG REPLAY',            from  => 110_000, for => 'a rewind' },
     ],
     mysql => [
         { privilege => 'RELOAD' },
@@ -47,8 +47,8 @@ my %NEEDED = (
         { privilege => 'SET_ANY_DEFINER',      from => 80_200, or  => 'SUPER', for => 'moving scheduled events' },
         { privilege => 'TRANSACTION_GTID_TAG', from => 80_300, for => 'a repair of tagged GTIDs' },
         { privilege => 'SELECT',               on   => 'performance_schema.*' },
-        { privilege => 'SELECT', for => 'a rewind' },
-        { privilege => 'BINLOG_ADMIN', from => 80_000, or => 'SUPER', for => 'a rewind' },
+        { privilege => 'SELECT',               for  => 'a rewind' },
+        { privilege => 'BINLOG_ADMIN',         from => 80_000, or => 'SUPER', for => 'a rewind' },
     ],
 );
 

@@ -325,7 +325,7 @@ async sub read_settings ($self) {
         server_id          => 0 + $value{server_id},
         uuid               => $value{server_uuid},
         started_at         => 0 + $value{uptime},
- clock => 0 + $value{clock},
+        clock              => 0 + $value{clock},
         gtid_mode          => $value{gtid_mode},
         workers            => 0 + ($value{slave_parallel_workers} // $value{slave_parallel_threads} // 0),
         sync_binlog        => 0 + $value{sync_binlog},

@@ -70,8 +70,9 @@ async sub describe ($self, $table) {
 # This list needs no privilege on the tables, and opens none. It spells names as files are named, so only their plain
 # letters and digits are compared, which may find too much but never too little.
 async sub _referred_by ($self, @names) {
-    my $list  = $self->server->dialect->foreign_keys_table;
-    my $keys  = $self->{cascading} //= await $self->query("SELECT ref_name AS name, type AS type FROM $list WHERE type & 15");
+    my $list = $self->server->dialect->foreign_keys_table;
+    my $keys = $self->{cascading} //=
+        await $self->query("SELECT ref_name AS name, type AS type FROM $list WHERE type & 15");
     my $plain = sub ($name) { lc $name =~ s/\@(?:[0-9a-f]{4}|..)|[^a-z0-9]//gair };
     my $own   = $plain->(join '', @names);
     return reduce { $a | $b } 0, map { 0 + $_->{type} } grep { $plain->($_->{name}) eq $own } @$keys;
@@ -80,9 +81,9 @@ async sub _referred_by ($self, @names) {
 # A comparison of one column with a literal from Regent::Node::Binlog::Literal. A row image leaves padding out.
 sub equals ($self, $column, $literal) {
     my $name = $self->server->dialect->quote_name($column->{name});
-    return "$name IS NULL"                                     if !defined $literal;
+    return "$name IS NULL"                                                  if !defined $literal;
     return "$name = RPAD($literal, " . int($column->{length}) . q{, x'00')} if $column->{base} eq 'binary';
-    return "$name = _" . $column->{charset} =~ s/\W//gr . " $literal" if $IS_TEXT{ $column->{base} };
+    return "$name = _" . $column->{charset} =~ s/\W//gr . " $literal"       if $IS_TEXT{ $column->{base} };
     return "$name = $literal";
 }
 
@@ -94,11 +95,15 @@ async sub digests ($self, $table, $key, $columns, @conditions) {
         return q{SHA2(CONCAT_WS(',', } . join(', ', @parts) . '), 256)';
     };
     await $self->query(q{SET SESSION time_zone = '+00:00'});
-    my $groups = await $self->query(sprintf
+    my $groups = await $self->query(
+        sprintf
             'SELECT LEFT(%s, 4) AS name, COUNT(*) AS size, SUM(CAST(CONV(LEFT(%s, 15), 16, 10) AS UNSIGNED)) AS digest'
             . ' FROM %s WHERE %s GROUP BY 1',
-        $digest->(@$key), $digest->(@$columns), join('.', map { $dialect->quote_name($_) } @$table{qw(schema name)}),
-        join ' OR ', @conditions
+        $digest->(@$key),
+        $digest->(@$columns),
+        join('.', map { $dialect->quote_name($_) } @$table{qw(schema name)}),
+        join ' OR ',
+        @conditions
     );
     return { map { $_->{name} => "$_->{size} $_->{digest}" } @$groups };
 }

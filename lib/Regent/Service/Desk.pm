@@ -33,8 +33,9 @@ async sub handle ($self, $request, $ticket = Regent::Operation::Manager::Ticket-
     # A request that is withdrawn is answered at once; what it was waiting for is not its own, and goes on.
     my $work   = background($watcher->manager->handle($request, $ticket));
     my $result = await Future->wait_any($work->without_cancel, $ticket->withdrawal->without_cancel);
-    return $result                        if $request->{dry_run};
-    await $watcher->upkeep->guard->disarm if $request->{action} =~ /\A(?:pause|abort)\z/ && $watcher->cluster->memory->is_paused;
+    return $result if $request->{dry_run};
+    await $watcher->upkeep->guard->disarm
+        if $request->{action} =~ /\A(?:pause|abort)\z/ && $watcher->cluster->memory->is_paused;
     $watcher->note_outcome($result);
     return $result;
 }
@@ -79,7 +80,7 @@ async sub status ($self, %request) {
             guard             => boolean($snapshot->{memory}{guard}),
             dropped_log_lines => $log->dropped,
             step              => $operation         && $operation->record->{step},
-operation => $operation && $operation->standing,
+            operation         => $operation         && $operation->standing,
             leader            => $watcher->election && $watcher->election->leader
         },
     };

@@ -44,9 +44,10 @@ async sub find_acker ($self, $snapshot, $primary) {
     $self->{retry_at}{ $row->{id} } = now + RETRY_SECONDS;
     my $error = await failure_of($self->_enlist($row));
     return $cluster->alert(
-        "acker $row->{id}" => $error
+          "acker $row->{id}" => $error
         ? "$row->{id} is not made an acker of the stalled $primary->{id}: " . error_text($error)
-        : "$row->{id} was connected anew, as an acker of the stalled $primary->{id}");
+        : "$row->{id} was connected anew, as an acker of the stalled $primary->{id}"
+    );
 }
 
 # It is remembered as an acker before it can be one, or a failover could overlook what it alone has.

@@ -54,7 +54,7 @@ sub _clear_marks ($self, $snapshot, $primary) {
         $memory->mark($_ => $row->{id}, undef) for grep { $memory->data->{$_}{ $row->{id} } } qw(deposed behind);
         my $rewind = $memory->data->{rewinds}{ $row->{id} };
         $memory->mark(rewinds => $row->{id}, { %$rewind, stage => 'attached' }) if $rewind;
-        $self->cluster->alert("rejoin $row->{id}" => undef) if !$rewind;
+        $self->cluster->alert("rejoin $row->{id}" => undef)                     if !$rewind;
     }
     return;
 }
@@ -136,7 +136,8 @@ sub _next_rejoin ($self, $snapshot, $primary) {
     return if !$self->cluster->policy->{attaches_laggards} && !$snapshot->{settings}{auto_rejoin};
 
     my %is_orphan = map { $_ => 1 } $self->_orphans($snapshot, $primary);
-    my $is_due    = sub ($id) { $is_orphan{$id} || $memory->{behind}{$id} || $memory->{deposed}{$id} || $memory->{rewinds}{$id} };
+    my $is_due =
+        sub ($id) { $is_orphan{$id} || $memory->{behind}{$id} || $memory->{deposed}{$id} || $memory->{rewinds}{$id} };
     delete $self->{tried}{$_} for grep { !$is_due->($_) } keys(($self->{tried} // {})->%*);
     for my $id (
         sort keys %is_orphan,
@@ -154,7 +155,11 @@ sub _next_rejoin ($self, $snapshot, $primary) {
             if ($tried->{started_at} // 0) == $row->{started_at}
             && ($tried->{final} || now < $tried->{at} + RETRY_SECONDS);
         $self->{tried}{$id} = { at => now, started_at => $row->{started_at} };
-        return $self->manager->create(rejoin => server => $id, orphan => $is_orphan{$id}, rewind => $snapshot->{settings}{auto_rewind});
+        return $self->manager->create(
+            rejoin => server => $id,
+            orphan => $is_orphan{$id},
+            rewind => $snapshot->{settings}{auto_rewind}
+        );
     }
     return;
 }
@@ -162,7 +167,8 @@ sub _next_rejoin ($self, $snapshot, $primary) {
 # Rewound servers whose rows have yet to be compared.
 sub _unchecked ($snapshot, $primary) {
     my $rewinds = $snapshot->{memory}{rewinds};
-    return grep { $rewinds->{$_} && !$rewinds->{$_}{flaw} } map { $_->{id} } grep { is_receiving($_) } followers($snapshot, $primary->{id});
+    return grep { $rewinds->{$_} && !$rewinds->{$_}{flaw} }
+        map { $_->{id} } grep { is_receiving($_) } followers($snapshot, $primary->{id});
 }
 
 sub _is_halted ($row, $mark) {

@@ -59,7 +59,7 @@ async sub run ($self) {
 sub _tell_of_waiting ($self) {
     my $operation = $self->watcher->manager->operation;
     my $standing  = $operation && $operation->standing;
-    my $is_long   = $standing && $standing->{seconds} >= WAIT_SECONDS && $standing->{step} ne 'copy';
+    my $is_long   = $standing  && $standing->{seconds} >= WAIT_SECONDS && $standing->{step} ne 'copy';
     return $self->cluster->alert(waiting_operation => $is_long ? standing_text($standing) : undef);
 }
 

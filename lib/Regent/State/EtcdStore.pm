@@ -21,7 +21,7 @@ use constant WRITE_SECONDS => 0.5;
 sub get             ($self, $name)   { return $self->files->get($name) }
 sub names           ($self, $prefix) { return $self->files->names($prefix) }
 sub has_file        ($self, $path)   { return $self->files->has_file($path) }
-sub put_file ($self, @file) { return $self->files->put_file(@file) }
+sub put_file        ($self, @file)   { return $self->files->put_file(@file) }
 sub claim           ($self)          { return $self->files->claim }
 sub file_of         ($self, $name)   { return $self->files->file_of($name) }
 sub text_of         ($self, $name)   { return $self->files->text_of($name) }

@@ -44,9 +44,9 @@ my @FIELDS = (
     detach_old    => [create => 'do not make the old primary a replica'],
     skip_lock     => [create => 'block writes without the global read lock'],
     server        => [create => 'the server to rejoin or reseed'],
-    rewind => [create => 'take back what only that server has: on an order, or if no client was told'],
-    upto => [create => 'the end of its binlog in the plan to which the operator has agreed'],
-    on_word => [create => 'an operator takes the risk of what cannot be proved'],
+    rewind        => [create => 'take back what only that server has: on an order, or if no client was told'],
+    upto          => [create => 'the end of its binlog in the plan to which the operator has agreed'],
+    on_word       => [create => 'an operator takes the risk of what cannot be proved'],
     orphan        => [create => 'its own source, a replica, has died'],
 
     # A failover or a switch.
@@ -131,7 +131,7 @@ my @FIELDS = (
     # A rejoin, a reseed or a repair.
     role       => [lock    => 'replica, diverged replica, rewound replica, or former primary'],
     final      => [compare => 'more time cannot change the refusal'],
-    rewound => [compare => 'what is taken back: { transactions, kept, listing, doubt }'],
+    rewound    => [compare => 'what is taken back: { transactions, kept, listing, doubt }'],
     borrowed   => [attach  => 'the server id to give back, and the channel to drop'],
     held_still => [attach  => 'channels that are stopped while a replica moves up'],
     donor      => [lock    => 'the server that is copied'],

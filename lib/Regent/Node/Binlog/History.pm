@@ -33,7 +33,7 @@ sub births (%args) {
 sub place_of (%args) {
     my ($directory, @names) = _files(%args);
     my $applied = gtids(\%args, $args{gtids});
-    my $covers = gtids(\%args, $args{covers} // $args{gtids});
+    my $covers  = gtids(\%args, $args{covers} // $args{gtids});
     my $has     = sub ($text) {
         my $lacking = gtids(\%args, $text // return 0)->minus($applied);
         return ($args{flavor} eq 'mariadb' ? $lacking->beyond($covers) : $lacking)->is_empty;
@@ -73,6 +73,5 @@ sub _gtid_of ($transaction) {
     my ($file, $offset) = $transaction->{extents}[0]->@*;
     return gtid_of($file->contents($file->event_at($offset)));
 }
-
 
 1;

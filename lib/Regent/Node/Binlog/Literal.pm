@@ -14,7 +14,7 @@ our @EXPORT_OK = qw(literal_of);
 my %LITERAL = (
     (map { $_ => \&_integer } 1, 2, 3, 8, 9),
     (map { $_ => \&_string } 15, 253, 254),
-    (map { $_ => \&_date } 10, 14),
+    (map { $_ => \&_date } 10,   14),
     13  => sub ($bytes, @) { $bytes eq "\0" ? 0 : 1900 + ord $bytes },
     17  => \&_timestamp,
     18  => \&_datetime,
@@ -57,7 +57,8 @@ sub _timestamp ($bytes, @) {
 # The last part is the fraction, in which each byte stands for two digits.
 sub _moment (@parts) {
     my $fraction = pop @parts;
-    return sprintf q{'%04d-%02d-%02d %02d:%02d:%02d.%06d'}, @parts, _big_endian($fraction) * 100**(3 - length $fraction);
+    return sprintf q{'%04d-%02d-%02d %02d:%02d:%02d.%06d'}, @parts,
+        _big_endian($fraction) * 100**(3 - length $fraction);
 }
 
 # Groups of nine digits, with the rest on the outside. The first bit is the sign, and a negative number is inverted.
@@ -69,7 +70,7 @@ sub _decimal ($bytes, $, $precision, $scale) {
         join '', map { sprintf '%0*d', $_, _big_endian(substr $bytes, 0, decimal_length($_), '') } grep { $_ } @groups;
     };
     my $whole    = $digits->(($precision - $scale) % 9, (9) x (($precision - $scale) / 9));
-    my $fraction = $digits->((9) x ($scale / 9),        $scale % 9);
+    my $fraction = $digits->((9) x ($scale / 9), $scale % 9);
     return ($is_negative ? '-' : '') . (($whole =~ s/\A0+//r) || 0) . (length $fraction ? ".$fraction" : '');
 }
 

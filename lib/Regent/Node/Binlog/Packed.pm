@@ -10,7 +10,7 @@ use experimental 'signatures';
 use Compress::Zlib 'uncompress';
 use Exporter 'import';
 use Regent::Node::Binlog::Event qw(HEADER QUERY);
-use Regent::Node::Binlog::Rows qw(kind_of packed_number);
+use Regent::Node::Binlog::Rows  qw(kind_of packed_number);
 use Regent::Util::Error 'fail';
 
 our @EXPORT_OK = qw(PAYLOAD text_start inflated payload_of events_in);

@@ -98,10 +98,10 @@ sub _prefix_length ($type, @meta) {
 }
 
 sub _length ($type, @meta) {
-    return $FIXED{$type}                         if $FIXED{$type};
+    return $FIXED{$type} if $FIXED{$type};
     return $TIMED{$type} + (($meta[0] + 1) >> 1) if $TIMED{$type};
-    return $meta[1] + ($meta[0] ? 1 : 0)         if $type == 16;
-    return $meta[1]                              if $type == 254;
+    return $meta[1] + ($meta[0] ? 1 : 0) if $type == 16;
+    return $meta[1] if $type == 254;
     return sum0 map { decimal_length($_) } $meta[0] - $meta[1], $meta[1] if $type == 246;
     return fail(corrupt => "a row has the unknown column type $type");
 }

@@ -149,14 +149,15 @@ async sub _face ($self, $obstacle) {
     my $other = $self->operation->runner_up;
     fail(obstacle => $obstacle) if $other && !$other->{obstacle};
     $self->operation->tell_wait("$id, where $obstacle");
-    return                      if $self->{has_told}{$id}++;
+    return if $self->{has_told}{$id}++;
 
     my %is_own   = map { $_ => 1 } $self->winner->own_ids;
     my $sessions = await $self->winner->sessions->else_done([]);
     my @clients  = map { "$_->{id} ($_->{user}\@$_->{host})" } grep { !$is_own{ $_->{id} } } @$sessions;
     splice @clients, MOST_NAMED if @clients > MOST_NAMED;
     return $self->cluster->alert(
-        obstacle => "the failover waits for $id: $obstacle. End that session with KILL, or run 'regent abort'; the sessions there are "
+        obstacle =>
+            "the failover waits for $id: $obstacle. End that session with KILL, or run 'regent abort'; the sessions there are "
             . join(', ', @clients),
         'error'
     );

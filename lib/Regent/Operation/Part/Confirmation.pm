@@ -84,7 +84,8 @@ async sub _is_old_back ($self) {
 
 async sub _note_return ($self, $answers) {
     my ($record, $operation) = ($self->record, $self->operation);
-    fail(refused => "$record->{primary} keeps coming back. Stop it for good, and run 'regent failover'") if ++$record->{returns} > MOST_RETURNS;
+    fail(refused => "$record->{primary} keeps coming back. Stop it for good, and run 'regent failover'")
+        if ++$record->{returns} > MOST_RETURNS;
     return $record->{host} = await $operation->examination->host_facts($operation->snapshot, answers => $answers);
 }
 
@@ -92,7 +93,8 @@ async sub _close_again ($self) {
     my ($record, $operation) = ($self->record, $self->operation);
     $record->{host} = await $operation->examination->host_facts($operation->snapshot, answers => 1);
     await $self->_fence->close_primary;
-    return $self->_fence->is_proved || fail(refused => "$record->{primary} is back, and could not be fenced. Stop it, and run 'regent failover'");
+    return $self->_fence->is_proved
+        || fail(refused => "$record->{primary} is back, and could not be fenced. Stop it, and run 'regent failover'");
 }
 
 # Not once the winner has been given ackers, or has lost its channel.

@@ -10,12 +10,12 @@ use Future::AsyncAwait;
 
 use parent 'Regent::Operation::Part';
 
-use List::Util qw(first head);
-use Path::Tiny ();
-use Regent::Decide::Rewind qw(name_of tally_of);
+use List::Util               qw(first head);
+use Path::Tiny               ();
+use Regent::Decide::Rewind   qw(name_of tally_of);
 use Regent::Decide::Topology qw(is_receiving known);
-use Regent::Position::File qw(position_text reaches);
-use Regent::Util::Error    qw(error_kind error_text fail);
+use Regent::Position::File   qw(position_text reaches);
+use Regent::Util::Error      qw(error_kind error_text fail);
 use Regent::Util::Log;
 use Regent::Util::Printable 'printable_lines';
 
@@ -47,7 +47,8 @@ async sub refuse_unless_possible ($self) {
     my ($id, $judgement) = ($self->row->{id}, await $self->operation->judge);
     return $self->operation->refuse_if((await $self->plan($judgement))->{refusals}) if $judgement->{extra};
     return $self->rewind->state
-        || fail(refused => "no GTID shows that $id has anything which the primary lacks. 'regent rejoin $id' attaches it");
+        || fail(
+        refused => "no GTID shows that $id has anything which the primary lacks. 'regent rejoin $id' attaches it");
 }
 
 # For --dry-run, which keeps nothing.
@@ -85,7 +86,8 @@ async sub keep_and_decide ($self, $judgement) {
     my $doubt     = $found->{doubt} ? " Clients may have been told of them: $found->{doubt}." : '';
     $self->refuse($judgement, "$saved$doubt", "'regent rejoin $id --rewind' takes them back")
         if !$has_leave && (!$found->{obstacle} || $found->{count} && $found->{may_pass});
-    fail(deferred => "$id stays fenced: $judgement->{refusal}.$saved No rewind yet: $found->{obstacle}. $found->{remedy}")
+    fail(deferred =>
+            "$id stays fenced: $judgement->{refusal}.$saved No rewind yet: $found->{obstacle}. $found->{remedy}")
         if $found->{may_pass};
     $self->refuse($judgement, "$saved No rewind: $found->{obstacle}.", $found->{remedy}) if $found->{obstacle};
     fail(refused => "$id has written more since the plan was shown. Run the command again")
@@ -143,7 +145,6 @@ sub _about_ssh ($self, $error) {
         if $self->cluster->server($self->row->{id})->config->{ssh};
     return (remedy => 'Set up SSH to its host, or restore it from a backup');
 }
-
 
 async sub _correct_verdict ($self, $judgement) {
     my ($promotion, $row, $mark) = ($self->_own_promotion, $self->row, $self->operation->mark);

@@ -85,7 +85,9 @@ async sub repoint ($self) {
 sub _leave_behind ($self, $id, $error) {
     my $text       = $self->record->{left}{$id} = error_text($error);
     my $is_delayed = $self->record->{channels}{$id}{delay} && error_kind($error) eq 'deferred';
-    return $is_delayed ? $self->log->info("$id: $text") : $self->note("$id is left behind: $text. See 'regent rejoin $id'");
+    return $is_delayed
+        ? $self->log->info("$id: $text")
+        : $self->note("$id is left behind: $text. See 'regent rejoin $id'");
 }
 
 # %undo: those of Regent::Operation::Part::Replica::put_back, and `after`, a Future to wait for first.

@@ -19,9 +19,9 @@ use Regent::Decide::Containment 'has_gtids';
 use Regent::Decide::Rewind qw(gtids_without is_taken_back_by progress_of_rewind table_key tally_of);
 use Regent::Decide::Rewind qw(doubt_about_clients why_not_invert why_not_the_tail);
 use Regent::Node::Binlog::Inverse 'inverse_of';
-use Regent::Observe::Tail qw(pacer parsed read_tail);
+use Regent::Observe::Tail  qw(pacer parsed read_tail);
 use Regent::Position::File qw(compare_positions position reaches);
-use Regent::Util::Error qw(error_kind error_text fail);
+use Regent::Util::Error    qw(error_kind error_text fail);
 
 # `tail` and `tables` are known once the transactions have been fetched and examined.
 use Class::Tiny qw(tail tables), { sql => sub ($self) { $self->returned->rewinding } };
@@ -104,7 +104,6 @@ async sub obstacle ($self, $judgement) {
     return why_not_invert($tail->{transactions}, $row, $facts);
 }
 
-
 # Resolves to why a client may have been told of one of them, if that is so.
 async sub doubt ($self, $promotion, $mark) {
     my @transactions = $self->transactions;
@@ -123,7 +122,8 @@ async sub doubt ($self, $promotion, $mark) {
 # A rewind that was cut short had leave for these very transactions. Its own may have come after them.
 sub _was_allowed ($self, @transactions) {
     my $state = $self->state;
-    return 0 if !$state || $state->{stage} ne 'taking back' || compare_positions($state->{from}, $transactions[0]{start});
+    return 0
+        if !$state || $state->{stage} ne 'taking back' || compare_positions($state->{from}, $transactions[0]{start});
     return 1 if @transactions == $state->{count};
     return @transactions == $state->{count} + 1 && is_taken_back_by(reverse @transactions);
 }
@@ -198,7 +198,8 @@ async sub seal ($self) {
 
 async sub reset_gtids ($self) {
     my ($server, $state) = ($self->returned, $self->state);
-    fail(unexpected_rows => 'something was written there meanwhile') if !await $self->step_left(await $server->progress);
+    fail(unexpected_rows => 'something was written there meanwhile')
+        if !await $self->step_left(await $server->progress);
     await $self->store(stage => 'resetting', last_seen => { $state->{last_seen}->%*, $self->row->%{'started_at'} });
     await $self->gate->reset_gtids($server->id, $state->{gtids}, { written_off => 1 });
     my $after = await $server->progress;

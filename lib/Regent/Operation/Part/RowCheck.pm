@@ -32,7 +32,7 @@ async sub flaw ($self, $state, $patience) {
     $_->rewinding->hang_up for $self->returned, $self->primary;
     my $tables = $error ? '' : join ', ', await $work;
     return $tables && "after its rewind, rows of $tables differ from the primary's" if !$error;
-    return if error_kind($error) eq 'deferred';
+    return                                                                          if error_kind($error) eq 'deferred';
     die $error if error_kind($error) !~ /\A(?:sql|unreadable|corrupt)\z/;
     return 'its rewind could not be checked: ' . error_text($error);
 }
@@ -55,7 +55,6 @@ async sub _differing_tables ($self, $state, $patience) {
     } @batches;
     return uniq map { table_key($_->{table}) } @wrong;
 }
-
 
 # `steady` has the groups that have never matched, each with how often the primary's stood still meanwhile.
 sub _compare ($batch, $before, $own, $after) {
@@ -98,7 +97,8 @@ async sub _batches ($self, $state) {
         my $shape = await $self->_shape_of($table, $state->{columns}{$key});
         next if !$shape;
         my @conditions = await $self->_conditions($changes{$key}, $shape->{finders}, pacer($check));
-        push @batches, { table => $table, %$shape, conditions => [splice @conditions, 0, ROWS_AT_ONCE] } while @conditions;
+        push @batches, { table => $table, %$shape, conditions => [splice @conditions, 0, ROWS_AT_ONCE] }
+            while @conditions;
     }
     return @batches;
 }
@@ -117,7 +117,8 @@ async sub _shape_of ($self, $table, $names) {
 async sub _conditions ($self, $changes, $finders, $pace) {
     my %conditions;
     for my $change (@$changes) {
-        $conditions{ $self->_condition($change->{table}, $_, $finders) } = 1 for map { @$_ } parsed($change)->{rows}->@*;
+        $conditions{ $self->_condition($change->{table}, $_, $finders) } = 1
+            for map { @$_ } parsed($change)->{rows}->@*;
         await $pace->();
     }
     return $conditions{TRUE} ? 'TRUE' : sort keys %conditions;

@@ -123,10 +123,11 @@ sub cover_gtids_sql ($self, $errant, $own) {
 
 sub restore_session_sql ($self) { return 'SET SESSION gtid_domain_id = DEFAULT, server_id = DEFAULT' }
 sub reset_binlog_sql    ($self) { return 'RESET MASTER' }
-sub foreign_keys_table ($self) { return 'information_schema.innodb_sys_foreign' }
+sub foreign_keys_table  ($self) { return 'information_schema.innodb_sys_foreign' }
 
 sub set_gtids_sql ($self, $gtids) {
-    return (['SET GLOBAL gtid_binlog_state = ?', gtids({ flavor => 'mariadb' }, $gtids)->in_order], [$self->adopt_gtids_sql($gtids)]);
+    return (['SET GLOBAL gtid_binlog_state = ?', gtids({ flavor => 'mariadb' }, $gtids)->in_order],
+        [$self->adopt_gtids_sql($gtids)]);
 }
 
 sub password_file ($self, $datadir, $channel) {

@@ -114,9 +114,11 @@ sub change_sql ($self, $channel, $by_gtid, @settings) {
 }
 
 sub reset_binlog_sql ($self) { return $self->release >= 80_200 ? 'RESET BINARY LOGS AND GTIDS' : 'RESET MASTER' }
-sub set_gtids_sql ($self, $gtids) { return ['SET GLOBAL gtid_purged = ?', $gtids] }
+sub set_gtids_sql    ($self, $gtids) { return ['SET GLOBAL gtid_purged = ?', $gtids] }
 
-sub foreign_keys_table ($self) { return 'information_schema.innodb_' . ($self->release < 80_000 ? 'sys_' : '') . 'foreign' }
+sub foreign_keys_table ($self) {
+    return 'information_schema.innodb_' . ($self->release < 80_000 ? 'sys_' : '') . 'foreign';
+}
 
 sub keep_relay_log_sql ($self, $channel) { return }
 sub adopt_gtids_sql    ($self, $gtids)   { return }

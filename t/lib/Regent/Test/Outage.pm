@@ -67,8 +67,8 @@ sub black_out ($box, $monitor = undef) {
         sleep rand() < 0.5 ? 0 : rand LONGEST_PAUSE;
         note "$host boots", $host eq $primary ? ', the primary' : '';
         $booted = time;
-        if (ref $host) { $box->lab->restore_power($host) }
-        else           { $monitor = $box->start_regent('monitor') }
+        if   (ref $host) { $box->lab->restore_power($host) }
+        else             { $monitor = $box->start_regent('monitor') }
     }
     my $survivor = await_full_strength($box);
     my $seconds  = time - $booted;

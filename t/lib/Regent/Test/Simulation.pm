@@ -15,6 +15,7 @@ use Regent::Config::Parameters 'defaults';
 use Regent::Service::Watcher;
 use Regent::Test::Model::Host;
 use Regent::Test::Model::Node;
+use Regent::Test::Model::Rewinding;
 use Regent::Test::Model::Routes;
 use Regent::Test::Model::Server;
 use Regent::Test::Model::Store;
@@ -36,7 +37,13 @@ sub run ($self) {
     $self->_cast;
     my $world = $self->world($self->_new_world);
     local $Regent::Util::Async::CLOCK = $world;
-    local $SIG{__WARN__} = sub ($warning) {
+    my $read_tail = sub ($path, $) { Regent::Test::Model::Rewinding::read_tail($world, $path) };
+    local *Regent::Operation::Part::Rewind::read_tail   = $read_tail;
+    local *Regent::Operation::Part::RowCheck::read_tail = $read_tail;
+    local *Regent::Operation::Part::Rewind::parsed      = \&Regent::Test::Model::Rewinding::parsed;
+    local *Regent::Operation::Part::RowCheck::parsed    = \&Regent::Test::Model::Rewinding::parsed;
+    local *Regent::Operation::Part::Rewind::inverse_of  = \&Regent::Test::Model::Rewinding::inverse_of;
+    local $SIG{__WARN__}                                = sub ($warning) {
         $world->violate('no bug', "Perl warns: $warning") if $warning !~ /lost (?:its returning|a sequence) future/i;
     };
 
@@ -77,10 +84,10 @@ sub records ($self) {
 sub tell ($self, $text) { return $self->log->info("*** $text") }
 
 # As an operator's command would.
-sub order ($self, $action) {
+sub order ($self, $action, %request) {
     my $actor = (first { $_->{watcher}->state ne 'standby' } $self->living_managers) // return;
     local $self->world->{actor} = $actor;
-    return $actor->{watcher}->desk->handle({ action => $action })->retain;
+    return $actor->{watcher}->desk->handle({ %request, action => $action })->retain;
 }
 
 sub _cast ($self) {
@@ -163,7 +170,7 @@ sub start_manager ($self, $home) {
 }
 
 sub _play ($self) {
-    $self->{countdown} = int rand($self->plot eq 'switch' ? 80 : 65);
+    $self->{countdown} = int rand($self->traits->{calls} // 65);
     $self->tell($self->plot);
     Regent::Test::Simulation::Plots::split_managers($self) if $self->second_fault eq 'split';
     return $self->traits->{play}->($self, $self->world->hosts->@*);
@@ -172,9 +179,10 @@ sub _play ($self) {
 # Counts the calls that an operation makes.
 sub _count_call ($self, $actor) {
     my $operation = defined $self->{countdown} && $actor->{watcher} && $actor->{watcher}->manager->operation;
-    return if !$operation || $self->{countdown}--;
+    my $kind      = $self->traits->{strikes_in};
+    return if !$operation || $kind && $operation->kind ne $kind || $self->{countdown}--;
     delete $self->{countdown};
-    return if $self->is_healed;
+    return if $self->is_healed && !$kind;
     $self->struck_in(join ' ', $operation->kind, $operation->record->{step} // 'lock');
     $self->tell($self->second_fault . ' in ' . $self->struck_in);
     return Regent::Test::Simulation::Plots::strike($self, $actor, $operation->record);

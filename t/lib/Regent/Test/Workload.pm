@@ -25,44 +25,46 @@ sub _integer ($bits) {
     return sub { _pick(0, -1, -(1 << $bits - 1), (1 << $bits - 1) - 1, int(rand 100)) };
 }
 
-sub _moment ($year) { return sprintf q{'%d-%02d-%02d %02d:59:%09.6f'}, $year, 1 + rand 12, 1 + rand 28, rand 24, rand 59 }
+sub _moment ($year) {
+    return sprintf q{'%d-%02d-%02d %02d:59:%09.6f'}, $year, 1 + rand 12, 1 + rand 28, rand 24, rand 59;
+}
 
 my @TYPES = (
-    TINYINT                  => _integer(8),
-    SMALLINT                 => _integer(16),
-    MEDIUMINT                => _integer(24),
-    INT                      => _integer(32),
-    BIGINT                   => sub { _pick('-9223372036854775808', '9223372036854775807', int rand 1e9) },
-    'BIGINT UNSIGNED'        => sub { _pick('18446744073709551615', 0,                     int rand 1e9) },
-    'DECIMAL(65,30)'         => sub { _pick('', '-') . int(rand 1e15) . int(rand 1e15) . '.' . int(rand 1e15) . int rand 1e15 },
-    'DECIMAL(5,2)'           => sub { sprintf '%.2f', rand(1800) - 900 },
-    FLOAT                    => sub { sprintf '%.9e', (rand() - 0.5) * 10**(rand(60) - 30) },
-    DOUBLE                   => sub { sprintf '%.17e', (rand() - 0.5) * 10**(rand(600) - 300) },
-    'BIT(1)'                 => sub { int rand 2 },
-    'BIT(41)'                => sub { int rand 2**41 },
-    DATE                     => sub { _pick(q{'0000-00-00'}, substr(_moment(1000 + rand 8999), 0, 11) . q{'}) },
-    DATETIME                 => sub { _moment(1000 + rand 8999) },
-    'DATETIME(3)'            => sub { _moment(1000 + rand 8999) },
-    'TIMESTAMP(6)'           => sub { _moment(1971 + rand 66) },
-    TIME                     => sub { _pick(q{'-838:59:59'}, q{'00:00:01'}) },
-    'TIME(5)'                => sub { sprintf q{'%s%d:00:%08.5f'}, _pick('', '-'), rand 800, rand 59 },
-    YEAR                     => sub { _pick(0, 1901 + int rand 254) },
-    'CHAR(3)'                => sub { _text(3) },
-    'CHAR(100)'              => sub { _text(100) },
-    'BINARY(4)'              => sub { _hex(4) },
-    'VARCHAR(10)'            => sub { _text(10) },
-    'VARCHAR(300)'           => sub { _text(300) },
+    TINYINT           => _integer(8),
+    SMALLINT          => _integer(16),
+    MEDIUMINT         => _integer(24),
+    INT               => _integer(32),
+    BIGINT            => sub { _pick('-9223372036854775808', '9223372036854775807', int rand 1e9) },
+    'BIGINT UNSIGNED' => sub { _pick('18446744073709551615', 0,                     int rand 1e9) },
+    'DECIMAL(65,30)' => sub { _pick('', '-') . int(rand 1e15) . int(rand 1e15) . '.' . int(rand 1e15) . int rand 1e15 },
+    'DECIMAL(5,2)'              => sub { sprintf '%.2f', rand(1800) - 900 },
+    FLOAT                       => sub { sprintf '%.9e', (rand() - 0.5) * 10**(rand(60) - 30) },
+    DOUBLE                      => sub { sprintf '%.17e', (rand() - 0.5) * 10**(rand(600) - 300) },
+    'BIT(1)'                    => sub { int rand 2 },
+    'BIT(41)'                   => sub { int rand 2**41 },
+    DATE                        => sub { _pick(q{'0000-00-00'}, substr(_moment(1000 + rand 8999), 0, 11) . q{'}) },
+    DATETIME                    => sub { _moment(1000 + rand 8999) },
+    'DATETIME(3)'               => sub { _moment(1000 + rand 8999) },
+    'TIMESTAMP(6)'              => sub { _moment(1971 + rand 66) },
+    TIME                        => sub { _pick(q{'-838:59:59'}, q{'00:00:01'}) },
+    'TIME(5)'                   => sub { sprintf q{'%s%d:00:%08.5f'}, _pick('', '-'), rand 800, rand 59 },
+    YEAR                        => sub { _pick(0, 1901 + int rand 254) },
+    'CHAR(3)'                   => sub { _text(3) },
+    'CHAR(100)'                 => sub { _text(100) },
+    'BINARY(4)'                 => sub { _hex(4) },
+    'VARCHAR(10)'               => sub { _text(10) },
+    'VARCHAR(300)'              => sub { _text(300) },
     'VARCHAR(9) CHARSET latin1' => sub { 'CONVERT(' . _hex(9) . ' USING latin1)' },
     'VARCHAR(9) CHARSET utf16'  => sub { 'CONVERT(' . _text(9) . ' USING utf16)' },
-    'VARBINARY(20)'          => sub { _hex(20) },
-    TINYBLOB                 => sub { _hex(255) },
-    TEXT                     => sub { _text(500) },
-    MEDIUMBLOB               => sub { _hex(100) },
-    LONGBLOB                 => sub { 'REPEAT(' . _hex(50) . ', ' . _pick(1, 1, 1, 4000) . ')' },
-    q{ENUM('a','b','c')}     => sub { int rand 4 },
-    q{SET('a','b','c','d')}  => sub { int rand 16 },
-    JSON                     => sub { 'JSON_OBJECT(' . q{'k', } . _text(9) . q{, 'n', JSON_ARRAY(1.5, } . int(rand 1e9) . '))' },
-    GEOMETRY                 => sub { sprintf q{ST_GeomFromText('LINESTRING(0 0, %.9f 1)')}, rand },
+    'VARBINARY(20)'             => sub { _hex(20) },
+    TINYBLOB                    => sub { _hex(255) },
+    TEXT                        => sub { _text(500) },
+    MEDIUMBLOB                  => sub { _hex(100) },
+    LONGBLOB                    => sub { 'REPEAT(' . _hex(50) . ', ' . _pick(1, 1, 1, 4000) . ')' },
+    q{ENUM('a','b','c')}        => sub { int rand 4 },
+    q{SET('a','b','c','d')}     => sub { int rand 16 },
+    JSON     => sub { 'JSON_OBJECT(' . q{'k', } . _text(9) . q{, 'n', JSON_ARRAY(1.5, } . int(rand 1e9) . '))' },
+    GEOMETRY => sub { sprintf q{ST_GeomFromText('LINESTRING(0 0, %.9f 1)')}, rand },
 );
 
 sub types ($self) {
@@ -86,8 +88,7 @@ sub create_tables ($self) {
     my $software = $self->database->software;
     return $self->database->sql(
         q{SET sql_mode = '', NAMES utf8mb4},
-        map({ "CREATE TABLE app.$_" . (/PARTITION/ ? '' : ' CHARSET utf8mb4') }
-            "keyed (id INT PRIMARY KEY, $columns)",
+        map({ "CREATE TABLE app.$_" . (/PARTITION/ ? '' : ' CHARSET utf8mb4') } "keyed (id INT PRIMARY KEY, $columns)",
             "keyless (id INT, $columns)",
             'twins (id INT, n INT)',
             'chain (id INT PRIMARY KEY AUTO_INCREMENT, n INT UNIQUE, at TIMESTAMP(6) DEFAULT NOW(6) ON UPDATE NOW(6))',
@@ -138,7 +139,8 @@ sub run ($self, $count) {
 sub contents ($self, $database = $self->database) {
     my %contents;
     for my $table ($database->column('SHOW TABLES FROM app')) {
-        my @columns = map { $_->{Type} eq 'float' ? "HEX(CONCAT($_->{Field} + 0e0))" : "HEX(CAST($_->{Field} AS BINARY))" }
+        my @columns =
+            map { $_->{Type} eq 'float' ? "HEX(CONCAT($_->{Field} + 0e0))" : "HEX(CAST($_->{Field} AS BINARY))" }
             $database->rows("SHOW COLUMNS FROM app.$table");
         my $row = 'SHA2(CONCAT_WS(",", ' . join(', ', map { "IFNULL($_, '-')" } @columns) . '), 256)';
         $contents{$table} = [sort $database->column("SELECT $row FROM app.$table")];

@@ -9,6 +9,7 @@ use experimental 'signatures';
 # A transaction is { id, gtid, origin, number }; the id stands for its rows, and is unique even where a reset has a GTID
 # used twice. A binlog is a list of them. A position is a file and a count of all that comes before. Each start begins a
 # new file, and `files` has the time at which each began and the count at which it ended.
+# A rewind's transaction has `changes`, and `purged` has those that count as executed and are in no binlog.
 
 use List::Util qw(any first max);
 use Scalar::Util 'weaken';
@@ -31,7 +32,7 @@ sub new ($class, $world, $number, %more) {
         files           => [{ born => 1 }],
         map({ $_ => 1 } qw(ssh read_only)),
         map({ $_ => 0 } qw(sessions number opened semisync)),
-        map({ $_ => [] } qw(binlog waiting)),
+        map({ $_ => [] } qw(binlog purged waiting)),
         map({ $_ => {} } qw(rows executed)),
         %more
     }, $class;
@@ -45,7 +46,13 @@ sub size_of ($self, $file) { return ($self->{files}[$file - 1] // return -1)->{e
 
 sub is_mariadb ($self) { return $self->{world}->flavor eq 'mariadb' }
 
-sub gtids ($self) { return $self->{gtids} //= $self->text_of($self->{binlog}) }
+sub history ($self) { return ($self->{purged}->@*, $self->{binlog}->@*) }
+
+sub gtids ($self) { return $self->{gtids} //= $self->text_of([$self->history]) }
+
+sub changes_of ($transaction) {
+    return ($transaction->{changes} // [{ row => $transaction->{id}, kind => 'insert' }])->@*;
+}
 
 sub text_of ($self, $transactions) {
     return '' if !$self->{world}->gtid && !$self->is_mariadb;
@@ -53,6 +60,8 @@ sub text_of ($self, $transactions) {
     return join ',',
         map { $self->is_mariadb ? "0-$_-$highest{$_}" : sprintf '%036d:1-%d', $_, $highest{$_} } sort keys %highest;
 }
+
+sub gtid_of ($self, $transaction) { return $self->text_of([$transaction]) =~ s/:1-/:/r }
 
 sub follow ($self, $source, %channel) {
     my $start = $channel{position};
@@ -89,8 +98,11 @@ sub commit ($self, $transaction) {
     return
         if $self->{executed}{ $transaction->{gtid} }
         && ($self->{world}->gtid && !$self->is_mariadb || $self->{channel}{skips_known});
-    $self->{world}->violate('no divergence', "$self->{id} applied $transaction->{gtid} twice")
-        if $self->{rows}{ $transaction->{id} }++;
+    for my $change (changes_of($transaction)) {
+        my $is_right =
+            $change->{kind} eq 'insert' ? !$self->{rows}{ $change->{row} }++ : delete $self->{rows}{ $change->{row} };
+        $self->{world}->violate('no divergence', "$self->{id} applied $transaction->{gtid} twice") if !$is_right;
+    }
     $self->{executed}{ $transaction->{gtid} } = 1;
     delete $self->{gtids};
     return push $self->{binlog}->@*, $transaction;
@@ -133,12 +145,14 @@ sub place_in_source ($self, $what) {
 # A source turns away a replica that asks for what its binlog does not have.
 sub _connect ($self, $source) {
     my ($channel, $binlog) = ($self->{channel}, $source->{binlog});
-    my @held = ($self->{binlog}->@*, $channel->{relay}->@*);
+    my @held = ($self->history, $channel->{relay}->@*);
     my $is_beyond =
         $channel->{by_gtid}
         ? any { $_->{origin} == $source->{server_id} && !$source->{executed}{ $_->{gtid} } } @held
         : $channel->{received} > $source->size_of($channel->{file});
-    if ($is_beyond) {
+    my %is_held   = map { $_->{gtid} => 1 } @held;
+    my $is_purged = $channel->{by_gtid} && any { !$is_held{ $_->{gtid} } } $source->{purged}->@*;
+    if ($is_beyond || $is_purged) {
         @$channel{qw(receiving error)} = (0, 1236);
         return 0;
     }
@@ -158,7 +172,7 @@ sub serve ($self) {
     my ($world, $waiting) = @$self{qw(world waiting)};
     my $is_held_up = max(map { $_ // 0 } @$self{qw(locked_until clients_from)}) > $world->now;
     if (!$self->{read_only} && @$waiting < 2 && !$world->is_quiet && !$is_held_up && rand() < 0.5) {
-        $self->commit($self->_new_transaction);
+        $self->commit($self->new_transaction);
         push @$waiting, $self->{binlog}->$#*;
     }
     while (@$waiting) {
@@ -169,11 +183,12 @@ sub serve ($self) {
     return;
 }
 
-sub _new_transaction ($self) {
-    my $latest = first { $self->is_mariadb || $_->{origin} == $self->{server_id} } reverse $self->{binlog}->@*;
+sub new_transaction ($self) {
+    my $latest = first { $self->is_mariadb || $_->{origin} == $self->{server_id} } reverse $self->history;
     my $number = 1 + ($latest ? $latest->{number} : 0);
     return {
         id     => ++$self->{world}{writes},
+        time   => int $self->{world}->now,
         origin => $self->{server_id},
         number => $number,
         gtid   => "$self->{server_id}:$number"
@@ -203,7 +218,7 @@ sub cut_back_to ($self, $count) {
 }
 
 sub reset_binlog ($self) {
-    @$self{qw(binlog executed gtids files)} = ([], {}, undef, [{ born => int $self->{world}->now }]);
+    @$self{qw(binlog purged executed gtids files)} = ([], [], {}, undef, [{ born => int $self->{world}->now }]);
     return;
 }
 
@@ -212,9 +227,9 @@ sub start ($self) {
     $self->{state} = 'up' if $self->{state} eq 'frozen';
     return                if $self->{state} ne 'dead';
     @$self{qw(state read_only semisync)} = ('up', $self->{boots_writable} ? 0 : 1, 0);
-    $self->{clients_from} = $self->{world}->now + 4 if $self->{boots_writable};
-    $self->{started_at}++;
-    $self->{files}[-1]{end} = $self->{binlog}->@*;
+    $self->{clients_from}                = $self->{world}->now + 4 if $self->{boots_writable};
+    $self->{started_at}                  = max $self->{started_at} + 1, int $self->{world}->now;
+    $self->{files}[-1]{end}              = $self->{binlog}->@*;
     push $self->{files}->@*, { born => int $self->{world}->now };
 
     my $channel = $self->{channel} // return;

@@ -73,7 +73,7 @@ my %VERB = (
     },
     place_of => sub ($self, $host, %args) {
         my ($binlog, $applied) = ($host->{binlog}, gtids(\%args, $args{gtids}));
-        my $count = (first { !$applied->contains(gtids(\%args, $host->text_of([$binlog->[$_]]))) } 0 .. $#$binlog)
+        my $count = (first { !$applied->contains(gtids(\%args, $host->gtid_of($binlog->[$_]))) } 0 .. $#$binlog)
             // @$binlog;
         +{ position => place((first { $host->size_of($_) >= $count } 1 .. $host->{files}->@*), $count) };
     },
@@ -102,7 +102,7 @@ my %VERB = (
     },
     map {
         $_ => sub (@) { +{} }
-    } qw(release feed_close try_feed),
+    } qw(release feed_close try_feed was_shut_down),
 );
 
 sub call ($self, $verb, %args) {
@@ -120,7 +120,7 @@ sub save_extract ($self, $path, %what) {
         my $to  = min $first + @$log, $what{until} ? count($what{until}) : ();
         my $end = $what{until} && $to == count($what{until}) ? $what{until} : place($file, $to);
         $self->{world}{files}{ $self->{actor}{home} . $path } =
-            { from => $from, transactions => [@$log[$from - $first .. $to - $first - 1]] };
+            { from => $from, file => file($what{from}), transactions => [@$log[$from - $first .. $to - $first - 1]] };
         return { from => $what{from}, to => $end, transactions => $to - $from, last => $to > $from ? $end : undef };
     });
 }

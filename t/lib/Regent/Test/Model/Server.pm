@@ -9,8 +9,10 @@ use experimental 'signatures';
 use List::Util 'max';
 use Regent::Util::Error 'fail';
 use Regent::Test::Model::Host;
+use Regent::Test::Model::Rewinding;
 
-use Class::Tiny qw(world actor host config failure);
+use Class::Tiny qw(world actor host config failure),
+    { rewinding => sub ($self) { Regent::Test::Model::Rewinding->new(server => $self) } };
 
 *place = \&Regent::Test::Model::Host::place;
 *count = \&Regent::Test::Model::Host::count;
@@ -43,7 +45,7 @@ sub _is_heard ($self) {
 
 sub _lost ($self) { return Future->fail(Regent::Util::Error->new(unreachable => $self->id . ' is not connected')) }
 
-sub _read ($self, $action) {
+sub reading ($self, $action) {
     return $self->{world}->act(
         $self->{actor},
         sub {
@@ -55,8 +57,8 @@ sub _read ($self, $action) {
     );
 }
 
-sub _change ($self, $action) {
-    return $self->_read(sub {
+sub changing ($self, $action) {
+    return $self->reading(sub {
         $self->is_locked
             ? $action->($self->{host}, $self->{host}{channel})
             : fail(lock => 'no lock on ' . $self->id);
@@ -86,7 +88,7 @@ sub _is_gone ($self, $holder) {
 }
 
 sub take_lock ($self) {
-    return $self->_read(sub {
+    return $self->reading(sub {
         my ($host, $holder) = ($self->{host}, $self->{host}{lock});
         return 'another Regent manager' if !$self->_is_gone($holder) && $holder != $self->{actor};
         $self->{session}        = ++$host->{sessions} if $holder;
@@ -97,17 +99,17 @@ sub take_lock ($self) {
 }
 
 sub take_action_lock ($self, $) {
-    return $self->_change(sub ($host, $) { $host->{acting} = 1 });
+    return $self->changing(sub ($host, $) { $host->{acting} = 1 });
 }
 
 sub release_action_lock ($self) { return Future->done($self->is_locked && ($self->{host}{acting} = 0)) }
 
 sub show_unfinished ($self) {
-    return $self->_read(sub { $self->{host}{unfinished} = $self->{actor} });
+    return $self->reading(sub { $self->{host}{unfinished} = $self->{actor} });
 }
 
 sub rivals ($self) {
-    return $self->_read(sub {
+    return $self->reading(sub {
         my $host = $self->{host};
         my ($holds, $waits) = map { !$self->_is_gone($_) && $_ != $self->{actor} } @$host{qw(lock unfinished)};
         return { holds => $holds, acts => $holds && $host->{acting}, waits => $waits };
@@ -116,7 +118,7 @@ sub rivals ($self) {
 
 sub pulse ($self, $seconds, $) {
     return $self->log_in->then(sub { $self->{world}->delay(2 * $seconds * rand) })->then(sub {
-        $self->_read(sub { 1 });
+        $self->reading(sub { 1 });
     });
 }
 
@@ -172,7 +174,7 @@ sub _channels ($self) {
 }
 
 sub observe ($self, %) {
-    return $self->_read(sub {
+    return $self->reading(sub {
         my ($host, $world) = @$self{qw(host world)};
         return {
             $self->_progress->%*,
@@ -180,6 +182,7 @@ sub observe ($self, %) {
             server_id       => $host->{borrowed_id} // $host->{server_id},
             uuid            => $host->is_mariadb ? undef : $host->{uuid},
             relay_log_purge => 1,
+            clock           => int $world->now,
             flavor          => $world->flavor,
             version         => '8.4.0',
             release         => 80_400,
@@ -207,48 +210,49 @@ sub observe ($self, %) {
 }
 
 sub progress ($self) {
-    return $self->_read(sub { $self->_progress });
+    return $self->reading(sub { $self->_progress });
 }
 
 sub channels ($self, %) {
-    return $self->_read(sub { $self->_channels });
+    return $self->reading(sub { $self->_channels });
 }
 
 sub channel ($self, $) {
-    return $self->_read(sub { $self->{world}->step; $self->_channels->[0] // fail(refused => 'no longer a replica') });
+    return $self->reading(sub { $self->{world}->step; $self->_channels->[0] // fail(refused => 'no longer a replica') }
+    );
 }
 
 sub applier_is_idle ($self, $channel) {
-    return $self->_read(sub { my $own = $self->{host}{channel}; ($own->{executed} // 0) == ($own->{received} // 0) });
+    return $self->reading(sub { my $own = $self->{host}{channel}; ($own->{executed} // 0) == ($own->{received} // 0) });
 }
 
 sub is_writable ($self) {
-    return $self->_read(sub { !$self->{host}{read_only} });
+    return $self->reading(sub { !$self->{host}{read_only} });
 }
 
 sub semisync_clients ($self) {
-    return $self->_read(sub { scalar $self->{host}->ackers });
+    return $self->reading(sub { scalar $self->{host}->ackers });
 }
 
 sub binlog_sizes ($self) {
     my $host = $self->{host};
-    return $self->_read(sub {
+    return $self->reading(sub {
         +{ map { place($_, $host->size_of($_))->@{qw(file pos)} } 1 .. $host->{files}->@* };
     });
 }
 
 sub is_closed_file ($self, $name, $) {
-    return $self->_read(sub { $self->{host}{files}[Regent::Test::Model::Host::file({ file => $name }) - 1]{is_closed} }
-    );
+    return $self->reading(
+        sub { $self->{host}{files}[Regent::Test::Model::Host::file({ file => $name }) - 1]{is_closed} });
 }
 
 sub current_gtids ($self) {
-    return $self->_read(sub { $self->{host}->gtids });
+    return $self->reading(sub { $self->{host}->gtids });
 }
 
 sub obstacle ($self) {
-    return $self->_read(sub { ($self->{host}{locked_until} // 0) > $self->{world}->now ? 'a backup holds a lock' : '' }
-    );
+    return $self->reading(
+        sub { ($self->{host}{locked_until} // 0) > $self->{world}->now ? 'a backup holds a lock' : '' });
 }
 
 sub row_lock_obstacle  ($self)    { return Future->done('') }
@@ -262,27 +266,27 @@ sub read_settings ($self) { return $self->observe }
 sub client_port   ($self) { return Future->done(1) }
 
 sub replica_ids ($self) {
-    return $self->_read(sub { [map { $_->{server_id} } $self->{host}->ackers] });
+    return $self->reading(sub { [map { $_->{server_id} } $self->{host}->ackers] });
 }
 
 sub set_number ($self, $name, $value) {
-    return $self->_change(sub ($host, $) { $name ne 'server_id' || ($host->{borrowed_id} = $value) });
+    return $self->changing(sub ($host, $) { $name ne 'server_id' || ($host->{borrowed_id} = $value) });
 }
 
 sub enabled_events ($self) {
-    return $self->_read(sub { [] });
+    return $self->reading(sub { [] });
 }
 
 sub has_events ($self) {
-    return $self->_read(sub { 0 });
+    return $self->reading(sub { 0 });
 }
 
 sub sessions ($self) {
-    return $self->_read(sub { [] });
+    return $self->reading(sub { [] });
 }
 
 sub activity ($self) {
-    return $self->_read(sub { +{ sessions => [], locked_tables => [] } });
+    return $self->reading(sub { +{ sessions => [], locked_tables => [] } });
 }
 
 sub transactions_after ($self, $position) {
@@ -292,11 +296,11 @@ sub transactions_after ($self, $position) {
         my $start = max count($position), $file > 1 ? $host->size_of($file - 1) : 0;
         return grep { $_->{origin} == $host->{server_id} } $host->{binlog}->@[$start .. $host->{binlog}->$#*];
     };
-    return $self->_read(sub { [map { $_->{gtid} } $later->()] });
+    return $self->reading(sub { [map { $_->{gtid} } $later->()] });
 }
 
 sub _threads ($self, $verb, $keeps_relay_log, @threads) {
-    return $self->_change(
+    return $self->changing(
         sub ($host, $channel) {
             return $verb eq 'stop_threads' || fail(sql => 'it is no replica', code => 1200) if !$channel;
 
@@ -318,7 +322,7 @@ sub stop_applier      ($self, $)           { return $self->_threads(stop_threads
 sub stop_receiver     ($self, $, %)        { return $self->_threads(stop_threads  => 0, 'receiving') }
 
 sub point_at ($self, $, %source) {
-    return $self->_change(
+    return $self->changing(
         sub ($host, $channel) {
             fail(sql => 'replication is running', code => 1198)
                 if $channel && ($channel->{receiving} || $channel->{applying});
@@ -335,33 +339,36 @@ sub point_at ($self, $, %source) {
 }
 
 sub allow_writes ($self) {
-    return $self->_change(sub ($host, $) { $host->open_for_writes });
+    return $self->changing(sub ($host, $) { $host->open_for_writes });
 }
 
 sub forget_source ($self, $) {
-    return $self->_change(sub ($host, $channel) { $host->{channel} = undef });
+    return $self->changing(sub ($host, $channel) { $host->{channel} = undef });
 }
 
 # Waits for a backup's lock, and for the commits in flight.
 sub forbid_writes ($self, %) {
     my $is_drained = sub {
-        $self->_read(sub { !$self->{host}{waiting}->@* && ($self->{host}{locked_until} // 0) < $self->{world}->now });
+        $self->reading(sub { !$self->{host}{waiting}->@* && ($self->{host}{locked_until} // 0) < $self->{world}->now });
     };
-    return $self->_change(sub ($host, $) { $host->{read_only} = 1 })
+    return $self->changing(sub ($host, $) { $host->{read_only} = 1 })
         ->then(sub (@) { Regent::Util::Async::poll(10, $is_drained) });
 }
 
 sub demote ($self, %) {
-    return $self->_change(sub ($host, $) { @$host{qw(read_only waiting)} = (1, []) });
+    return $self->changing(sub ($host, $) { @$host{qw(read_only waiting)} = (1, []) });
 }
 
 sub end_clients ($self, %) {
-    return $self->_change(sub ($host, $) { $host->{waiting} = [] });
+    return $self->changing(sub ($host, $) { $host->{waiting} = [] });
 }
 
 sub set_semisync ($self, $wanted) {
-    return $self->_change(sub ($host, $) { $host->{semisync} = $wanted->{enabled} });
+    return $self->changing(sub ($host, $) { $host->{semisync} = $wanted->{enabled} });
 }
+
+sub commit_rewind ($self)         { return $self->rewinding->commit }
+sub reset_gtids   ($self, $gtids) { return $self->rewinding->reset_gtids($gtids) }
 
 # These have no effect that the model keeps, beyond needing the lock.
 for my $name (
@@ -370,7 +377,7 @@ for my $name (
 {
     no strict 'refs';    ## no critic (ProhibitNoStrict)
     *$name = sub ($self, @) {
-        $self->_change(sub (@) { 1 });
+        $self->changing(sub (@) { 1 });
     };
 }
 

@@ -12,9 +12,9 @@ use Class::Tiny qw(world actor documents);
 
 sub has_file ($self, $path) { return $self->world->{files}{ $self->actor->{home} . $path } }
 
-sub write_trouble   ($self) { return }
-sub files_set_aside ($self) { return }
-sub put_file ($self, @) { return Future->done }
+sub write_trouble   ($self)    { return }
+sub files_set_aside ($self)    { return }
+sub put_file        ($self, @) { return Future->done }
 
 sub get ($self, $name) {
     my $text = $self->documents->{$name};

@@ -29,6 +29,7 @@ sub check ($self) {
     my ($run, $world) = ($self->simulation, $self->world);
     $world->run_for(SETTLE_SECONDS, sub { $run->is_healed && $self->_is_settled });
     $world->run_for(REPAIR_SECONDS, sub { $self->_is_repaired });
+    $self->_order_rewinds;
     return if $world->violations->@*;
 
     my $primary = $self->_primary
@@ -72,7 +73,7 @@ sub _replicates_from ($self, $host, $primary) {
     return $source == $primary || $self->_replicates_from($source, $primary);
 }
 
-# Servers that have nothing which the primary lacks, and whose tables are whole, yet do not replicate. Without GTIDs
+# Servers whose tables are whole, that have nothing but what a rewind is to take back, yet do not serve. Without GTIDs
 # only the record of the promotion says where to attach one, so that is asked only where one manager made just one.
 sub _idle_servers ($self) {
     my ($run, $world) = ($self->simulation, $self->world);
@@ -87,11 +88,46 @@ sub _idle_servers ($self) {
     # A winner that restarts with its old channel fetches the old primary's last writes, to a place that nobody knows.
     return if !$world->gtid && $primary->{started_at} > 1 && ($run->struck_in // '') =~ /\Afailover (?:open|repoint)/;
 
-    my $is_sound = sub ($host) {
-        my @held = ($host->{binlog}->@*, ($host->{channel} // { relay => [] })->{relay}->@*);
-        $host->{state} eq 'up' && $host->{flush_at_commit} && all { $primary->{rows}{ $_->{id} } } @held;
-    };
-    return grep { $_ != $primary && !$self->_replicates_from($_, $primary) && $is_sound->($_) } $run->members;
+    my @whole = grep { $_ != $primary && $_->{state} eq 'up' && $_->{flush_at_commit} } $run->members;
+    my @idle  = grep { !$self->_replicates_from($_, $primary) || $self->_is_suspect($_) } @whole;
+    return grep { !_has_extras($_, $primary) || $_->{may_be_rewound} || $self->_needs_no_word($_) } @idle;
+}
+
+sub _has_extras ($host, $primary) {
+    my @received = map { $_->{id} } ($host->{channel} // { relay => [] })->{relay}->@*;
+    return any { !$primary->{rows}{$_} } keys $host->{rows}->%*, @received;
+}
+
+sub _is_suspect ($self, $host) {
+    my $manager = first { $_->{watcher}->state eq 'watching' } $self->simulation->living_managers;
+    return $manager && $manager->{watcher}->cluster->memory->data->{rewinds}{ $host->{id} };
+}
+
+# A power cut under strict semi-sync.
+sub _needs_no_word ($self, $host) {
+    my $run = $self->simulation;
+    return $run->plot eq 'rewind' && $host == ($run->members)[0];
+}
+
+# The operator runs the rewinds that the status names.
+sub _order_rewinds ($self) {
+    my ($run, $world) = ($self->simulation, $self->world);
+    my $primary = $self->_primary // return;
+    for my $host (grep { $_ != $primary && _has_extras($_, $primary) && !$self->_needs_no_word($_) } $run->members) {
+        my $status = $self->_answer_to('status') // return;
+        my $shown  = first { $_->{id} eq $host->{id} } $status->{servers}->@*;
+        next if !any { /--rewind/ } $shown->{notes}->@*;
+        $host->{may_be_rewound} = 1;
+        $self->_answer_to(rejoin => server => $host->{id}, rewind => 1);
+        $world->run_for(REPAIR_SECONDS, sub { $self->_is_repaired });
+    }
+    return;
+}
+
+sub _answer_to ($self, @request) {
+    my $asking = $self->simulation->order(@request) // return;
+    $self->world->run_for(REPAIR_SECONDS, sub { $asking->is_ready });
+    return $asking->is_done ? $asking->result : undef;
 }
 
 sub _check_data ($self, $primary) {
@@ -127,9 +163,8 @@ sub _check_readiness ($self, $primary) {
     my ($run, $world) = ($self->simulation, $self->world);
     pick(@SPOILERS)->($run, grep { $_ != $primary } $run->members);
     $world->run_for(2.5);
-    my $asking = $run->order('status') // return;
-    $world->run_for(5, sub { $asking->is_ready });
-    return if !$asking->result->{ok};
+    my $status = $self->_answer_to('status') // return;
+    return if !$status->{ok};
 
     $run->tell('the status is green, and the primary crashes');
     $primary->stop;

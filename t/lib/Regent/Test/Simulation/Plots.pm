@@ -19,6 +19,7 @@ sub second_faults () { return (@MANAGERS, @MACHINES, qw(primary_returns split)) 
 
 # play     what happens, given the simulation, the primary and the replicas; `prepare` and `heal` come before and after
 # then     the second faults that may follow; by default, any
+# calls    among how many of the manager's actions the second fault falls; strikes_in: only of this kind of operation
 # lasts    further seconds until all is healed
 # lives_on the old primary may still be running, so a failover needs a fence
 # semisync, gtid, size: fixed, where the plot needs that
@@ -31,10 +32,21 @@ my %PLOT = (
     restart => { play => sub ($run, $primary, @) { _restart($run, $primary, cleanly => pick(0, 1)) } },
     switch  => {
         weight    => 4,
+        calls     => 80,
         suits_mha => 1,
         lives_on  => 1,
         then      => [@MANAGERS, @MACHINES, qw(primary_dies backup_on_primary)],
         play      => sub ($run, @) { $run->order('switch') }
+    },
+    rewind => {
+        weight     => 2,
+        semisync   => 1,
+        lives_on   => 1,
+        lasts      => 3,
+        strikes_in => 'rejoin',
+        calls      => 70,
+        then       => [qw(nothing manager_dies manager_dies manager_suspended returned_restarts)],
+        play       => \&_lose_power_with_tail
     },
     boots_writable => {
         then    => [qw(nothing ssh_lost backup_on_replica)],
@@ -83,6 +95,12 @@ sub _cut_power ($run, $host) {
     $host->stop;
     $host->{boot_id}++;
     return $run->world->cuts->{ $host->{id} } = 1;
+}
+
+sub _lose_power_with_tail ($run, $primary, @) {
+    $run->world->cuts->{ $primary->{id} } = 1;
+    $primary->serve until $primary->{waiting}->@* == 2;
+    return _cut_power($run, $primary);
 }
 
 sub _restart ($run, $host, %how) {
@@ -252,6 +270,7 @@ my %FAULT = (
     hooks_fail        => sub ($run, @) { $run->world->{hooks_fail}             = 1 },
     backup_on_replica => sub ($run, @) { pick(_replicas($run))->{locked_until} = $run->world->now + 1 + rand 3 },
     backup_on_primary => sub ($run, @) { ($run->members)[0]{locked_until}      = $run->world->now + 1 + rand 3 },
+    returned_restarts => sub ($run, @) { _restart($run, ($run->members)[0]) },
     primary_returns   => sub ($run, @) {
         my ($primary) = $run->members;
         delete $run->world->cuts->{ $primary->{id} };
