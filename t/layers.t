@@ -22,7 +22,7 @@ my @DIALECTS = qw(Server/Dialect Server/Dialect/MySQL Server/Dialect/MariaDB);
 my @DANGERS = (
     qr/->\s*dangerous\b/                                                       => ['Act/Gate'],
     qr/Server::Dangerous/                                                      => [qw(Server Server/Dangerous)],
-    qr/->\s*(?:open|change|forget|reset_binlog|adopt_gtids|set_gtids)_sql\b/   => ['Server/Dangerous'],
+    qr/->\s*(?:open|change|forget|reset_binlog|adopt_gtids|set_gtids)_sql\b/   => ['Server/Dangerous', @DIALECTS],
     qr/->\s*start_(?:receiver|replication)_sql\b/                              => ['Server/Dangerous'],
     qr/->\s*threads_sql\b/                                                     => ['Server/Dialect'],
     qr/\bSET\b[^;]*\bread_only\s*=\s*(?:0|OFF)\b/                              => \@DIALECTS,

@@ -6,8 +6,10 @@ use experimental 'signatures';
 
 use parent 'Regent::Command';
 
+use List::Util qw(pairgrep pairkeys);
 use Regent::Decide::Findings 'findings';
 use Regent::Decide::Outlook 'outlook';
+use Regent::Decide::Reseed 'rehearse_reseeds';
 use Regent::Decide::Status 'rehearse';
 use Regent::Decide::Topology qw(find_primary is_up);
 use Regent::Observe::Survey 'survey';
@@ -34,9 +36,10 @@ sub examine ($cluster) {
         $fence{lease_expired} = 1 if $survey->{settings}{self_fence};
         %result = (
             %result, $plans{crash}->%{qw(primary winner reason passed_over)},
-            findings => [findings($survey, $primary, \%plans)],
-            fences   => [sort keys %fence],
-            outlook  => is_up($primary) ? outlook($survey, $primary, \%plans) : undef,
+            findings   => [findings($survey, $primary, \%plans)],
+            fences     => [sort keys %fence],
+            reseedable => [pairkeys pairgrep { !@$b } rehearse_reseeds($survey, $primary)],
+            outlook    => is_up($primary) ? outlook($survey, $primary, \%plans) : undef,
         );
     }
     push $result{findings}->@*, _about_storage($cluster->store), _about_config($cluster->config);
@@ -92,6 +95,9 @@ sub _lines ($result) {
         Promote => $result->{winner} ? "$result->{winner}: $result->{reason}" : 'nobody',
         map({ (Not => "$_: $why->{$_}") } sort keys %$why),
         Fences => join(', ', map { tr/_/ /r } $result->{fences}->@*) || 'none',
+        Reseed => $result->{reseedable}->@*
+        ? 'could rebuild ' . join(', ', $result->{reseedable}->@*)
+        : 'could not run',
         map { (ucfirst tr/_/ /r => $outlook->{$_}) } $outlook ? qw(detection crash power_cut partition) : (),
     );
     push @lines, '' if @lines;
@@ -117,8 +123,8 @@ Reads every server, and tries over SSH what a failover may need on each host. It
 and each replica's login to each candidate. It changes nothing and runs no hook.
 
 Each finding has a severity (error, warning or note), a server and a remedy. The report ends with the replica that
-would be promoted now, the fences at hand, how soon a failure is seen, and what a crash, a power cut and a partition
-would lose.
+would be promoted now, the fences at hand, the servers that a reseed could rebuild, how soon a failure is seen, and
+what a crash, a power cut and a partition would lose.
 
 =head1 EXIT CODES
 

@@ -56,9 +56,9 @@ change. Once the server has caught up, the rows that were touched are compared w
 
 =item --reseed
 
-Destroy the server's data, and copy a healthy replica: with the CLONE plugin on MySQL 8 and later, with
+Destroy the server's data, and copy a healthy replica, or else the primary: with the CLONE plugin on MySQL 8 and later, with
 C<mariadb-backup> over SSH on MariaDB. The server's own transactions are saved first. It needs C<start_command>, and on
-MariaDB C<stop_command>. After an interruption, run it again.
+MariaDB C<stop_command>. C<regent check> says whether it could run. After an interruption, run it again.
 
 =item --yes, --dry-run
 

@@ -8,10 +8,12 @@ use experimental 'signatures';
 # in some failure; a note is worth knowing.
 
 use Exporter 'import';
-use List::Util qw(any uniq);
+use List::Util qw(any pairvalues uniq);
+use List::UtilsBy 'uniq_by';
 use Regent::Decide::Evidence 'is_durable';
 use Regent::Decide::Fitness 'why_not_follow';
 use Regent::Decide::Readiness qw(grant_remedy hazards);
+use Regent::Decide::Reseed 'rehearse_reseeds';
 use Regent::Decide::SemiSync 'never_falls_back';
 use Regent::Decide::Switch 'blocker_text';
 use Regent::Decide::Topology qw(errant_transactions followers is_deposed is_up source_of);
@@ -83,6 +85,8 @@ sub findings ($survey, $primary, $plans) {
                 $_ == $primary ? _primary($survey, $_) : _replica($survey, $_, $primary)
         ) } grep { is_up($_) } @rows),
         _cluster($survey, $primary),
+        map({ _finding(note => 'no_reseed', undef, "a reseed could not run: $_->{text}", "$_->{remedy}.") }
+            uniq_by { $_->{text} } map { @$_ } pairvalues rehearse_reseeds($survey, $primary)),
     );
     my @sorted = map { $findings[$_] }
         sort { $RANK{ $findings[$a]{severity} } <=> $RANK{ $findings[$b]{severity} } || $a <=> $b } 0 .. $#findings;
@@ -188,7 +192,8 @@ sub _any_server ($survey, $row) {
                     warning => 'no_privilege',
                     $row, "Regent's account lacks $_->{privilege}, which is needed for $_->{needed_for}",
                     grant_remedy($_)
-        ) } grep { !$_->{is_essential} } ($row->{missing_privileges} // [])->@*),
+            ) }
+            grep { !$_->{is_essential} && $_->{needed_for} ne 'a reseed' } ($row->{missing_privileges} // [])->@*),
         $row->{refuses_config}
         ? _finding(
             error => 'stale_repl_password',

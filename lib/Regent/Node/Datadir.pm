@@ -8,6 +8,7 @@ use experimental 'signatures';
 
 use File::Path 'remove_tree';
 use Regent::Node::Process;
+use Regent::Node::System 'slurp';
 use Regent::Util::Error 'fail';
 
 use constant STAGING => '.regent-copy';
@@ -19,6 +20,15 @@ sub stage (%args) {
     remove_tree($staging, { error => \my $errors });
     mkdir $staging, oct 700 or fail(refused => "cannot create $staging: $!");
     return { directory => $staging };
+}
+
+# mariadb-backup notes where the donor's binlog stood, in a file whose name depends on its release.
+sub place_of_copy (%args) {
+    my $staging = "$args{datadir}/" . STAGING;
+    my ($name) = grep { /_binlog_info\z/ } _entries_of($staging);
+    my ($file, $pos, $gtids) = $name ? split ' ', slurp("$staging/$name") // '' : ();
+    fail(unreadable => 'the copy does not say where the binlog stood') if !$pos;
+    return { position => { file => $file =~ s{.*/}{}r, pos => 0 + $pos }, gtids => $gtids // '' };
 }
 
 sub swap (%args) {

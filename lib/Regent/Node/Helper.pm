@@ -61,6 +61,7 @@ sub _verbs ($self) {
         missing_programs => \&Regent::Node::Programs::missing,
         binlog_births    => \&Regent::Node::Binlog::History::births,
         place_of         => \&Regent::Node::Binlog::History::place_of,
+        place_of_copy    => \&Regent::Node::Datadir::place_of_copy,
         stage_datadir    => \&Regent::Node::Datadir::stage,
         swap_datadir     => $numbered->(\&Regent::Node::Datadir::swap),
         _methods($self, qw(hello claim stored_password note_needed)),

@@ -13,6 +13,7 @@ use Regent::Config;
 use Regent::Decide::Switch 'blockers';
 use Regent::Decide::Topology qw(find_primary followers is_up);
 use Regent::Observe::Account 'replication_password';
+use Regent::Observe::Copying 'examine_copying';
 use Regent::Observe::Rehearsal qw(rehearse_feed rehearse_login try_login);
 use Regent::Route::Vip;
 use Regent::Util::Async qw(failure_of settle_all within);
@@ -94,6 +95,7 @@ async sub _examine ($cluster, $snapshot, $row, $primary) {
     my $user = $server->config->{repl_user} // ($row->{channel} // {})->{user};
     $row->{lacks_account} = $user
         if $user && $row->{log_bin} && !$row->{no_master} && !await $server->may_replicate($user)->else_done(1);
+    await examine_copying($cluster, $row)->else_done;
     return $row->{abilities} = { ssh => $node->failure } if !$node->is_ready;
 
     my %trial  = _trials($cluster, $row, $node, $server->config);

@@ -10,31 +10,29 @@ use Future::AsyncAwait;
 
 use parent 'Regent::Operation';
 
+use Regent::Act::Fence;
 use Regent::Decide::Containment 'has_gtids';
+use Regent::Decide::Return 'judge_rejoin';
+use Regent::Decide::Topology qw(find_primary is_up no_primary_text row_of source_of);
+use Regent::Observe::Restart 'examine_restart';
 use Regent::Operation::Part::Extras;
+use Regent::Operation::Part::FormerPrimary;
 use Regent::Operation::Part::Rewind;
 use Regent::Operation::Part::RowCheck;
-
-use List::Util 'first';
-use Regent::Act::Fence;
-use Regent::Decide::Return   qw(can_move_up judge_rejoin);
-use Regent::Decide::Topology qw(find_primary followers is_up no_primary_text row_of source_of);
-use Regent::Observe::Account qw(replication_password working_password);
-use Regent::Observe::Restart 'examine_restart';
-use Regent::Operation::Part::Follower qw(follow move_up);
-use Regent::Operation::Part::Replica;
-use Regent::Operation::Part::Rescue;
-use Regent::Position 'gtids';
+use Regent::Operation::Part::Straggler;
 use Regent::Position::File 'reaches';
-use Regent::Util::Async qw(failure_of poll settle_all value_within);
+use Regent::Util::Async qw(failure_of value_within);
 use Regent::Util::Error qw(error_kind error_text fail);
 
 # `row` is the server's, `mark` its entry among the deposed or behind, and `promotion` the record of what left it so.
-use Class::Tiny qw(snapshot row mark promotion),
+# `step_left` is where an earlier rewind of it goes on.
+use Class::Tiny qw(snapshot row primary mark promotion judgement step_left),
     {
-    extras    => sub ($self) { Regent::Operation::Part::Extras->new(operation => $self) },
-    rewind    => sub ($self) { Regent::Operation::Part::Rewind->new(operation => $self) },
-    row_check => sub ($self) { Regent::Operation::Part::RowCheck->new(operation => $self) },
+    extras         => sub ($self) { Regent::Operation::Part::Extras->new(operation => $self) },
+    former_primary => sub ($self) { Regent::Operation::Part::FormerPrimary->new(operation => $self) },
+    rewind         => sub ($self) { Regent::Operation::Part::Rewind->new(operation => $self) },
+    row_check      => sub ($self) { Regent::Operation::Part::RowCheck->new(operation => $self) },
+    straggler      => sub ($self) { Regent::Operation::Part::Straggler->new(operation => $self) },
     };
 
 use constant { CHECK_PATIENCE => 3, SEAL_SECONDS => 0.2 };
@@ -50,8 +48,8 @@ async sub plan ($self) {
     my $snapshot = $self->{snapshot} = await $cluster->snapshot(patience => 3);
     my ($primary, $why) = find_primary($snapshot);
     my $row = $self->{row} = row_of($snapshot, $record->{server});
-    fail(refused => no_primary_text($why))       if !$primary;
-    fail(refused => "$row->{id} is the primary") if $primary == $row;
+    fail(refused => no_primary_text($why))                                                  if !$primary;
+    fail(refused => "$row->{id} is the primary. To make it a replica, run 'regent switch'") if $primary == $row;
     fail(refused => "$_->{id} cannot be reached: $_->{error}. Start it, and run this again")
         for grep { !is_up($_) } $row, $primary;
     $record->{primary} = $primary->{id};
@@ -104,7 +102,16 @@ sub end_of_reign ($self) {
     return $promotion->{primary} eq $self->row->{id} && !$promotion->{beyond_end} ? $promotion->{end} : undef;
 }
 
-sub channel_name ($self) { return $self->{attached_as} // $self->row->{channel}{name} }
+# More time cannot change the refusal, and `status` shows the command that $advice names.
+sub refuse_for_good ($self, $advice) {
+    my ($memory, $id) = ($self->memory, $self->record->{server});
+    my ($command) = $advice =~ /'(regent [^']+)'/;
+    $memory->mark($_ => $id, { $memory->data->{$_}{$id}->%*, next_command => $command })
+        for grep { $memory->data->{$_}{$id} } qw(deposed behind);
+    return $self->record->{final} = 1;
+}
+
+sub channel_name ($self) { return $self->former_primary->channel_name // $self->row->{channel}{name} }
 
 async sub judge ($self) {
     my ($server, $promotion, $row) = ($self->returned, @$self{qw(promotion row)});
@@ -175,11 +182,11 @@ async sub step_reset ($self) {
 
 async sub step_attach ($self) {
     my ($record, $memory) = ($self->record, $self->memory);
-    await($record->{role} eq 'replica' ? $self->_attach_replica : $self->_attach_former_primary);
+    await(($record->{role} eq 'replica' ? $self->straggler : $self->former_primary)->attach);
     $memory->mark($_ => $record->{server}, undef) for qw(deposed behind), $record->{manual} ? 'doubted' : ();
     $self->_note_attached;
     await $self->save;
-    return "$record->{server} follows " . ($self->{stays_under} // $record->{primary});
+    return "$record->{server} follows " . ($self->straggler->stays_under // $record->{primary});
 }
 
 sub _note_attached ($self) {
@@ -208,179 +215,13 @@ async sub step_check_rows ($self) {
             . " 'regent rejoin $id' trusts it as it is");
 }
 
-# A borrowed server id is given back, with replication stopped, since the server would now skip its own transactions.
 async sub undo ($self, $error) {
-    my ($record, $server) = ($self->record, $self->returned);
+    my $record = $self->record;
     $record->{final} = 1 if error_kind($error) eq 'replication' && $record->{role} ne 'replica';
     await value_within(SEAL_SECONDS, $self->rewind->seal);
-    await $self->_restart_held_still;
-    my $borrowed = $record->{borrowed} // return 'undone';
-    await $self->cluster->lock->log_in($server);
-    return 'undone' if (await $server->read_settings)->{server_id} == $borrowed->{server_id} && !$self->{is_borrowing};
-    my $channel = first { $_->{name} eq $borrowed->{channel} } (await $server->channels)->@*;
-    await $self->gate->forget_source($server->id, $channel, { source_has_all => 1 }) if $channel;
-    await $server->set_number(server_id => $borrowed->{server_id});
+    await $self->straggler->restart_held_still;
+    await $self->former_primary->give_back_id;
     return 'undone';
-}
-
-async sub _attach_replica ($self) {
-    my ($record, $row, $promotion) = ($self->record, @$self{qw(row promotion)});
-    my $own     = $row->{channel}{on_feed} && ($row->{remembered} // {})->{channel} || $row->{channel};
-    my $saved   = $promotion               && $promotion->{channels}{ $row->{id} } // $own;
-    my $replica = Regent::Operation::Part::Replica->new(gate => $self->gate, id => $row->{id}, saved => $saved);
-    if (source_of($row) eq $record->{primary}) {
-        await $self->returned->start_applier($row->{channel}) if $row->{channel}{applier} eq 'stopped';
-        return await $replica->start($self->record->{primary});
-    }
-    my $source     = row_of($self->{snapshot}, source_of($row));
-    my $is_chained = $source->{channel} && !$row->{channel}{on_feed} && $row->{channel}{receiver} ne 'stopped';
-    my $must_move  = $promotion || $record->{manual} || $record->{orphan} || ($self->{mark} // {})->{misled};
-    return $self->{stays_under} = $source->{id} if $is_chained && !$must_move;
-    return await $self->_move_up($replica, $source) if can_move_up($row, $source, $self->{primary}, $promotion);
-    if (!$promotion || $promotion->{winner} ne $record->{primary}) {
-        $record->{final} = 1;
-        fail(refused =>
-                "$row->{id} follows ${\ source_of($row)}, and without GTIDs no position on $record->{primary} is known for it."
-                . " 'regent rejoin $row->{id} --reseed' rebuilds it")
-            if !$saved->{by_gtid} || !$self->{primary}{log_updates} && !$record->{orphan};
-        $promotion = { winner => $record->{primary}, winner_logs_updates => 1, $self->{primary}->%{qw(flavor gtids)} };
-        $promotion->{gtids} = await $self->server($record->{primary})->current_gtids;
-    }
-
-    # Once it is stopped, nothing else shows that it has to be moved.
-    if ($record->{orphan}) {
-        $self->memory->mark(behind => $row->{id}, {});
-        await $self->memory->save;
-    }
-
-    # The old primary's host may be back, with the binlog that this replica needs.
-    $promotion->{host}{binlog} =
-        $promotion->{primary} && !await failure_of($self->cluster->node($promotion->{primary})->start)
-        if !$saved->{by_gtid};
-    my $rescue = Regent::Operation::Part::Rescue->new(cluster => $self->cluster, record => $promotion);
-    $rescue->forget_lost_files;
-    my $error = await failure_of(follow(
-        $replica, $rescue,
-        ordered  => $record->{manual},
-        check    => sub { $self->check_cancelled },
-        patience => $self->returned->config->{catch_up_timeout}
-    ));
-    await $self->cluster->store->put("history-$promotion->{id}", $promotion) if $error && $promotion->{id};
-    $record->{final} = 1 if $error && error_kind($error) =~ /\A(?:diverged|discard)\z/;
-    return               if !$error;
-    my $next =
-        $record->{final} ? "'regent rejoin $row->{id} --reseed' rebuilds it" : "'regent rejoin $row->{id}' tries again";
-    return fail(error_kind($error), "$row->{id} is not attached: " . error_text($error) . ". $next");
-}
-
-async sub _move_up ($self, $replica, $source) {
-    my $middle = Regent::Operation::Part::Replica->new(
-        gate  => $self->gate,
-        id    => $source->{id},
-        saved => $source->{channel}
-    );
-    $replica->row($self->{row});
-    my $journal = sub {
-        $self->record->{held_still} = { map { $_->id => $_->saved->{name} } $replica, $middle };
-        return $self->save;
-    };
-    await move_up(
-        $replica, $middle, $self->server($self->record->{primary}), $journal,
-        check    => sub { $self->check_cancelled },
-        patience => $self->returned->config->{catch_up_timeout}
-    );
-    delete $self->record->{held_still};
-    return;
-}
-
-async sub _restart_held_still ($self) {
-    my $channels = $self->record->{held_still} // return;
-    my $restart  = async sub {
-        my ($server) = @_;
-        await $self->cluster->lock->log_in($server);
-        return await $self->gate->start_replication(
-            $server->id,
-            { name => $channels->{ $server->id } },
-            $self->record->{primary}
-        );
-    };
-    die $_ for grep { defined } await settle_all(map { $restart->($self->server($_)) } keys %$channels);
-    return;
-}
-
-async sub _attach_former_primary ($self) {
-    my ($record, $server, $promotion, $row) = ($self->record, $self->returned, @$self{qw(promotion row)});
-    my $model =
-        $record->{role} eq 'diverged replica' ? ($promotion && $promotion->{channels}{ $row->{id} } || $row->{channel})
-        : $promotion                          ? $promotion->{channels}{ $promotion->{winner} }
-        : first { defined } map({ $_->{channel} } followers($self->{snapshot}, $record->{primary})),
-        ($self->{mark} // {})->{channel};
-    fail(refused => 'no replica shows how this cluster replicates; attach the server with CHANGE MASTER') if !$model;
-
-    my $replica = Regent::Operation::Part::Replica->new(
-        gate  => $self->gate,
-        id    => $row->{id},
-        saved => Regent::Operation::Part::Replica::modelled_on($model)
-    );
-    $self->{attached_as} = $model->{name};
-    my $password = await replication_password($self->cluster, $self->{snapshot}, $record->{primary});
-
-    my $fetch_own = $self->{judgement}{fetch_own};
-    my $by_position =
-          !$model->{by_gtid}
-        && $record->{role} eq 'former primary'
-        && !$fetch_own
-        && $promotion
-        && $promotion->{winner} eq $record->{primary};
-    await $server->demote(seal => 1) if $row->{semisync}{enabled};
-    await $server->let_applier_write;
-
-    # A channel that was left on it while it was the primary may stand at GTIDs that its own writes have overtaken.
-    my $follows      = source_of($row) eq $record->{primary};
-    my $may_be_stale = $follows
-        && ($model->{by_gtid} && $row->{channel}{receiver} eq 'stopped'
-        || $record->{rewound}
-        || $self->{step_left} && $model->{by_gtid});
-    return await $replica->start($record->{primary}) if $follows && !$may_be_stale && !$fetch_own;
-
-    $record->{borrowed} = { server_id => $row->{server_id}, channel => $model->{name} } if $fetch_own;
-    await $self->save;
-    $self->{is_borrowing} = $fetch_own;
-
-    # A winner that was lost before it dropped its channel may still point at the feed.
-    my $old_channel = $row->{channel} // first { $_->{on_feed} } $row->{other_channels}->@*;
-    await $server->stop_replication($old_channel) if $old_channel;
-    await $server->set_semisync({ enabled => 0 });
-    await $server->become_acker if $self->{primary}{semisync}{enabled} || $self->memory->data->{owed};
-    await $self->gate->adopt_own_gtids($server->id);
-    await $server->set_number(server_id => 2**32 - 1 - $row->{server_id}) if $fetch_own;
-    await $replica->attach(
-        $record->{primary}, { source_has_all => 1 },
-        password       => $password,
-        other_password => sub { working_password($self->cluster, $self->{snapshot}) },
-        by_gtid        => $by_position ? '' : $model->{by_gtid} || 'auto',
-        position       => $promotion && $promotion->{position}
-    );
-    await $self->_fetch_own($replica, $fetch_own) if $fetch_own;
-    return;
-}
-
-# A server skips events that carry its own id, so it has another until it has got its lost transactions back.
-async sub _fetch_own ($self, $replica, $wanted) {
-    my ($server, $row) = ($self->returned, $self->{row});
-    my $has_them = async sub {
-        $self->check_cancelled;
-        my $channel = await $replica->channel;
-        my $error   = $channel->{applier_error} // $channel->{receiver_error};
-        fail(replication => "fetching $wanted failed with error $error->{code}: $error->{text}") if $error;
-        return gtids($row, (await $server->progress)->{gtids})->contains(gtids($row, $wanted));
-    };
-    await poll($server->config->{catch_up_timeout}, $has_them)
-        or fail(timeout => "$row->{id} did not fetch $wanted in time");
-    await $server->stop_replication($replica->saved);
-    await $server->set_number(server_id => $row->{server_id});
-    delete $self->record->{borrowed};
-    return await $replica->start($self->record->{primary});
 }
 
 # After a reset, its GTIDs and positions stand for other transactions than those that the cluster has under them.

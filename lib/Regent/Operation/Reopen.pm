@@ -17,6 +17,7 @@ use Regent::Decide::Reopening qw(plan_reopening why_not_reopen);
 use Regent::Decide::SemiSync 'ackers_lacking';
 use Regent::Decide::Topology qw(find_primary followers is_up row_of);
 use Regent::Observe::Restart 'examine_primary';
+use Regent::Operation::Part::Owed 'owe_semisync';
 use Regent::Operation::Part::Reconnection 'reconnect';
 use Regent::Operation::Publish;
 use Regent::Util::Async qw(failure_of settle_all);
@@ -114,20 +115,13 @@ async sub step_open ($self) {
     return "$id takes writes again";
 }
 
-# The settings to put in force, if any. A count that is lowered for lack of ackers stays so, until a monitor finds
-# enough of them. That is remembered before it takes effect, so that no proof rests on the old count.
+# The settings to put in force, if any.
 sub _attainable ($self, $row, $wanted) {
-    my $memory = $self->memory;
     return if !$wanted || !$wanted->{enabled};
     my $lacking = ackers_lacking($self->{snapshot}, $row, $wanted);
-    return $wanted if !$lacking || !$memory->data->{owed} && !$self->record->{on_word};
-
-    my $acks    = $wanted->{acks} - $lacking;
-    my $lowered = $acks ? { %$wanted, acks => $acks } : { %$wanted, enabled => 0, active => 0 };
-    $memory->set(owed => $memory->data->{owed} // $wanted);
-    $self->_remember(semisync => $lowered);
-    $self->cluster->watch->lapse;
-    return $acks || $self->record->{on_word} ? $lowered : undef;
+    return $wanted if !$lacking || !$self->memory->data->{owed} && !$self->record->{on_word};
+    my $lowered = owe_semisync($self->cluster, $row->{id}, $wanted, $lacking);
+    return $lowered->{enabled} || $self->record->{on_word} ? $lowered : undef;
 }
 
 sub _remember ($self, %facts) {

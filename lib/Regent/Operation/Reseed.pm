@@ -5,20 +5,27 @@ use warnings;
 use experimental 'signatures';
 use Future::AsyncAwait;
 
-# Rebuilds a server from a healthy replica, and attaches it. Only ever run by hand; the record starts with `server`.
+# Rebuilds a server from a healthy replica, or else from the primary, and attaches it. Only ever run by hand; the record starts with `server`.
 # From the first destructive step until the end, the server is marked, so that it is neither promoted nor attached.
 
 use parent 'Regent::Operation';
 
-use List::Util 'first';
-use Regent::Decide::Topology qw(errant_transactions find_primary followers is_up row_of);
+use List::Util               qw(first uniq);
+use Regent::Decide::Reseed   qw(choose_donor reseed_obstacles);
+use Regent::Decide::SemiSync qw(ackers_lacking is_stalled);
+use Regent::Decide::Topology qw(find_primary followers is_up no_primary_text row_of);
 use Regent::Observe::Account 'replication_password';
+use Regent::Observe::Copying 'examine_copying';
 use Regent::Operation::Part::Copy::Backup;
 use Regent::Operation::Part::Copy::Clone;
+use Regent::Operation::Part::Owed qw(owe_semisync restore_semisync);
 use Regent::Operation::Part::Replica;
+use Regent::Position 'gtids';
 use Regent::Position::File qw(file_number position);
 use Regent::Util::Async    qw(failure_of poll settle_all);
 use Regent::Util::Error 'fail';
+
+use constant ACKER_SECONDS => 3;
 
 sub kind          ($self) { return 'reseed' }
 sub steps         ($self) { return qw(lock keep copy attach) }
@@ -29,41 +36,31 @@ async sub plan ($self) {
     my ($id, $cluster) = ($self->record->{server}, $self->cluster);
     await $cluster->start_nodes;
     my $snapshot = $self->{snapshot} = await $cluster->snapshot(patience => 3);
-    my ($primary, $why) = find_primary($snapshot);
-    my $row = $self->{row} = row_of($snapshot, $id);
-    fail(refused => 'there is no writable primary' . ($why ? ": $why" : ''))
-        if !$primary || !is_up($primary) || $primary->{read_only};
-    fail(refused => "$id is the primary") if $primary == $row;
-    fail(refused => "$id has replicas of its own; move them first")
-        if grep { $_ != $primary } followers($snapshot, $id);
+    my $primary  = $self->{primary}  = _open_primary($snapshot);
+    my $row      = $self->{row}      = row_of($snapshot, $id);
+    fail(refused => "$id is the primary. Move that first: 'regent switch'") if $primary == $row;
+    my ($follower) = grep { $_ != $primary } followers($snapshot, $id);
+    fail(refused => "$follower->{id} replicates from $id. Move it first: 'regent rejoin $follower->{id}'") if $follower;
 
     my $mark = $snapshot->{memory}{deposed}{$id} // {};
-    $self->{facts} = $mark->{reseeding} // (
-        is_up($row)
-        ? { $row->%{qw(id datadir pid_file flavor release)} }
-        : fail(refused => "$id cannot be reached: $row->{error}. Start it")
-    );
-    my $donor = $self->{donor} =
-        (first { $_ != $row && _can_donate($snapshot, $_, $primary, $self->{facts}) }
-            followers($snapshot, $primary->{id}))
-        // fail(refused =>
-            'no replica can be copied: it must run the same version, and replicate with no delay, filter, error or errant transaction'
-        );
-
-    my $class =
-        $donor->{flavor} eq 'mariadb'
-        ? 'Regent::Operation::Part::Copy::Backup'
-        : 'Regent::Operation::Part::Copy::Clone';
-    $self->{copy} =
-        $class->new(cluster => $cluster, donor => $donor->{id}, target => $id, check => sub { $self->check_cancelled });
-    my @obstacles = await $self->{copy}->obstacles($donor, $self->{facts});
-    push @obstacles, await $self->_doubts_about_host($mark)         if !@obstacles;
-    push @obstacles, "$id is writable. Set read_only=1 there first" if !$mark->{reseeding} && !$row->{read_only};
-    return {
+    fail(refused => "$id cannot be reached: $row->{error}. Start it, and run this again")
+        if !$mark->{reseeding} && !is_up($row);
+    $self->{facts} = $mark->{reseeding} // { $row->%{qw(id datadir pid_file flavor release)} };
+    my $donor     = $self->{donor} = choose_donor($snapshot, $self->{facts}, $primary);
+    my @obstacles = await $self->_obstacles($mark);
+    my %plan      = (
         server   => $id,
         primary  => $primary->{id},
+        refusals => [map { { code => 'cannot_copy', text => $_ } } @obstacles]
+    );
+    return \%plan if !$donor;
+
+    my $class = 'Regent::Operation::Part::Copy::' . ($donor->{flavor} eq 'mariadb' ? 'Backup' : 'Clone');
+    $self->{copy} = $class->new(cluster => $cluster, donor => $donor->{id}, target => $id, check => $self->checker);
+    return {
+        %plan,
         donor    => $donor->{id},
-        refusals => [map { { code => 'cannot_copy', text => $_ } } @obstacles],
+        warnings => [$self->_warnings],
         actions  => [
             $mark->{reseeding}
             ? ()
@@ -75,14 +72,73 @@ async sub plan ($self) {
     };
 }
 
+sub _open_primary ($snapshot) {
+    my ($primary, $why) = find_primary($snapshot);
+    fail(refused => no_primary_text($why)) if !$primary;
+    fail(refused => "the primary $primary->{id} cannot be reached. Start it, or run 'regent failover'")
+        if !is_up($primary);
+    fail(refused => "the primary $primary->{id} cannot commit. Run 'regent reopen' first")
+        if $primary->{read_only} || is_stalled($primary);
+    return $primary;
+}
+
+async sub _obstacles ($self, $mark) {
+    my ($row, $donor) = @$self{qw(row donor)};
+    my $target = { %$row, $self->{facts}->%* };
+    await Future->needs_all(map { examine_copying($self->cluster, $_) } $target, $donor // ());
+    my @obstacles = map { "$_->{text}. $_->{remedy}" } reseed_obstacles($target, $donor);
+    return @obstacles if @obstacles;
+    $self->{channel} = await $self->_model($mark);
+    return (
+        await($self->_doubts_about_host($mark)),
+        $self->{channel} ? () : 'no replica shows how this cluster replicates. Run CHANGE MASTER on it, and this again',
+        $mark->{reseeding} || $row->{read_only} ? () : "$row->{id} is writable. Set read_only=1 there first",
+    );
+}
+
+# The channel after which the copy's is made. In a pair, only a record may still show one.
+async sub _model ($self, $mark) {
+    my ($donor, $primary) = @$self{qw(donor primary)};
+    return $donor->{channel} if $donor != $primary;
+    my $promotion = $mark->{operation} && await $self->cluster->past_operation($mark->{operation});
+    return first { $_ && !$_->{on_feed} } $mark->{channel}, $self->{row}{channel},
+        $promotion && $promotion->{winner} && $promotion->{channels}{ $promotion->{winner} },
+        map { $_->{channel} } followers($self->{snapshot}, $primary->{id});
+}
+
+sub _ackers_lacking ($self) {
+    my ($snapshot, $row, $primary) = @$self{qw(snapshot row primary)};
+    my $without = { %$snapshot, servers => [grep { $_ != $row } $snapshot->{servers}->@*] };
+    return ackers_lacking($without, $primary, $primary->{semisync});
+}
+
+sub _warnings ($self) {
+    my $id = $self->{primary}{id};
+    my @warnings;
+    push @warnings,
+        {
+        code   => 'primary_is_donor',
+        text   => "no replica can be copied, so the copy is read from the primary $id",
+        remedy => 'That loads its disks, and holds up DDL and, for a moment, commits'
+        }
+        if $self->{donor} == $self->{primary};
+    push @warnings,
+        {
+        code   => 'few_ackers',
+        text   => "$id will wait for fewer semi-sync ackers until the copy is attached",
+        remedy => 'Meanwhile the loss of its host can lose writes'
+        }
+        if $self->_ackers_lacking;
+    return @warnings;
+}
+
 # A wrong ssh_host would have another server stopped and emptied. The host must have this server's own binlog.
 async sub _doubts_about_host ($self, $mark) {
     my ($row, $node) = ($self->{row}, $self->cluster->node($self->{row}{id}));
     my $host = join ':', map { $_ // '' } $node->config->@{qw(hostname ssh_host ssh_port)};
-    return "$row->{id} cannot be reached over SSH" if !$node->is_ready;
     return $mark->{reseeding}{host} eq $host
         ? ()
-        : "the SSH settings of $row->{id} have changed since the reseed began"
+        : "the SSH settings of $row->{id} have changed since the reseed began. Put them back"
         if $mark->{reseeding};
 
     $self->{facts}{host} = $host;
@@ -96,24 +152,17 @@ async sub _doubts_about_host ($self, $mark) {
         : "the host that SSH reaches does not show the binlog of $row->{id}, so it may be another's. Check ssh_host and log_bin";
 }
 
-sub _can_donate ($snapshot, $row, $primary, $target) {
-    my $channel = $row->{channel};
-    return
-           "@$channel{qw(receiver applier)}" eq 'running running'
-        && !$channel->{delay}
-        && !$channel->{filters}
-        && !$row->{other_channels}->@*
-        && $row->{flavor} eq $target->{flavor}
-        && int($row->{release} / 100) == int($target->{release} / 100)
-        && errant_transactions($snapshot, $row, $primary)->is_empty;
-}
-
 async sub step_lock ($self) {
     my ($record, $plan) = ($self->record, await $self->plan);
     $self->refuse_if($plan->{refusals});
-    @$record{qw(primary donor channel)} = (@$plan{qw(primary donor)}, $self->{donor}{channel});
+    @$record{qw(primary donor channel)} = (@$plan{qw(primary donor)}, $self->{channel});
     $self->{password} = await replication_password($self->cluster, $self->{snapshot}, $record->{primary});
-    await $self->take_locks($self->{snapshot}, $record->{donor}, is_up($self->{row}) ? $record->{server} : ());
+    await $self->take_locks(
+        $self->{snapshot},
+        uniq $record->{donor},
+        $self->_ackers_lacking ? $record->{primary} : (),
+        is_up($self->{row})    ? $record->{server}  : ()
+    );
     return;
 }
 
@@ -144,18 +193,25 @@ async sub step_keep ($self) {
         : 'it has no transactions of its own';
 }
 
-# Without GTIDs, the donor's applier stands still during the copy, so that the copy has a known position.
+# Without GTIDs, a replica's applier stands still during the copy, so that the copy has a known position.
 async sub step_copy ($self) {
     my ($record, $memory, $donor) = ($self->record, $self->memory, $self->server($self->record->{donor}));
-    $memory->mark(deposed => $record->{server}, { operation => $record->{id}, reseeding => $self->{facts} });
+    $memory->mark(
+        deposed => $record->{server},
+        { operation => $record->{id}, reseeding => $self->{facts}, channel => $record->{channel} }
+    );
+    my $lacking = $self->_ackers_lacking;
+    my $lowered = $lacking && owe_semisync($self->cluster, $record->{primary}, $self->{primary}{semisync}, $lacking);
     await $memory->save;
     await $self->save;
-    await $self->target->stop_replication($self->{row}{channel}) if $self->{row}{channel};
-    if (!$record->{channel}{by_gtid}) {
+    await $self->server($record->{primary})->set_semisync($lowered) if $lowered;
+    await $self->target->stop_replication($self->{row}{channel})    if $self->{row}{channel};
+
+    if ($self->_is_donor_replica && !$record->{channel}{by_gtid}) {
         await $donor->stop_applier($record->{channel});
         $record->{position} = (await $donor->channel($record->{channel}{name}))->{executed};
     }
-    await $self->{copy}->copy($self->{donor}, $self->{facts});
+    await $self->{copy}->copy({ $self->{donor}->%*, is_replica => $self->_is_donor_replica }, $self->{facts});
     await $self->_release_donor;
     return "$record->{donor} is copied";
 }
@@ -165,7 +221,8 @@ async sub step_attach ($self) {
     $target->disconnect;
     my $is_back = async
         sub { $self->check_cancelled; !(await failure_of($cluster->lock->log_in($target))) && $target->is_locked };
-    await poll($self->{copy}->SERVICE_SECONDS, $is_back) or fail(timeout => "$record->{server} did not start");
+    await poll($self->{copy}->SERVICE_SECONDS, $is_back)
+        or fail(timeout => "$record->{server} did not start. Look at its error log");
     my $row = await $target->observe;
     fail(failed => "the copy into $record->{server} did not complete")
         if $row->{flavor} eq 'mysql' && !await $target->has_been_cloned;
@@ -177,7 +234,9 @@ async sub step_attach ($self) {
     }
     await $self->gate->reset_binlog($target->id, { written_off => 1 })
         if $row->{flavor} eq 'mariadb' && $row->{log_bin};
+    await $self->_take_place_of_copy($row) if !$self->_is_donor_replica;
     await $target->set_semisync({ enabled => 0 });
+    await $target->become_acker if $self->{primary}{semisync}{enabled} || $self->memory->data->{owed};
     my $replica = Regent::Operation::Part::Replica->new(
         gate  => $self->gate,
         id    => $record->{server},
@@ -190,7 +249,33 @@ async sub step_attach ($self) {
         position => $record->{position}
     );
     $self->memory->mark($_ => $record->{server}, undef) for qw(deposed behind doubted stranded rewinds);
+    await $self->_restore_semisync;
     return "$record->{server} follows $record->{primary}";
+}
+
+sub _is_donor_replica ($self) { return $self->record->{donor} ne $self->record->{primary} }
+
+# A copy of the primary has no replication state, or a stale one, and its scheduled events are enabled.
+async sub _take_place_of_copy ($self, $row) {
+    my $place = await $self->{copy}->place;
+    $self->record->{position} = $place->{position} if !$self->record->{channel}{by_gtid};
+    await $self->gate->reset_gtids(
+        $row->{id},
+        gtids($row, $row->{gtid_applied}, $place->{gtids})->text,
+        { written_off => 1 }
+    ) if $row->{flavor} eq 'mariadb';
+    return if !(await $self->target->enabled_events)->@*;
+    await failure_of($self->target->set_scheduler(0));    # fails where the scheduler is disabled for good
+    return $self->note("$row->{id} has the primary's scheduled events, enabled. Keep event_scheduler off there");
+}
+
+async sub _restore_semisync ($self) {
+    my $primary = $self->server($self->record->{primary});
+    return if !$self->memory->data->{owed} || !$primary->is_locked;
+    my $is_restored =
+        async sub { await restore_semisync($self->cluster, $primary->id, await $primary->semisync_clients) };
+    return (await poll(ACKER_SECONDS, $is_restored))
+        || $self->note($primary->id . ' still lacks semi-sync ackers; a monitor restores its count when they are back');
 }
 
 async sub undo ($self, $error) {
@@ -204,6 +289,7 @@ async sub undo ($self, $error) {
 
 async sub _release_donor ($self) {
     my ($record, $donor) = ($self->record, $self->server($self->record->{donor}));
+    return if !$self->_is_donor_replica;
     await $self->cluster->lock->log_in($donor);
     my $channel = await $donor->channel($record->{channel}{name});
     return $channel->{applier} eq 'stopped' && await $donor->start_applier($channel);

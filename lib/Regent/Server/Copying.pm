@@ -41,6 +41,13 @@ async sub cloned_bytes ($self) {
     return (await $self->side_rows('SELECT SUM(data) AS bytes FROM performance_schema.clone_progress'))->[0]{bytes};
 }
 
+async sub cloned_position ($self) {
+    my $status =
+        (await $self->rows('SELECT binlog_file AS file, binlog_position AS pos FROM performance_schema.clone_status'))
+        ->[0];
+    return { file => $status->{file} =~ s{.*/}{}r, pos => 0 + $status->{pos} };
+}
+
 async sub has_been_cloned ($self) {
     return scalar((await $self->rows(q{SELECT 1 FROM performance_schema.clone_status WHERE state = 'Completed'}))->@*);
 }

@@ -46,9 +46,11 @@ my %NEEDED = (
         },
         { privilege => 'SET_ANY_DEFINER',      from => 80_200, or  => 'SUPER', for => 'moving scheduled events' },
         { privilege => 'TRANSACTION_GTID_TAG', from => 80_300, for => 'a repair of tagged GTIDs' },
-        { privilege => 'SELECT',               on   => 'performance_schema.*' },
-        { privilege => 'SELECT',               for  => 'a rewind' },
-        { privilege => 'BINLOG_ADMIN',         from => 80_000, or => 'SUPER', for => 'a rewind' },
+        { privilege => 'SELECT',       on   => 'performance_schema.*' },
+        { privilege => 'SELECT',       for  => 'a rewind' },
+        { privilege => 'BACKUP_ADMIN', from => 80_017, for => 'a reseed' },
+        { privilege => 'CLONE_ADMIN',  from => 80_017, for => 'a reseed' },
+        { privilege => 'BINLOG_ADMIN', from => 80_000, or  => 'SUPER', for => 'a rewind' },
     ],
 );
 

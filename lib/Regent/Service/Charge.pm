@@ -47,9 +47,14 @@ sub stand_by ($self, $why) {
 async sub has_given_way ($self, $snapshot, $primary) {
     my $watcher = $self->watcher;
     if (_is_in_order($snapshot, $primary) || $self->cluster->memory->is_paused) {
-        delete $self->{stuck_since};
+        delete @$self{qw(stuck_since was_lost)};
         return 0;
     }
+
+    # A primary that has just failed is this manager's to replace first.
+    my $is_lost = $primary && !is_up($primary) ? 1 : 0;
+    delete $self->{stuck_since} if $is_lost && !$self->{was_lost};
+    $self->{was_lost} = $is_lost;
     return 0 if now < ($self->{stuck_since} //= now) + $watcher->setting('failure_timeout') + 1;
     return 0
         if !$self->cluster->lock->is_wanted

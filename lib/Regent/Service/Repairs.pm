@@ -11,6 +11,7 @@ use List::Util 'any';
 use Regent::Decide::Return 'why_not_adopt';
 use Regent::Decide::Topology qw(followers is_receiving is_up known row_of source_of);
 use Regent::Observe::Account 'replication_password';
+use Regent::Operation::Part::Owed 'restore_semisync';
 use Regent::Position::File 'compare_positions';
 use Regent::Util::Async qw(background failure_of now wall_time);
 use Regent::Util::Error 'error_text';
@@ -25,7 +26,7 @@ async sub start_due ($self, $snapshot, $primary, $on_outcome) {
     $self->_clear_marks($snapshot, $primary);
     $self->_note_needed($snapshot, $primary);
     $self->_learn_password($snapshot, $primary);
-    await $self->_restore_semisync($primary);
+    await restore_semisync($self->cluster, $primary->{id}, $primary->{semisync}{clients});
     await $self->_persist_read_only($snapshot);
     my $switch = await $self->_scheduled_switch($primary);
     return $switch ? $self->_start($switch, $on_outcome) : $self->start_rejoin($snapshot, $primary, $on_outcome);
@@ -88,16 +89,6 @@ sub _learn_password ($self, $snapshot, $primary) {
     return if defined $self->cluster->learned_password || now < ($self->{asked_at} // -NOTE_SECONDS) + NOTE_SECONDS;
     $self->{asked_at} = now;
     return background(replication_password($self->cluster, $snapshot, $primary->{id})->else_done);
-}
-
-async sub _restore_semisync ($self, $primary) {
-    my $cluster = $self->cluster;
-    my $owed    = $cluster->memory->data->{owed} // return;
-    my $server  = $cluster->server($primary->{id});
-    return if $primary->{semisync}{clients} < $owed->{acks};
-    await $server->set_semisync($owed);
-    $cluster->memory->set(owed => undef);
-    return $cluster->log->info("$primary->{id} waits for $owed->{acks} semi-sync ackers again");
 }
 
 async sub _persist_read_only ($self, $snapshot) {

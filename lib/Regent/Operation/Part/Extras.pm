@@ -24,20 +24,10 @@ use constant SHOWN => 20;
 sub row    ($self) { return $self->operation->row }
 sub rewind ($self) { return $self->operation->rewind }
 
-# More time cannot change this refusal.
 sub refuse ($self, $judgement, $more = '', $next = undef) {
-    my $id = $self->row->{id};
-    $self->record->{final} = 1;
     $next //= $self->_reseed;
-    $self->_note_command($next =~ /'(regent [^']+)'/);
-    return fail(refused => "$id stays fenced: $judgement->{refusal}.$more $next");
-}
-
-# For `status`.
-sub _note_command ($self, $command = undef) {
-    my ($memory, $id) = ($self->cluster->memory, $self->row->{id});
-    my $mark = $memory->data->{deposed}{$id} // return;
-    return $memory->mark(deposed => $id, { %$mark, next_command => $command });
+    $self->operation->refuse_for_good($next);
+    return fail(refused => "${\ $self->row->{id}} stays fenced: $judgement->{refusal}.$more $next");
 }
 
 sub _reseed ($self) { return "'regent rejoin ${\ $self->row->{id}} --reseed' rebuilds it" }

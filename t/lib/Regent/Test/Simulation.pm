@@ -132,6 +132,7 @@ sub _config_of ($self, $host) {
         ping_interval                  => 1,
         failover_cooldown              => 0,
         repl_password                  => 'x',
+        auto_rewind                    => 1,
         repoint_timeout                => 5,
         catch_up_timeout               => 20,
         lock_timeout                   => 12,

@@ -11,17 +11,8 @@ use parent 'Regent::Operation::Part::Copy';
 
 sub method ($self) { return 'mariadb-backup over SSH' }
 
-async sub obstacles ($self, $donor, $target) {
-    my $server = $self->cluster->server($self->target);
-    return (
-        map({ "$_ is not set for ${\ $self->target}" } grep { !$self->setting($_) } qw(stop_command start_command)),
-        map({ "$_->{id} cannot be reached over SSH" } grep { !$self->cluster->node($_->{id})->is_ready } $donor,
-            $target),
-        $server->is_connected && (await $server->has_files_outside_datadir)
-        ? 'it keeps InnoDB files outside its datadir; restore it by hand'
-        : (),
-    );
-}
+# Where the donor's binlog stood at the moment that the copy shows: { position, gtids }.
+sub place ($self) { return Future->done($self->{place}) }
 
 async sub copy ($self, $donor, $target) {
     my ($from, $to) = map { $self->cluster->node($_) } $self->donor, $self->target;
@@ -49,6 +40,8 @@ async sub copy ($self, $donor, $target) {
     await $self->await_program($self->donor,  'mariadb-backup');
     await $self->await_program($self->target, 'mbstream');
     await $self->run_on_target('preparing the copy', qw(mariadb-backup --prepare), "--target-dir=$staging");
+
+    $self->{place} = await $to->call(place_of_copy => datadir => $target->{datadir}) if !$donor->{is_replica};
 
     await $self->run_service('stop_command');
     await $to->call(swap_datadir => $target->%{qw(datadir pid_file)}, number => $self->cluster->number);

@@ -9,7 +9,6 @@ use Future::AsyncAwait;
 
 use parent 'Regent::Operation::Part::Copy';
 
-use Regent::Act::Fence;
 use Regent::Util::Async qw(background poll value_within);
 use Regent::Util::Error qw(error_code error_kind fail);
 
@@ -17,16 +16,8 @@ use constant NOT_SUPERVISED => 3707;
 
 sub method ($self) { return 'the CLONE plugin' }
 
-async sub obstacles ($self, $donor, $target) {
-    return 'MySQL 5.7 has no CLONE plugin; restore it from a backup' if $donor->{release} < 80_017;
-    return "it must be running, to clone into it. Start it" if !$self->cluster->server($self->target)->is_connected;
-    my @obstacles = $self->setting('start_command') ? () : "start_command is not set for ${\ $self->target}";
-    for my $id ($self->donor, $self->target) {
-        push @obstacles, "$id has not loaded the plugin; add plugin_load_add=mysql_clone.so"
-            if !await $self->cluster->server($id)->has_clone_plugin;
-    }
-    return @obstacles;
-}
+# Where the donor's binlog stood at the moment that the copy shows. The copy has its GTIDs already.
+async sub place ($self) { return { position => await $self->cluster->server($self->target)->cloned_position } }
 
 async sub copy ($self, $donor, $target) {
     my $cluster = $self->cluster;

@@ -109,11 +109,15 @@ sub _needs_no_word ($self, $host) {
     return $run->plot eq 'rewind' && $host == ($run->members)[0];
 }
 
-# The operator runs the rewinds that the status names.
+# The operator runs the rewinds that the status names; replicas first, since they may hold up the former primary's.
 sub _order_rewinds ($self) {
     my ($run, $world) = ($self->simulation, $self->world);
     my $primary = $self->_primary // return;
-    for my $host (grep { $_ != $primary && _has_extras($_, $primary) && !$self->_needs_no_word($_) } $run->members) {
+    for my $host (
+        grep { $_ != $primary && _has_extras($_, $primary) && !$self->_needs_no_word($_) }
+        reverse $run->members
+        )
+    {
         my $status = $self->_answer_to('status') // return;
         my $shown  = first { $_->{id} eq $host->{id} } $status->{servers}->@*;
         next if !any { /--rewind/ } $shown->{notes}->@*;

@@ -1,0 +1,111 @@
+package Regent::Operation::Part::FormerPrimary;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# Makes a replica of a former primary, or of any server that has been rewound, for a rejoin.
+
+use parent 'Regent::Operation::Part';
+
+use List::Util 'first';
+use Regent::Decide::Topology qw(followers source_of);
+use Regent::Observe::Account qw(replication_password working_password);
+use Regent::Operation::Part::Replica;
+use Regent::Position 'gtids';
+use Regent::Util::Async 'poll';
+use Regent::Util::Error 'fail';
+
+use Class::Tiny 'channel_name';
+
+sub row      ($self) { return $self->operation->row }
+sub returned ($self) { return $self->operation->returned }
+
+async sub attach ($self) {
+    my ($record, $server, $promotion, $row) = ($self->record, $self->returned, $self->operation->promotion, $self->row);
+    my $model =
+        $record->{role} eq 'diverged replica' ? ($promotion && $promotion->{channels}{ $row->{id} } || $row->{channel})
+        : $promotion                          ? $promotion->{channels}{ $promotion->{winner} }
+        : first { defined } map({ $_->{channel} } followers($self->operation->snapshot, $record->{primary})),
+        ($self->operation->mark // {})->{channel};
+    fail(refused => 'no replica shows how this cluster replicates; attach the server with CHANGE MASTER') if !$model;
+
+    my $replica = Regent::Operation::Part::Replica->new(
+        gate  => $self->gate,
+        id    => $row->{id},
+        saved => Regent::Operation::Part::Replica::modelled_on($model)
+    );
+    $self->{channel_name} = $model->{name};
+    my $password = await replication_password($self->cluster, $self->operation->snapshot, $record->{primary});
+
+    my $fetch_own = $self->operation->judgement->{fetch_own};
+    my $by_position =
+          !$model->{by_gtid}
+        && $record->{role} eq 'former primary'
+        && !$fetch_own
+        && $promotion
+        && $promotion->{winner} eq $record->{primary};
+    await $server->demote(seal => 1) if $row->{semisync}{enabled};
+    await $server->let_applier_write;
+
+    # A channel that was left on it while it was the primary may stand at GTIDs that its own writes have overtaken.
+    my $follows      = source_of($row) eq $record->{primary};
+    my $may_be_stale = $follows
+        && ($model->{by_gtid} && $row->{channel}{receiver} eq 'stopped'
+        || $record->{rewound}
+        || $self->operation->step_left && $model->{by_gtid});
+    return await $replica->start($record->{primary}) if $follows && !$may_be_stale && !$fetch_own;
+
+    $record->{borrowed} = { server_id => $row->{server_id}, channel => $model->{name} } if $fetch_own;
+    await $self->operation->save;
+    $self->{is_borrowing} = $fetch_own;
+
+    # A winner that was lost before it dropped its channel may still point at the feed.
+    my $old_channel = $row->{channel} // first { $_->{on_feed} } $row->{other_channels}->@*;
+    await $server->stop_replication($old_channel) if $old_channel;
+    await $server->set_semisync({ enabled => 0 });
+    await $server->become_acker
+        if $self->operation->primary->{semisync}{enabled} || $self->cluster->memory->data->{owed};
+    await $self->gate->adopt_own_gtids($server->id);
+    await $server->set_number(server_id => 2**32 - 1 - $row->{server_id}) if $fetch_own;
+    await $replica->attach(
+        $record->{primary}, { source_has_all => 1 },
+        password       => $password,
+        other_password => sub { working_password($self->cluster, $self->operation->snapshot) },
+        by_gtid        => $by_position ? '' : $model->{by_gtid} || 'auto',
+        position       => $promotion && $promotion->{position}
+    );
+    await $self->_fetch_own($replica, $fetch_own) if $fetch_own;
+    return;
+}
+
+# A server skips events that carry its own id, so it has another until it has got its lost transactions back.
+async sub _fetch_own ($self, $replica, $wanted) {
+    my ($server, $row) = ($self->returned, $self->row);
+    my $has_them = async sub {
+        $self->operation->check_cancelled;
+        my $channel = await $replica->channel;
+        my $error   = $channel->{applier_error} // $channel->{receiver_error};
+        fail(replication => "fetching $wanted failed with error $error->{code}: $error->{text}") if $error;
+        return gtids($row, (await $server->progress)->{gtids})->contains(gtids($row, $wanted));
+    };
+    await poll($server->config->{catch_up_timeout}, $has_them)
+        or fail(timeout => "$row->{id} did not fetch $wanted in time");
+    await $server->stop_replication($replica->saved);
+    await $server->set_number(server_id => $row->{server_id});
+    delete $self->record->{borrowed};
+    return await $replica->start($self->record->{primary});
+}
+
+# With replication stopped, since the server would now skip its own transactions.
+async sub give_back_id ($self) {
+    my ($server, $borrowed) = ($self->returned, $self->record->{borrowed} // return);
+    await $self->cluster->lock->log_in($server);
+    return if (await $server->read_settings)->{server_id} == $borrowed->{server_id} && !$self->{is_borrowing};
+    my $channel = first { $_->{name} eq $borrowed->{channel} } (await $server->channels)->@*;
+    await $self->gate->forget_source($server->id, $channel, { source_has_all => 1 }) if $channel;
+    return await $server->set_number(server_id => $borrowed->{server_id});
+}
+
+1;

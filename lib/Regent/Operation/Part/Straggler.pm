@@ -1,0 +1,125 @@
+package Regent::Operation::Part::Straggler;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+use Future::AsyncAwait;
+
+# Attaches a replica that was left behind, stopped or orphaned, for a rejoin.
+
+use parent 'Regent::Operation::Part';
+
+use Regent::Decide::Containment 'has_gtids';
+use Regent::Decide::Return 'can_move_up';
+use Regent::Decide::Topology          qw(row_of source_of);
+use Regent::Operation::Part::Follower qw(follow move_up);
+use Regent::Operation::Part::Replica;
+use Regent::Operation::Part::Rescue;
+use Regent::Util::Async qw(failure_of settle_all);
+use Regent::Util::Error qw(error_kind error_text fail);
+
+# The replica under which it stays, if it is of a second tier.
+use Class::Tiny 'stays_under';
+
+sub row      ($self) { return $self->operation->row }
+sub returned ($self) { return $self->operation->returned }
+
+async sub attach ($self) {
+    my ($record, $row, $promotion) = ($self->record, $self->row, $self->operation->promotion);
+    my $own     = $row->{channel}{on_feed} && ($row->{remembered} // {})->{channel} || $row->{channel};
+    my $saved   = $promotion               && $promotion->{channels}{ $row->{id} } // $own;
+    my $replica = Regent::Operation::Part::Replica->new(gate => $self->gate, id => $row->{id}, saved => $saved);
+    if (source_of($row) eq $record->{primary}) {
+        await $self->returned->start_applier($row->{channel}) if $row->{channel}{applier} eq 'stopped';
+        return await $replica->start($self->record->{primary});
+    }
+    my $source     = row_of($self->operation->snapshot, source_of($row));
+    my $is_chained = $source->{channel} && !$row->{channel}{on_feed} && $row->{channel}{receiver} ne 'stopped';
+    my $must_move  = $promotion || $record->{manual} || $record->{orphan} || ($self->operation->mark // {})->{misled};
+    return $self->{stays_under} = $source->{id} if $is_chained && !$must_move;
+    return await $self->_move_up($replica, $source)
+        if can_move_up($row, $source, $self->operation->primary, $promotion);
+    if (!$promotion || $promotion->{winner} ne $record->{primary}) {
+        my $has_no_place = !$saved->{by_gtid} || !$self->operation->primary->{log_updates} && !$record->{orphan};
+        my $next         = "'regent rejoin $row->{id} --reseed' rebuilds it";
+        $self->operation->refuse_for_good($next) if $has_no_place;
+        fail(refused =>
+                "$row->{id} follows ${\ source_of($row)}, and without GTIDs no position on $record->{primary} is known for it."
+                . " $next")
+            if $has_no_place;
+        $promotion =
+            { winner => $record->{primary}, winner_logs_updates => 1, $self->operation->primary->%{qw(flavor gtids)} };
+        $promotion->{gtids} = await $self->server($record->{primary})->current_gtids;
+    }
+
+    # Once it is stopped, nothing else shows that it has to be moved.
+    if ($record->{orphan}) {
+        $self->cluster->memory->mark(behind => $row->{id}, {});
+        await $self->cluster->memory->save;
+    }
+
+    # The old primary's host may be back, with the binlog that this replica needs.
+    $promotion->{host}{binlog} =
+        $promotion->{primary} && !await failure_of($self->cluster->node($promotion->{primary})->start)
+        if !$saved->{by_gtid};
+    my $rescue = Regent::Operation::Part::Rescue->new(cluster => $self->cluster, record => $promotion);
+    $rescue->forget_lost_files;
+    my $error = await failure_of(follow(
+        $replica, $rescue,
+        ordered  => $record->{manual},
+        check    => $self->operation->checker,
+        patience => $self->returned->config->{catch_up_timeout}
+    ));
+    await $self->cluster->store->put("history-$promotion->{id}", $promotion) if $error && $promotion->{id};
+    return $error && $self->_give_up($error);
+}
+
+sub _give_up ($self, $error) {
+    my ($id, $kind) = ($self->row->{id}, error_kind($error));
+    my $reason = "$id is not attached: " . error_text($error);
+    fail($kind, "$reason. 'regent rejoin $id' tries again") if $kind !~ /\A(?:diverged|discard)\z/;
+    my $may_rewind = $kind eq 'diverged' && has_gtids($self->row);
+    my $next =
+        $may_rewind
+        ? "'regent rejoin $id --rewind' shows what it would take back"
+        : "'regent rejoin $id --reseed' rebuilds it";
+    $self->operation->refuse_for_good($next);
+    return fail($kind, "$reason. $next");
+}
+
+async sub _move_up ($self, $replica, $source) {
+    my $middle = Regent::Operation::Part::Replica->new(
+        gate  => $self->gate,
+        id    => $source->{id},
+        saved => $source->{channel}
+    );
+    $replica->row($self->row);
+    my $journal = sub {
+        $self->record->{held_still} = { map { $_->id => $_->saved->{name} } $replica, $middle };
+        return $self->operation->save;
+    };
+    await move_up(
+        $replica, $middle, $self->server($self->record->{primary}), $journal,
+        check    => $self->operation->checker,
+        patience => $self->returned->config->{catch_up_timeout}
+    );
+    delete $self->record->{held_still};
+    return;
+}
+
+async sub restart_held_still ($self) {
+    my $channels = $self->record->{held_still} // return;
+    my $restart  = async sub {
+        my ($server) = @_;
+        await $self->cluster->lock->log_in($server);
+        return await $self->gate->start_replication(
+            $server->id,
+            { name => $channels->{ $server->id } },
+            $self->record->{primary}
+        );
+    };
+    die $_ for grep { defined } await settle_all(map { $restart->($self->server($_)) } keys %$channels);
+    return;
+}
+
+1;
