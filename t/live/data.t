@@ -222,42 +222,6 @@ for my $software ('mariadb', '8.4') {
             ['Yes', 'Yes', "$tls/ca.pem"], "$_ verifies its source"
             for @replicas;
     };
-
-    subtest "$software: a diverged server is reseeded, also after an interruption" => sub {
-        my $is_maria = $software eq 'mariadb';
-        my $box      = sandbox(
-            software => $software,
-            gtid     => $is_maria ? 0  : 1,
-            options  => $is_maria ? {} : { plugin_load_add => 'mysql_clone.so' }
-        );
-        my ($primary, $donor, $target) = $box->databases;
-        $_->local_sql('GRANT BACKUP_ADMIN, CLONE_ADMIN ON *.* TO regent') for $is_maria ? () : $box->databases;
-        my ($pid_file, $wanted) = map { $target->directory->child($_) } qw(pid start-wanted);
-        $box->sections->{server3} = {
-            start_command => "touch $wanted",
-            stop_command  => "kill \$(cat $pid_file); while [ -e $pid_file ]; do sleep 0.1; done"
-        };
-        $box->write_config;
-        $target->sql('STOP SLAVE')->unsealed('INSERT INTO app.writes VALUES (0, NULL)');
-        my $writer = $box->writer(1, pause => 0.02);
-        my $reseed = sub (%options) {
-            my $command = $box->start_regent('rejoin', 'server3', '--reseed', { input => "yes\n", %options });
-            wait_until 'the reseed ends', sub { $wanted->remove && $target->await_end->start; !$command->is_running },
-                180;
-            $wanted->remove && $target->await_end->start;
-            return $command;
-        };
-        like $reseed->(input => "no\n")->stdout, qr/DESTROY all data.*\(yes\/NO\)/s, 'it asks first';
-        is $target->value('SELECT COUNT(*) FROM app.writes WHERE id = 0'), 1, 'and no destroys nothing';
-
-        like $reseed->(fault => 'KILL,copy')->stdout, qr/1 transactions of its own are saved in/,
-            'its own transaction is saved';
-        like $box->regent('rejoin', 'server3', '--yes')->output, qr/reseed .* was interrupted/,
-            'a half-made copy is not attached';
-        my $command = $reseed->();
-        is $command->exit_code, 0, 'a second run completes it' or diag $command->output;
-        is_intact($box, writer => $writer, primaries => [$primary], replicas => [$donor, $target]);
-    };
 }
 
 subtest 'TLS is never silently dropped' => sub {

@@ -9,8 +9,10 @@ use lib 't/lib';
 use Regent::Test::Lab;
 use Test::More;
 use Regent::Test;
+use Regent::Test::Case;
 use Regent::Test::Disk;
-use Regent::Test::Util qw(program run_or_die);
+use Regent::Test::Outage qw(black_out cut_primary powered_cluster);
+use Regent::Test::Util   qw(program run_or_die);
 
 needs('root, iproute2, nftables and loop devices', $ENV{REGENT_IN_LAB} && Regent::Test::Disk::is_possible);
 
@@ -73,6 +75,28 @@ for my $software ('mariadb', '8.4') {
         $lab->restore_power($primary);
         $monitor->await_output(qr/\Q$primary\E stays fenced/);
         ok !$primary->is_writable && !$primary->replication, 'the old primary, which was not durable, is kept out';
+    };
+
+    scenario "$software: after a cut and after a blackout, the cluster heals by itself" => sub {
+        my ($box, $monitor) = powered_cluster(software => $software);
+        cut_primary($box);
+        srand 1;
+        black_out($box, $monitor);
+    };
+
+    scenario "$software: a blackout after which one replica never boots" => sub {
+        my ($box, $monitor) = powered_cluster(software => $software);
+        my ($primary, $survivor, $gone) = $box->databases;
+        await_uptime($primary);
+        my $writer = $box->writer;
+        $writer->await_acks(50);
+        $monitor->slay;
+        $box->lab->cut_power($box->databases);
+        $box->lab->restore_power($_) for $survivor, $primary;
+        $box->start_regent('monitor')->await_output(qr/stays read-only|no failover/);
+        my $opened = obey($box, $box->regent('status')->stdout =~ s/.*?^Blocked://msr);
+        like $opened->output, qr/\Q$gone\E cannot be reached.*two writers/, 'it tells the risk';
+        is_intact($box, writer => $writer, primaries => [$primary], replicas => [$survivor]);
     };
 }
 

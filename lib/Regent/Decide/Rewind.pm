@@ -15,7 +15,7 @@ use Regent::Position 'gtids';
 use Regent::Position::File 'position_text';
 
 our @EXPORT_OK = qw(
-    doubt_about_clients why_not_the_tail why_not_invert gtids_without progress_of_rewind
+    doubt_about_clients why_not_the_tail why_not_invert gtids_without progress_of_rewind has_lost_gtids
     name_of table_key tally_of is_taken_back_by
 );
 
@@ -137,6 +137,11 @@ sub progress_of_rewind ($state, $row, $written) {
 
     # Between its two statements, a reset looks like one that a person has made to load a dump.
     return $state->{stage} eq 'resetting' && $state->{last_seen}{started_at} == $row->{started_at} ? 'reset' : ();
+}
+
+# A server that went down within the reset may have rows, and no GTIDs for them. It would fetch them all again.
+sub has_lost_gtids ($state, $row) {
+    return $state && $state->{gtids} && !gtids($row, $row->{gtids})->contains(gtids($row, $state->{gtids}));
 }
 
 1;

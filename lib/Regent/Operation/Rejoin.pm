@@ -13,6 +13,7 @@ use parent 'Regent::Operation';
 use Regent::Act::Fence;
 use Regent::Decide::Containment 'has_gtids';
 use Regent::Decide::Return 'judge_rejoin';
+use Regent::Decide::Rewind 'has_lost_gtids';
 use Regent::Decide::Topology qw(find_primary is_up no_primary_text row_of source_of);
 use Regent::Observe::Restart 'examine_restart';
 use Regent::Operation::Part::Extras;
@@ -227,6 +228,7 @@ async sub undo ($self, $error) {
 # After a reset, its GTIDs and positions stand for other transactions than those that the cluster has under them.
 async sub _has_other_history ($self) {
     my ($promotion, $row) = @$self{qw(promotion row)};
+    return 1 if has_lost_gtids($self->rewind->state, $row);
     return 0 if !$promotion || $promotion->{primary} ne $row->{id};
     return 1 if $promotion->{host}{replaced};
     return $promotion->{end} && !reaches($row->{binlog}, { $promotion->{end}->%*, pos => 4 });

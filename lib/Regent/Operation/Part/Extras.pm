@@ -53,6 +53,7 @@ async sub plan ($self, $judgement) {
         remedy => 'They are kept, so that you can redo them on the primary'
     };
     return {
+        refusals => [],
         upto     => position_text($self->row->{binlog}),
         warnings => [$found->{doubt} ? $risk : ()],
         actions  => [

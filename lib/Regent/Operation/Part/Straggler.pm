@@ -9,9 +9,10 @@ use Future::AsyncAwait;
 
 use parent 'Regent::Operation::Part';
 
-use Regent::Decide::Containment 'has_gtids';
+use List::Util 'first';
+use Regent::Decide::Containment qw(containment has_gtids);
 use Regent::Decide::Return 'can_move_up';
-use Regent::Decide::Topology          qw(row_of source_of);
+use Regent::Decide::Topology          qw(is_deposed known row_of source_of);
 use Regent::Operation::Part::Follower qw(follow move_up);
 use Regent::Operation::Part::Replica;
 use Regent::Operation::Part::Rescue;
@@ -50,6 +51,10 @@ async sub attach ($self) {
         $promotion =
             { winner => $record->{primary}, winner_logs_updates => 1, $self->operation->primary->%{qw(flavor gtids)} };
         $promotion->{gtids} = await $self->server($record->{primary})->current_gtids;
+        my $deposed = $self->_deposed_source($promotion->{gtids});
+        $self->_give_up(
+            Regent::Util::Error->new(diverged => "it has transactions of $deposed->{id} that the primary lacks"))
+            if $deposed;
     }
 
     # Once it is stopped, nothing else shows that it has to be moved.
@@ -72,6 +77,15 @@ async sub attach ($self) {
     ));
     await $self->cluster->store->put("history-$promotion->{id}", $promotion) if $error && $promotion->{id};
     return $error && $self->_give_up($error);
+}
+
+# A replica of the second tier has them through its own source, of which the promotion's record says nothing.
+sub _deposed_source ($self, $gtids) {
+    my ($snapshot, $primary) = ($self->operation->snapshot, $self->operation->primary);
+    return if !$primary->{log_updates};
+    my ($cluster, $own) = map { +{ $primary->%{'flavor'}, gtids => $_, complete => 1 } } $gtids, $self->row->{gtids};
+    my @deposed = grep { is_deposed($snapshot, $_->{id}) && known($_)->{server_id} } $snapshot->{servers}->@*;
+    return first { containment($cluster, $own, known($_))->{answer} eq 'no' } @deposed;
 }
 
 sub _give_up ($self, $error) {

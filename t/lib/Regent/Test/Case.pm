@@ -17,7 +17,7 @@ use Regent::Test::Lab ();
 ## no critic (ProhibitAutomaticExportation)
 our @EXPORT = qw(
     scenario cluster lab_cluster watched_cluster others status_of codes_in lose_host keep_away forget_server
-    await_rounds await_uptime await_promotion await_writable holds_for is_refused is_replaced
+    await_rounds await_uptime await_promotion await_writable holds_for is_refused is_replaced obey
 );
 ## use critic
 
@@ -84,6 +84,16 @@ sub status_of ($box) { return $box->regent('status', '--json')->json }
 
 sub codes_in ($list) {
     return join ' ', map { $_->{code} } ($list // [])->@*;
+}
+
+# Runs the first command that $text names, or the first that matches, and expects it to work.
+sub obey ($box, $text, $which = qr//) {
+    local $Test::Builder::Level = $Test::Builder::Level + 1;
+    my $named = (first { /\A$which/ } $text =~ /'regent ([^']+)'/g)
+        // die "no command like $which is named in: $text\n";
+    my $command = $box->regent(split(' ', $named), { input => "yes\n" });
+    like $command->exit_code, qr/\A(?:0|10)\z/, "'regent $named' is named, and works" or diag $command->output;
+    return $command;
 }
 
 sub lose_host ($database) {

@@ -195,7 +195,7 @@ sub _heal ($self) {
     $world->cuts({});
     $world->{hooks_fail} = 0;
     for my $host ($world->hosts->@*) {
-        $host->{ssh} = 1;
+        @$host{qw(ssh pace)} = (1, 0.95);
         $host->start if !$host->{is_gone};
     }
     $self->traits->{heal}->($self, $world->hosts->@*) if $self->traits->{heal};

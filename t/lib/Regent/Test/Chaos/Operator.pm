@@ -4,8 +4,8 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 
-# The person on call. After a fault they switch everything back on and wait for Regent. They rebuild a server that it
-# rightly refuses; whatever else they have to do is a broken invariant.
+# The person on call. After a fault they switch everything back on and wait for Regent. They run a rewind that it
+# names, and rebuild a server that it rightly refuses; whatever else they have to do is a broken invariant.
 
 use List::Util qw(any);
 use List::UtilsBy 'max_by';
@@ -153,11 +153,21 @@ sub _is_hopeless ($self, $database, $primary) {
     my $harm = $round->harm->{$database} // '';
     return 1 if $harm eq 'spoilt' && time > $self->{since} + SPOILT_SECONDS;
 
+    return 0 if $self->{rewound}{$database};
     my $refused = qr/ stays fenced| is not attached: it has (?:applied|reached)|\b.*--reseed/;
     my ($refusal) = $stage->news =~ /(\Q$database\E(?:$refused).*)/ or return 0;
     $round->breach('full strength in the end', "a sound server is refused: $refusal")
         if $stage->gtid && !$harm && !$self->has_own_rows($database, $primary);
-    return 1;
+    return $refusal !~ /--rewind/ || !$self->_rewind($database, $harm);
+}
+
+sub _rewind ($self, $database, $harm) {
+    my $round  = $self->round;
+    my $rewind = $self->box->regent('rejoin', "$database", '--rewind', '--yes');
+    return $self->{rewound}{$database} = 1 if !$rewind->exit_code;
+    $round->breach('full strength in the end', 'the rewind that Regent names fails: ' . $rewind->output)
+        if !$harm && $rewind->output !~ /--reseed|'regent rejoin \S+' first/;
+    return 0;
 }
 
 sub _has_semisync ($self, $primary) {

@@ -187,6 +187,7 @@ sub _judge ($self, $primary) {
     $self->count(writes        => scalar $facts{acks}->@*);
     $self->count('writes lost' => scalar @lost);
     $self->count($_) for $self->verdicts;
+    $self->count(rewound => scalar grep { $_->{rewound} && !$_->{error} } $self->records->@*);
     return;
 }
 

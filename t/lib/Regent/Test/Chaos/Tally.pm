@@ -10,7 +10,8 @@ use List::Util qw(max sum0);
 
 use Class::Tiny { faults => sub { {} }, invariants => sub { {} } };
 
-my @COLUMNS = ('rounds', 'broken', 'no primary', qw(refused rebuilt lossless unknown lost writes), 'writes lost');
+my @COLUMNS =
+    ('rounds', 'broken', 'no primary', qw(refused rewound rebuilt lossless unknown lost writes), 'writes lost');
 
 sub add ($self, $name, $round, $seconds) {
     my %counts = ($round->counts->%*, rounds => 1, seconds => $seconds, broken => $round->breaches->@* ? 1 : 0);

@@ -11,7 +11,7 @@ use Regent::Test::Simulation::Plots 'pick';
 
 use Class::Tiny 'simulation';
 
-use constant { SETTLE_SECONDS => 60, REPAIR_SECONDS => 20, FAILOVER_SECONDS => 10 };
+use constant { SETTLE_SECONDS => 60, REPAIR_SECONDS => 20, FAILOVER_SECONDS => 10, LONGEST_DETOUR => 5 };
 
 # What may happen on an ordinary day, before the status is asked for.
 my @SPOILERS = (
@@ -85,6 +85,12 @@ sub _idle_servers ($self) {
     # What a rewound primary has fetched back looks like writes of its own, once the rejoin has been cut short.
     return if $run->plot eq 'shorter_binlog' && ($run->struck_in // '') eq 'rejoin attach';
 
+    # A server that goes down between the two statements of a reset cannot be told from one that a person has reset.
+    return
+           if $run->second_fault eq 'returned_restarts'
+        && ($run->struck_in // '') eq 'rejoin reset'
+        && !($run->members)[0]->history;
+
     # A winner that restarts with its old channel fetches the old primary's last writes, to a place that nobody knows.
     return if !$world->gtid && $primary->{started_at} > 1 && ($run->struck_in // '') =~ /\Afailover (?:open|repoint)/;
 
@@ -109,23 +115,29 @@ sub _needs_no_word ($self, $host) {
     return $run->plot eq 'rewind' && $host == ($run->members)[0];
 }
 
-# The operator runs the rewinds that the status names; replicas first, since they may hold up the former primary's.
+# The operator runs the rewinds that the status names.
 sub _order_rewinds ($self) {
     my ($run, $world) = ($self->simulation, $self->world);
     my $primary = $self->_primary // return;
-    for my $host (
-        grep { $_ != $primary && _has_extras($_, $primary) && !$self->_needs_no_word($_) }
-        reverse $run->members
-        )
-    {
+    for my $host (grep { $_ != $primary && _has_extras($_, $primary) && !$self->_needs_no_word($_) } $run->members) {
         my $status = $self->_answer_to('status') // return;
         my $shown  = first { $_->{id} eq $host->{id} } $status->{servers}->@*;
         next if !any { /--rewind/ } $shown->{notes}->@*;
-        $host->{may_be_rewound} = 1;
-        $self->_answer_to(rejoin => server => $host->{id}, rewind => 1);
+        $self->_rejoin($host->{id}, 1, LONGEST_DETOUR);
         $world->run_for(REPAIR_SECONDS, sub { $self->_is_repaired });
     }
     return;
+}
+
+# A refusal may name another rejoin, to run instead or first.
+sub _rejoin ($self, $id, $rewind, $detours) {
+    $self->world->host($id)->{may_be_rewound} = 1 if $rewind;
+    my $record = $self->_answer_to(rejoin => server => $id, rewind => $rewind) // return;
+    $self->world->violate('no bug', $record->{error}) if ($record->{error} // '') =~ / at \S+ line \d/;
+    my ($next, $flag) = ($record->{error} // '') =~ /'regent rejoin (\S+?)( --rewind)?'/;
+    return if !$next || !$detours;
+    $self->_rejoin($next, $flag ? 1 : 0, $detours - 1);
+    return $next ne $id && $self->_rejoin($id, $rewind, $detours - 1);
 }
 
 sub _answer_to ($self, @request) {

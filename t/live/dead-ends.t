@@ -1,0 +1,195 @@
+#!/usr/bin/perl
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# No dead end: from each state in which Regent refuses or waits, the command that it names is run.
+
+use lib 't/lib';
+use Test::More;
+use Regent::Test;
+use Regent::Test::Case;
+use Regent::Test::Rewind 'await_full_strength';
+
+sub blocker ($box, $code) {
+    my $text = sub {
+        (map { $_->{text} } grep { $_->{code} eq $code } status_of($box)->{blockers}->@*)[0];
+    };
+    return wait_until "status shows $code", $text;
+}
+
+sub refusal ($monitor) { return ($monitor->await_output(qr/no failover .*\n/)->output =~ /(no failover .*)/g)[-1] }
+
+sub has_new_primary ($box, @survivors) {
+    my $winner = await_writable(@survivors);
+    return is_intact($box, primaries => [$winner], replicas => [grep { $_ != $winner } @survivors], rows => 5);
+}
+
+scenario 'paused, and then in the cooldown' => sub {
+    my ($box, $monitor, $primary, @replicas) = watched_cluster();
+    $box->regent('pause');
+    $primary->crash;
+    obey($box, blocker($box, 'paused'));
+    my $winner = await_writable(@replicas);
+    $primary->start;
+    $box->await_operation('rejoin');
+    await_rounds($winner, 3);
+    $winner->crash;
+    obey($box, blocker($box, 'cooldown'));
+    has_new_primary($box, $box->others($winner));
+};
+
+scenario 'too few voters' => sub {
+    my ($box, $monitor, $primary, $gone, $survivor) = watched_cluster();
+    lose_host($_) for $gone, $primary;
+    obey($box, blocker($box, 'no_quorum'));
+    has_new_primary($box, $survivor);
+};
+
+scenario 'a missing acker' => sub {
+    my ($box, $monitor, $primary, $gone, @survivors) = watched_cluster(size => 4, semisync => 1);
+    $monitor->signal('STOP');
+    lose_host($_) for $gone, $primary;
+    obey($box, refusal($monitor->signal('CONT')));
+    has_new_primary($box, @survivors);
+};
+
+scenario 'more loss than max_loss' => sub {
+    my ($box, $monitor, $primary, @replicas) = watched_cluster(settings => { max_loss => 0.2 });
+    $_->sql('STOP SLAVE IO_THREAD') for @replicas;
+    await_rounds(insert_rows($primary, 1), 10);
+    lose_host($primary);
+    obey($box, $monitor->await_output(qr/\(max_loss\).*\n/)->output =~ s/.*max_loss//sr);
+    has_new_primary($box, @replicas);
+};
+
+scenario 'no candidate' => sub {
+    my ($box, $monitor, $primary, $replica) = watched_cluster(size => 2, sections => { server2 => { no_master => 1 } });
+    $primary->crash;
+    my $advice = blocker($box, 'no_candidate');
+    $monitor->stop;
+    $primary->start;
+    obey($box, $advice, 'reopen');
+    is_intact($box, primaries => [insert_rows($primary, 1)], replicas => [$replica], rows => 6);
+};
+
+scenario 'no server shows which is the primary' => sub {
+    my $box = cluster(size => 2, gtid => 1);
+    my ($first, $second) = $box->databases;
+    $second->sql('STOP SLAVE', 'RESET SLAVE ALL');
+    $first->sql('SET GLOBAL read_only = 1');
+    obey($box, blocker($box, 'no_primary') =~ s/SERVER/$first/r);
+    is_deeply [map { $_->is_writable ? 1 : 0 } $first, $second], [1, 0], 'the one that was named is open';
+    like $box->regent('reopen', "$second", '--yes')->output, qr/the primary is \Q$first\E|is writable/,
+        'and no second one is opened';
+    ok !$second->is_writable, 'it stays read-only';
+};
+
+scenario 'reopen does not pass over a replica that has more' => sub {
+    my ($box, $monitor, $primary, @replicas) = watched_cluster();
+    my $end = $primary->binlog_position;
+    $box->await_replicas(insert_rows($primary, 1), @replicas);
+    $monitor->stop;
+    $primary->shut_down->cut_binlog($end)->start;
+    my $reopen = $box->regent('reopen', '--yes');
+    is $reopen->exit_code, 1, 'it is refused';
+    obey($box, $reopen->output);
+    ok !$primary->is_writable, 'the primary stays closed';
+    is await_writable(@replicas)->value('SELECT COUNT(*) FROM app.writes'), 6, 'and its successor has every row';
+};
+
+for my $software ('mariadb', '8.4') {
+    scenario "$software: a primary that has lost its ackers" => sub {
+        my ($box, $monitor, $primary, $acker, $spare) = watched_cluster(
+            software => $software,
+            semisync => 1,
+            ackers   => 1,
+            each     => { server3         => { rpl_semi_sync_slave_enabled => 0 } },
+            settings => { failure_timeout => 1 }
+        );
+        my $writer = $box->writer(2, timeout => 60);
+        $writer->await_acks(5);
+        $acker->crash;
+        $monitor->await_output(qr/\Q$spare\E was connected anew, as an acker/);
+        ok $writer->await_acks(5), 'it is given another';
+
+        $spare->crash;
+        my $advice = blocker($box, 'stalled');
+        is status_of($box)->{servers}[0]{state}, 'stalled', 'with none left it is shown as stalled';
+        obey($box, $advice, 'reopen');
+        ok $writer->await_acks(5), 'it commits again';
+
+        $_->start for $acker, $spare;
+        $monitor->await_output(qr/waits for 1 semi-sync ackers again/);
+        is_intact($box, writer => $writer, primaries => [$primary], replicas => [$acker, $spare]);
+    };
+
+    scenario "$software: a clean stop starts no cooldown" => sub {
+        my ($box, $monitor, $primary, @replicas) = watched_cluster(software => $software);
+        $primary->shut_down;
+        my $winner = $box->database($box->await_operation('failover')->{winner});
+        $primary->start;
+        await_full_strength($box);
+        $winner->crash;
+        has_new_primary($box, $box->others($winner));
+        $box->await_operation('failover', 2);
+        ok blocker($box, 'cooldown'), 'a crash does';
+    };
+}
+
+scenario 'a failover that waits says on what, and can be aborted' => sub {
+    my ($box, $monitor, $primary, $replica) = watched_cluster(size => 2);
+    my $backup = $replica->session;
+    $backup->do('FLUSH TABLES WITH READ LOCK');
+    insert_rows($primary, 1)->crash;
+    $monitor->await_output(qr/failover .* waits for .*'regent abort'.*\n/);
+    like $box->regent('status')->stdout, qr/^Running: .*waits for \Q$replica\E/m, 'status shows it';
+    obey($box, $box->regent('switch', '--yes')->output);
+    is $box->await_operation('failover')->{outcome}, 'undone', 'it is undone';
+    ok !$replica->is_writable, 'and nothing is promoted';
+
+    $backup->disconnect;
+    obey($box, blocker($box, 'paused'));
+    is await_writable($replica)->value('SELECT COUNT(*) FROM app.writes'), 6, 'afterwards the failover loses nothing';
+};
+
+scenario 'a switch in a command of its own is aborted' => sub {
+    my $box = cluster(gtid => 1, size => 2);
+    my ($primary, $replica) = $box->databases;
+    $box->write_config(
+        repl_password => $box->repl_password,
+        $box->hook(master_ip_online_change_script => 'case "$*" in *=stop*) exec sleep 100;; esac')
+    );
+    my $switch = $box->start_regent('switch', '--yes');
+    wait_until 'the hook runs', sub { scalar $box->hook_calls };
+    obey($box, $box->regent('pause')->output);
+    is $switch->exit_code, 1, 'the switch is undone';
+    is_intact($box, primaries => [insert_rows($primary, 1)], replicas => [$replica], rows => 1);
+};
+
+scenario 'an unfinished switch is undone, or given up' => sub {
+    my $box = cluster(gtid => 1);
+    my ($primary, @replicas) = $box->databases;
+    $box->regent('switch', '--yes', { fault => 'KILL,block' });
+    obey($box, blocker($box, 'unfinished'));
+    is_intact($box, primaries => [insert_rows($primary, 1)], replicas => \@replicas, rows => 1);
+
+    $box->regent('switch', '--yes', { fault => 'KILL,block' });
+    $_->crash for $box->databases;
+    like obey($box, blocker($box, 'unfinished'))->output, qr/given up/, 'with no server in reach, it is given up';
+    $_->start for $box->databases;
+    obey($box, blocker($box, 'closed'));
+    obey($box, blocker($box, 'paused'));
+    is_intact($box, primaries => [insert_rows($primary, 1)], replicas => \@replicas, rows => 2);
+};
+
+scenario 'a deposed primary that is not rejoined by itself' => sub {
+    my ($box, $monitor, $primary, @replicas) = watched_cluster(settings => { auto_rejoin => 0 });
+    $primary->crash;
+    my $winner = $box->database($box->await_operation('failover')->{winner});
+    $primary->start;
+    obey($box, join ' ', status_of($box)->{servers}[0]{notes}->@*);
+    is_intact($box, primaries => [$winner], replicas => [$box->others($winner)], rows => 5);
+};
+
+done_testing;

@@ -1,0 +1,125 @@
+#!/usr/bin/perl
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# The rewind: what it takes back, what it refuses, when it asks, and a manager that dies in it.
+
+use lib 't/lib';
+use Test::More;
+use Regent::Test;
+use Regent::Test::Case;
+use Regent::Test::Rewind qw(await_full_strength depose_with random_rewinds rewind_of);
+
+sub pair (%options) {
+    my $box = cluster(gtid => 1, size => 2, %options);
+    $box->write_config(repl_password => $box->repl_password);
+    return ($box, $box->databases);
+}
+
+sub count_up ($database) {
+    return insert_rows($database, 2)
+        ->sql(q{UPDATE app.writes SET body = CONCAT(body, '+')}, 'DELETE FROM app.writes ORDER BY id DESC LIMIT 1');
+}
+
+scenario 'mariadb: random transactions' => sub { random_rewinds([1], gtid => 1) };
+scenario '8.4: random transactions, compressed, without GTIDs' =>
+    sub { random_rewinds([2], software => '8.4', options => { binlog_transaction_compression => 1 }) };
+
+my @TABLES = (
+    'CREATE TABLE app.plain (id INT) ENGINE=MyISAM',
+    'CREATE TABLE app.docs (id INT PRIMARY KEY, n INT, doc JSON)',
+    'CREATE TABLE app.parts (id INT PRIMARY KEY, FOREIGN KEY (id) REFERENCES app.docs (id) ON DELETE CASCADE)',
+    q{INSERT INTO app.docs VALUES (1, 1, JSON_OBJECT('a', 1, 'b', REPEAT('x', 200)))},
+    'INSERT INTO app.parts VALUES (1)',
+);
+
+my @OBSTACLES = (
+    [mariadb => qr/app\.plain is not transactional/,                     'INSERT INTO app.plain VALUES (1)'],
+    [mariadb => qr/app\.docs has a foreign key that cascades on delete/, 'DELETE FROM app.docs'],
+    [mariadb => qr/is DDL.*CREATE TABLE app\.later/,                     'CREATE TABLE app.later (id INT)'],
+    [mariadb => qr/logged as a statement/, q{SET binlog_format = 'STATEMENT'}, 'UPDATE app.docs SET n = n + 1'],
+    [mariadb => qr/only some columns of app\.docs/, q{SET binlog_row_image = 'MINIMAL'}, 'UPDATE app.docs SET n = 5'],
+    [
+        mariadb => qr/is an XA transaction/,
+        q{XA START 'x'}, 'UPDATE app.docs SET n = 6', map { "XA $_ 'x'" } qw(END PREPARE COMMIT)
+    ],
+    ['8.4' => qr/app\.docs has a foreign key that cascades on delete/, 'DELETE FROM app.docs'],
+    [
+        '8.4' => qr/partial update of JSON/,
+        q{SET binlog_row_value_options = 'PARTIAL_JSON'}, q{UPDATE app.docs SET doc = JSON_SET(doc, '$.a', 2)}
+    ],
+);
+
+for my $obstacle (@OBSTACLES) {
+    my ($software, $reason, @statements) = @$obstacle;
+    scenario "$software: refused, $statements[-1]" => sub {
+        my ($box, $primary) = pair(software => $software);
+        $primary->sql(@TABLES);
+        depose_with($box, $primary, sub { insert_rows(insert_rows($primary, 1)->sql(@statements), 1) });
+        my @before = ($primary->checksums, $primary->binlog_position);
+        my $rewind = rewind_of($box, $primary, '--yes');
+        is $rewind->exit_code, 1, 'it is refused';
+        like $rewind->output, qr/$reason.*--reseed/, 'by name, with the remedy';
+        is_deeply [$primary->checksums, $primary->binlog_position], \@before, 'and nothing has changed';
+    };
+}
+
+scenario 'without proof it shows what it would take back, and asks' => sub {
+    my ($box, $primary) = pair();
+    my $winner  = depose_with($box, $primary, sub { insert_rows($primary, 3) });
+    my $monitor = $box->monitor->await_output(qr/stays fenced.*Clients may have been told.*--rewind/);
+    like $box->regent('status')->stdout, qr/'regent rejoin \Q$primary\E --rewind'/, 'status names the command';
+    like rewind_of($box, $primary, { input => "no\n" })->stdout,
+        qr/(?:take back .*app\.writes: 1 insert.*){3}yes\/NO/s, 'which lists them';
+    is $primary->value('SELECT COUNT(*) FROM app.writes'), 3, 'and after a no they are still there';
+
+    is rewind_of($box, $primary, { input => "yes\n" })->exit_code, 0,       'a yes takes them back';
+    is await_full_strength($box),                                  $winner, 'the cluster is whole';
+    is_intact($box, primaries => [$winner], replicas => [$primary], rows => 0);
+    my $rewound = ($box->history('rejoin'))[-1]{rewound};
+    ok -s $rewound->{$_}, "the file '$_' is there" for qw(kept listing);
+};
+
+scenario 'a row that differs afterwards keeps the server out of service' => sub {
+    my ($box, $primary, $replica) = pair();
+    insert_rows($primary, 1);
+    depose_with($box, $primary, sub { $primary->sql(q{UPDATE app.writes SET body = 'lost'}) });
+    $replica->local_sql(q{UPDATE app.writes SET body = 'drifted'});
+    like rewind_of($box, $primary, '--yes')->output, qr/rows of app\.writes differ/, 'the check finds it';
+    like $box->regent('status')->stdout,             qr/differ.*--reseed/,           'status says so';
+    is $box->regent('switch', '--yes', '--to', "$primary")->exit_code, 1, 'it is not promoted';
+    is $box->regent('rejoin', "$primary", '--yes')->exit_code,         0, 'until the operator trusts it';
+    is $box->regent('switch', '--yes', '--to', "$primary")->exit_code, 0, 'and then it is';
+};
+
+for my $software ('mariadb', '8.4') {
+    scenario "$software: a replica's errant transactions are taken back" => sub {
+        my ($box, $primary, $replica) = pair(software => $software);
+        $box->await_replicas(insert_rows($primary, 2), $replica);
+        $replica->unsealed('DELETE FROM app.writes');
+        my $rewind = rewind_of($box, $replica, '--yes');
+        is $rewind->exit_code, 0, 'it is rewound' or diag $rewind->output;
+        is_intact($box, primaries => [insert_rows($primary, 1)], replicas => [$replica], rows => 3);
+        unlike $box->regent('status')->stdout, qr/errant/, 'and is errant no more';
+    };
+
+    scenario "$software: a manager that is killed in a rewind" => sub {
+        my ($box, $primary) = pair(software => $software);
+        my @moments = map { "Regent::$_" }
+            qw(Server::Rewinding::apply Server::Dangerous::commit_rewind Server::Dangerous::reset_binlog);
+        for my $moment (qw(lock demote compare take_back reset attach check_rows), @moments) {
+            my $before = insert_rows($primary, 2)->checksums;
+            my $winner = depose_with($box, $primary, sub { count_up($primary) });
+            is rewind_of($box, $primary, '--yes', { fault => "KILL,$moment" })->exit_code, -1,
+                "it is killed after $moment";
+            my $again = rewind_of($box, $primary, '--yes');
+            is $again->exit_code, 0, 'the same command finishes the work' or return diag $again->output;
+            is_deeply $primary->checksums, $before, 'nothing was taken back twice, or left';
+            is_intact($box, primaries => [count_up($winner)], replicas => [$primary]);
+            $primary = $winner;
+        }
+    };
+}
+
+done_testing;
