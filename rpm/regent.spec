@@ -10,7 +10,7 @@ License:       GPL-1.0-or-later OR Artistic-1.0-Perl
 Source0:       Regent-%{version}.tar.gz
 BuildArch:     noarch
 AutoReq:       no
-Requires:      regent-node = %{version}-%{release}, openssh-clients
+Requires:      regent-node = %{version}-%{release}, openssh-clients, zstd
 Requires:      perl(Class::Tiny), perl(Config::Tiny), perl(Cpanel::JSON::XS) >= 4.03, perl(DBD::mysql) >= 4.046
 Requires:      perl(DBI), perl(Future) >= 0.44, perl(Future::AsyncAwait) >= 0.47, perl(IO::Async) >= 0.76
 Requires:      perl(IO::Async::SSL), perl(List::UtilsBy), perl(Log::Dispatch), perl(Mojolicious) >= 9.27

@@ -22,7 +22,7 @@ sub refusal ($monitor) { return ($monitor->await_output(qr/no failover .*\n/)->o
 
 sub has_new_primary ($box, @survivors) {
     my $winner = await_writable(@survivors);
-    return is_intact($box, primaries => [$winner], replicas => [grep { $_ != $winner } @survivors], rows => 5);
+    return is_intact($box, primaries => [$winner], replicas => [grep { $_ ne $winner } @survivors], rows => 5);
 }
 
 scenario 'paused, and then in the cooldown' => sub {
@@ -90,7 +90,8 @@ scenario 'reopen does not pass over a replica that has more' => sub {
     my $end = $primary->binlog_position;
     $box->await_replicas(insert_rows($primary, 1), @replicas);
     $monitor->stop;
-    $primary->shut_down->cut_binlog($end)->start;
+    $primary->crash;
+    $primary->cut_binlog($end)->start;
     my $reopen = $box->regent('reopen', '--yes');
     is $reopen->exit_code, 1, 'it is refused';
     obey($box, $reopen->output);
@@ -112,6 +113,8 @@ for my $software ('mariadb', '8.4') {
         $acker->crash;
         $monitor->await_output(qr/\Q$spare\E was connected anew, as an acker/);
         ok $writer->await_acks(5), 'it is given another';
+        my $status = $spare->replication;
+        ok $status->{Auto_Position} // $status->{Using_Gtid} eq 'Slave_Pos', 'which still follows by GTID';
 
         $spare->crash;
         my $advice = blocker($box, 'stalled');
@@ -122,6 +125,18 @@ for my $software ('mariadb', '8.4') {
         $_->start for $acker, $spare;
         $monitor->await_output(qr/waits for 1 semi-sync ackers again/);
         is_intact($box, writer => $writer, primaries => [$primary], replicas => [$acker, $spare]);
+    };
+
+    scenario "$software: an acker that a person has stopped is left so, until it is named" => sub {
+        my ($box, $monitor, $primary, $acker) =
+            watched_cluster(software => $software, size => 2, semisync => 1, settings => { failure_timeout => 1 });
+        $acker->sql('STOP SLAVE');
+        my $writer = $box->writer(2, timeout => 60);
+        $monitor->await_output(qr/stalled/);
+        await_rounds($acker);
+        ok !$acker->follows($primary), 'that may be the start of a promotion by hand';
+        obey($box, blocker($box, 'stalled') =~ s/SERVER/$acker/r);
+        is_intact($box, writer => $writer, primaries => [$primary], replicas => [$acker]);
     };
 
     scenario "$software: a clean stop starts no cooldown" => sub {
@@ -145,7 +160,7 @@ scenario 'a failover that waits says on what, and can be aborted' => sub {
     $monitor->await_output(qr/failover .* waits for .*'regent abort'.*\n/);
     like $box->regent('status')->stdout, qr/^Running: .*waits for \Q$replica\E/m, 'status shows it';
     obey($box, $box->regent('switch', '--yes')->output);
-    is $box->await_operation('failover')->{outcome}, 'undone', 'it is undone';
+    like $box->await_operation('failover')->{error}, qr/aborted/, 'it has ended';
     ok !$replica->is_writable, 'and nothing is promoted';
 
     $backup->disconnect;

@@ -36,7 +36,7 @@ sub run ($self) {
     my $record = $result->{operation};
     $self->print_result($result, $record ? (report_subject($self->config->name, $record), summary_lines($record)) : (),
         $result->{standing});
-    return $record && $record->{outcome} eq 'failed' && !$result->{given_up} ? 20 : 0;
+    return 0;
 }
 
 # With no monitor, an operation runs inside the command that asked for it.
@@ -84,6 +84,6 @@ Do not ask; or only show what would be stopped.
 
 =head1 EXIT CODES
 
-0 it has ended, 1 there is no operation or it goes on, 2 bad usage or config, 20 undoing it failed and needs an operator.
+0 it has ended, 1 there is no operation or it goes on, 2 bad usage or config.
 
 =cut

@@ -10,8 +10,9 @@ use experimental 'signatures';
 use Exporter 'import';
 use List::Util               qw(any all);
 use Regent::Decide::Topology qw(followers interim_primaries is_receiving other_writers);
+use Regent::Position::File 'reaches';
 
-our @EXPORT_OK = qw(may_be_fenced_by_hand spare_ackers);
+our @EXPORT_OK = qw(may_be_fenced_by_hand spare_ackers has_applied_all);
 
 # To stop the ackers is how a promotion by hand begins.
 sub may_be_fenced_by_hand ($snapshot, $primary) {
@@ -25,13 +26,19 @@ sub may_be_fenced_by_hand ($snapshot, $primary) {
     } @stopped;
 }
 
-# Best first: ackers that are waiting to try again, then replicas that receive without acknowledging.
+# Best first: ackers that are waiting to try again, then replicas that receive without acknowledging. If there are
+# enough ackers, one that has nothing more to receive has lost its acknowledgement, and must give it again.
 sub spare_ackers ($snapshot, $primary) {
     my @fit    = grep { $_->{locked}     && $_->{channel}{applier} eq 'running' } followers($snapshot, $primary->{id});
     my @acking = grep { is_receiving($_) && $_->{semisync}{acknowledging} } @fit;
-    return if @acking >= $primary->{semisync}{acks};
+    return grep { has_applied_all($_) } @acking if @acking >= $primary->{semisync}{acks};
     my @waiting = grep { $_->{channel}{receiver} eq 'connecting' && $_->{semisync}{acknowledges} } @fit;
     return (@waiting, grep { is_receiving($_) && !$_->{semisync}{acknowledging} } @fit);
+}
+
+sub has_applied_all ($row) {
+    my ($executed, $received) = $row->{channel}->@{qw(executed received)};
+    return $executed && $received && reaches($executed, $received);
 }
 
 1;

@@ -11,7 +11,8 @@ use Exporter 'import';
 use Regent::Decide::Diagnosis 'diagnose_restart';
 use Regent::Decide::Failover 'votes_needed';
 use Regent::Decide::SemiSync 'ackers_lacking';
-use Regent::Decide::Topology qw(followers interim_primaries is_up loyal_voters other_writers source_of voters);
+use Regent::Decide::Topology
+    qw(followers has_restarted interim_primaries is_up loyal_voters other_writers source_of voters);
 
 our @EXPORT_OK = qw(why_not_reopen bar_to_reopening doubts_about_reopening plan_reopening closure_text);
 
@@ -83,8 +84,9 @@ sub plan_reopening ($snapshot, $row, $primary, $restart) {
         // _who_has_more($snapshot, $row, $restart);
     return { primary => $row->{id}, refusals => [{ code => 'cannot_reopen', text => $refusal }] } if $refusal;
 
-    my $diagnosis = diagnose_restart($snapshot, $row, $restart);
-    my @doubts    = doubts_about_reopening($snapshot, $row);
+    my $diagnosis  = diagnose_restart($snapshot, $row, $restart);
+    my $has_run_on = !$row->{read_only} && !has_restarted($row);
+    my @doubts     = grep { $_->{code} ne 'may_have_more' || !$has_run_on } doubts_about_reopening($snapshot, $row);
     push @doubts, _doubt(rewound => $diagnosis->{reason}, 'Writes that it once had may be lost')
         if $diagnosis->{fail_over};
     push @doubts,

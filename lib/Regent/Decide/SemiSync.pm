@@ -39,10 +39,8 @@ sub waits_for_own_acks ($row) {
 
 # Whether a commit there would wait for ever.
 sub is_stalled ($row) {
-    return
-           !$row->{read_only}
-        && never_falls_back($row->{semisync})
-        && $row->{semisync}{clients} < $row->{semisync}{acks};
+    return 0 if $row->{read_only} || !never_falls_back($row->{semisync});
+    return $row->{awaits_ack}     || $row->{semisync}{clients} < $row->{semisync}{acks};
 }
 
 # How many more replicas would have to acknowledge, for the primary to commit with these settings.

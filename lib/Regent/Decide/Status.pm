@@ -88,10 +88,9 @@ sub status_of ($snapshot) {
 sub _about_primary ($snapshot, $primary) {
     return { code => 'closed', text => closure_text($snapshot, $primary) } if $primary->{read_only};
     return                                                                 if !is_stalled($primary);
-    my ($ackers, $needed) = $primary->{semisync}->@{qw(clients acks)};
     return {
         code => 'stalled',
-        text => "$primary->{id} is stalled: it has $ackers of the $needed semi-sync ackers that each commit waits for."
+        text => "$primary->{id} is stalled: it lacks the semi-sync ackers that each commit waits for."
             . q{ 'regent rejoin SERVER' attaches one; 'regent reopen' lets it commit with fewer until they are back}
     };
 }

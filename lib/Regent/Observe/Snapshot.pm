@@ -41,7 +41,8 @@ async sub take ($class, $cluster, %options) {
 
     await settle_all(map { _look_for_writes($cluster, $_) } grep { _may_have_written($_) } @reached);
     for my $row (grep { !$options{quick} && $_->{state} eq 'up' && $_->{semisync}{enabled} } @rows) {
-        $row->{semisync} = { $row->{semisync}->%*, strangers => await _strangers($cluster, $row, \@rows) };
+        $row->{semisync}   = { $row->{semisync}->%*, strangers => await _strangers($cluster, $row, \@rows) };
+        $row->{awaits_ack} = await _awaits_ack($cluster, $row, \@reached);
     }
 
     my $config  = $cluster->config;
@@ -56,6 +57,15 @@ async sub take ($class, $cluster, %options) {
         memory    => $cluster->memory->data,
         settings  => { (map { $_ => $config->get($_) } @SETTINGS), power_off => !!$config->get('shutdown_script') },
     };
+}
+
+# A primary goes on counting an acker that has died, until it next has something to send to it.
+async sub _awaits_ack ($cluster, $row, $reached) {
+    my $ackers = grep { $_->{semisync}{acknowledging} && ($_->{channel}{receiver} // '') eq 'running' }
+        grep { $_->{channel} } @$reached;
+    return 0 if $row->{read_only} || $ackers >= $row->{semisync}{acks};
+    my $sessions = (await value_within(1, $cluster->server($row->{id})->sessions)) // [];
+    return scalar grep { $_->{time} && ($_->{state} // '') =~ /semi-sync ACK/i } @$sessions;
 }
 
 sub _read ($cluster, $server, %options) {

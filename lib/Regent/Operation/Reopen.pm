@@ -103,8 +103,10 @@ async sub step_open ($self) {
     # A winner's channel is taken away only after it is opened. If it crashed in between, it is back in a ring.
     await $self->gate->forget_source($id, $row->{channel}, { source_has_all => 1 })
         if $row->{channel} && !$before->{channel};
-    await $server->let_applier_write;
+
+    # First, since commits that wait for an acker can hold up any other statement.
     await $server->set_semisync($semisync) if $semisync && $row->{semisync}{available};
+    await $server->let_applier_write;
     await $self->gate->open_server($id);
     await $server->set_scheduler(1) if $before->{event_scheduler};
     await $self->_publish($server->config);

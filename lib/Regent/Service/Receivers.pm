@@ -10,17 +10,17 @@ use Future::AsyncAwait;
 
 use List::Util 'first';
 use Regent::Act::Gate;
-use Regent::Decide::Ackers 'spare_ackers';
-use Regent::Decide::Topology qw(followers is_deposed is_receiving source_of);
-use Regent::Decide::SemiSync qw(never_falls_back waits_for_own_acks);
-use Regent::Operation::Part::Reconnection 'reconnect';
+use Regent::Decide::Ackers                qw(has_applied_all spare_ackers);
+use Regent::Decide::Topology              qw(followers is_deposed is_receiving source_of);
+use Regent::Decide::SemiSync              qw(never_falls_back waits_for_own_acks);
+use Regent::Operation::Part::Reconnection qw(reconnect reconnect_by_position);
 use Regent::Operation::Part::Replica;
 use Regent::Util::Async qw(failure_of now);
 use Regent::Util::Error 'error_text';
 
 use Class::Tiny qw(cluster manager), { gate => sub ($self) { Regent::Act::Gate->new(cluster => $self->cluster) } };
 
-use constant RETRY_SECONDS => 10;
+use constant RETRY_SECONDS => 3;
 
 async sub put_right ($self, $snapshot, $primary) {
     my $cluster = $self->cluster;
@@ -58,7 +58,8 @@ async sub _enlist ($self, $row) {
     $memory->set_server($id, { %$before, semisync => { $before->{semisync}->%*, acknowledges => 1 } });
     await $memory->save;
     await $self->cluster->server($id)->become_acker;
-    return await reconnect($self->gate, $row);
+    my $has_the_commits = $row->{channel}{by_gtid} && is_receiving($row) && has_applied_all($row);
+    return await($has_the_commits ? reconnect_by_position($self->gate, $row) : reconnect($self->gate, $row));
 }
 
 sub _hangs_on_acks ($row) {

@@ -9,8 +9,14 @@ use Future::AsyncAwait;
 # an acker only when it connects. The mark has the next manager start a receiver that this one has stopped.
 
 use Exporter 'import';
+use Regent::Operation::Part::Replica;
+use Regent::Position::File 'reaches';
+use Regent::Util::Async qw(now poll);
+use Regent::Util::Error 'fail';
 
-our @EXPORT_OK = qw(reconnect);
+our @EXPORT_OK = qw(reconnect reconnect_by_position);
+
+use constant { DRAIN_SECONDS => 3, RELEASE_SECONDS => 2, ADVANCES => 4 };
 
 async sub reconnect ($gate, $row) {
     my ($id, $channel) = @$row{qw(id channel)};
@@ -21,6 +27,45 @@ async sub reconnect ($gate, $row) {
     await $gate->cluster->server($id)->stop_receiver($channel);
     await $gate->start_receiver($id, $channel, $channel->{source});
     return $memory->mark(witnessing => $id, undef);
+}
+
+# To connect at a position acknowledges all before it. To connect by GTID acknowledges nothing, so commits that the
+# replica already has would wait for ever. It goes back to GTIDs once commits flow, since a primary can take a
+# second to read a new acker's answers.
+async sub reconnect_by_position ($gate, $row) {
+    my ($id, $saved) = @$row{qw(id channel)};
+    my $memory  = $gate->cluster->memory;
+    my $replica = Regent::Operation::Part::Replica->new(gate => $gate, id => $id, saved => $saved, row => $row);
+    await $gate->clear_to_receive($id, $saved->{source});
+    $memory->mark(unsettled => $id, $saved);
+    await $memory->save;
+
+    my $position   = await _start_again($replica, '');
+    my $advances   = 0;
+    my $is_flowing = async sub {
+        my $received = (await $replica->channel)->{received};
+        $advances++ if !reaches($position, $received);
+        $position = $received;
+        return $advances >= ADVANCES;
+    };
+    await poll(RELEASE_SECONDS, $is_flowing);
+    await _start_again($replica, $saved->{by_gtid});
+    return $memory->mark(unsettled => $id, undef);
+}
+
+# The relay log is applied first, since it may have the only other copy of acknowledged writes.
+async sub _start_again ($replica, $by_gtid) {
+    my ($saved, $deadline) = ($replica->saved, now + DRAIN_SECONDS);
+    my $check = sub { fail(deferred => 'it is still applying its relay log') if now > $deadline };
+    await $replica->server->stop_receiver($saved);
+    my $position = (await $replica->drain(undef, check => $check, patience => DRAIN_SECONDS))->{executed};
+    await $replica->point_at(
+        { drained => 1 }, $saved->%{qw(host port user options)},
+        by_gtid  => $by_gtid,
+        position => $position
+    );
+    await $replica->start($saved->{source});
+    return $position;
 }
 
 1;

@@ -106,8 +106,6 @@ sub grants ($self) {
             : 'SUPER'
             )
             . ' ON *.*',
-        'SELECT ON performance_schema.*',
-        'SELECT ON mysql.slave_master_info',
     );
 }
 
