@@ -266,7 +266,8 @@ async sub _take_place_of_copy ($self, $row) {
     ) if $row->{flavor} eq 'mariadb';
     return if !(await $self->target->enabled_events)->@*;
     await failure_of($self->target->set_scheduler(0));    # fails where the scheduler is disabled for good
-    return $self->note("$row->{id} has the primary's scheduled events, enabled. Keep event_scheduler off there");
+    return $self->note(
+        $self->target->id . " has the primary's scheduled events, enabled. Keep event_scheduler off there");
 }
 
 async sub _restore_semisync ($self) {
