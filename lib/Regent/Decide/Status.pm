@@ -207,7 +207,7 @@ sub _way_back ($snapshot, $row) {
     return "$rewind->{flaw}: 'regent rejoin $id --reseed'"          if $rewind->{flaw};
     return "its reseed is unfinished: 'regent rejoin $id --reseed'" if $mark && $mark->{reseeding};
     return "not attached: '$mark->{next_command}'"                  if $mark && $mark->{next_command};
-    return "not attached: 'regent rejoin $id'"                      if $mark;
+    return "not attached: 'regent rejoin $id'"                      if $mark || !$row->{channel} && $row->{read_only};
     return %$rewind ? 'rewound; its rows are not yet checked' : ();
 }
 

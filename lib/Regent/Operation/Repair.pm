@@ -11,7 +11,7 @@ use Future::AsyncAwait;
 use parent 'Regent::Operation';
 
 use List::Util 'sum0';
-use Regent::Decide::Topology qw(errant_transactions find_primary is_up row_of);
+use Regent::Decide::Topology qw(errant_transactions find_primary is_up no_primary_text row_of);
 use Regent::Position 'gtids';
 use Regent::Util::Async qw(failure_of poll);
 use Regent::Util::Error qw(error_text fail);
@@ -26,8 +26,9 @@ sub moves_primary ($self) { return 0 }
 async sub plan ($self) {
     my $snapshot = $self->{snapshot} = await $self->cluster->snapshot(patience => 3);
     my ($primary, $why) = find_primary($snapshot);
-    fail(refused => 'there is no writable primary' . ($why ? ": $why" : ''))
-        if !$primary || !is_up($primary) || $primary->{read_only};
+    fail(refused => no_primary_text($why)) if !$primary;
+    fail(refused => "the primary $primary->{id} takes no writes. 'regent status' says what to run")
+        if !is_up($primary) || $primary->{read_only};
     my %errant = map { $_->{id} => errant_transactions($snapshot, $_, $primary) }
         grep { $_->{channel} && $_ != $primary } $snapshot->{servers}->@*;
     delete @errant{ grep { $errant{$_}->is_empty } keys %errant };
@@ -52,7 +53,7 @@ async sub plan ($self) {
 async sub step_lock ($self) {
     my ($record, $plan) = ($self->record, await $self->plan);
     $self->refuse_if($plan->{refusals});
-    fail(refused => 'the errant transactions have changed since the plan was shown')
+    fail(refused => 'the errant transactions have changed since the plan was shown. Run the command again')
         if to_json($record->{errant} //= $plan->{errant}) ne to_json($plan->{errant});
     $record->{primary} = $plan->{primary};
     await $self->take_locks($self->{snapshot}, $plan->{primary}, keys $plan->{errant}->%*);

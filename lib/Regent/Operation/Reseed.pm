@@ -185,8 +185,9 @@ async sub step_keep ($self) {
         only_from   => $row->{server_id},
         check       => sub { $self->check_cancelled }
     );
-    fail(refused => "its transactions could not be saved, so nothing was destroyed: $extract->{problem}")
-        if $extract->{problem};
+    fail(refused =>
+            "its transactions could not be saved, so nothing was destroyed: $extract->{problem}. Mend that, or reset its binlog, and run this again"
+    ) if $extract->{problem};
     $record->{kept} = $extract->{transactions} ? $path : undef;
     return $extract->{transactions}
         ? "$extract->{transactions} transactions of its own are saved in $path"
@@ -260,7 +261,7 @@ async sub _take_place_of_copy ($self, $row) {
     my $place = await $self->{copy}->place;
     $self->record->{position} = $place->{position} if !$self->record->{channel}{by_gtid};
     await $self->gate->reset_gtids(
-        $row->{id},
+        $self->target->id,
         gtids($row, $row->{gtid_applied}, $place->{gtids})->text,
         { written_off => 1 }
     ) if $row->{flavor} eq 'mariadb';

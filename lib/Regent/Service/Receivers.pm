@@ -6,11 +6,14 @@ use experimental 'signatures';
 use Future::AsyncAwait;
 
 # Starts again the receivers that a manager stopped and then could not start, and stops one that must not run.
-# Frees an applier that waits for acknowledgements, and finds an acker for a primary that does.
+# Frees an applier that waits for acknowledgements, and finds an acker for a primary that does. Reminds a replica of a
+# source that it has forgotten in a power cut.
 
 use List::Util 'first';
 use Regent::Act::Gate;
-use Regent::Decide::Ackers                qw(has_applied_all spare_ackers);
+use Regent::Decide::Ackers qw(has_applied_all spare_ackers);
+use Regent::Decide::Relapse 'relapsed_replicas';
+use Regent::Observe::Account 'replication_password';
 use Regent::Decide::Topology              qw(followers is_deposed is_receiving source_of);
 use Regent::Decide::SemiSync              qw(never_falls_back waits_for_own_acks);
 use Regent::Operation::Part::Reconnection qw(reconnect reconnect_by_position);
@@ -35,6 +38,32 @@ async sub put_right ($self, $snapshot, $primary) {
         $cluster->memory->mark($_ => $row->{id}, undef) for qw(witnessing unsettled);
     }
     return;
+}
+
+# Resolves to how many it has put right.
+async sub mend_relapses ($self, $snapshot, $primary) {
+    my ($cluster, $count) = ($self->cluster, 0);
+    return 0 if !$snapshot->{settings}{auto_rejoin} || $self->manager->operation;
+    for my $row (relapsed_replicas($snapshot, $primary)) {
+        next if now < ($self->{retry_at}{ $row->{id} } // 0);
+        $self->{retry_at}{ $row->{id} } = now + RETRY_SECONDS;
+        my $error  = await failure_of($self->_point_again($snapshot, $row));
+        my $result = $error ? error_text($error) . ". Run 'regent rejoin $row->{id}'" : 'it has been told again';
+        $cluster->alert(
+            "relapse $row->{id}" => "$row->{id} forgot in a restart that it follows $primary->{id}; $result");
+        $count++;
+    }
+    return $count;
+}
+
+async sub _point_again ($self, $snapshot, $row) {
+    my $saved   = $row->{remembered}{channel};
+    my $replica = Regent::Operation::Part::Replica->new(gate => $self->gate, id => $row->{id}, saved => $saved);
+    my %account =
+        $row->{channel} ? () : (password => await replication_password($self->cluster, $snapshot, $saved->{source}));
+    await $self->gate->clear_to_receive($row->{id}, $saved->{source});
+    await $replica->server->stop_replication($row->{channel}) if $row->{channel};
+    return await $replica->attach($saved->{source}, { source_has_all => 1 }, %account, $saved->%{'by_gtid'});
 }
 
 async sub find_acker ($self, $snapshot, $primary) {

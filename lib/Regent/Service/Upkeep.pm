@@ -75,6 +75,7 @@ async sub round ($self) {
     await $self->_check_for_stall($snapshot, $primary);
     return                                                 if $is_stale->();
     return await $self->_note_contest($snapshot, $primary) if !is_up($primary);
+    return if $self->_may_act && await $self->receivers->mend_relapses($snapshot, $primary);
     return if await $self->comeback->is_pending($snapshot, $primary, may_act => $self->_may_act);
 
     await Future->needs_all($self->_list_events($primary), $self->_judge_restarts($snapshot, $primary));

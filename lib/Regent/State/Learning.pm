@@ -51,7 +51,8 @@ sub remember ($self, $row) {
     my %after  = $row->%{ @FACTS, qw(id binlog gtids channel clock) };
     $after{channel} = $before->{channel} if $row->{channel} && $row->{channel}{on_feed};
     $after{events} //= $before->{events};
-    $after{writes_own} = writes_own($row);
+    $after{attached_at} = %$before && !$before->{channel} ? $row->{clock} : $before->{attached_at} if $row->{channel};
+    $after{writes_own}  = writes_own($row);
     return $self->memory->set_server($row->{id}, \%after, _signature($before) ne _signature(\%after));
 }
 

@@ -125,7 +125,8 @@ sub _stop_for_operator ($self, $gained) {
 async sub _compare_with_demoted ($self) {
     my $record = $self->record;
     my $text   = $self->_uncollected((await $self->_later_place) // return);
-    fail(refused => $text) if !$record->{accept_loss} && $record->{diagnosis}{name} ne 'rewound';
+    fail(refused => "$text. 'regent reopen' keeps them, and 'regent failover --accept-loss' does without")
+        if !$record->{accept_loss} && $record->{diagnosis}{name} ne 'rewound';
     return push $record->{missing}->@*, $text;
 }
 

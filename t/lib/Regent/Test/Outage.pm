@@ -20,7 +20,14 @@ our @EXPORT_OK = qw(powered_cluster cut_primary black_out);
 use constant { WRITERS => 6, LONGEST_PAUSE => 4 };
 
 sub powered_cluster (%options) {
-    my $box = lab_cluster(disks => 1, gtid => 1, semisync => 1, settings => { failover_cooldown => 0 }, %options);
+    my $box = lab_cluster(
+        disks    => 1,
+        workers  => 4,
+        gtid     => 1,
+        semisync => 1,
+        settings => { failover_cooldown => 0 },
+        %options
+    );
 
     # As in a server's defaults.
     for my $replica (($box->databases)[1 .. $box->size - 1]) {
@@ -32,7 +39,7 @@ sub powered_cluster (%options) {
 sub _busy ($box) {
     my $primary = await_full_strength($box);
     await_uptime($_) for $box->databases;
-    my $writer = $box->writer(WRITERS, pause => 0.002, retry => 0.05);
+    my $writer = $box->writer(WRITERS, pause => 0.01, retry => 0.05);
     $writer->await_acks(100, $primary);
     await_rounds($primary, 2);
     return ($primary, $writer);
