@@ -63,7 +63,7 @@ my @SABOTAGES = (
         'nothing is rewound',
         'rewind',
         'Regent::Operation::Part::Rewind::doubt_about_clients',
-        sub (@) { 'who knows' }
+        sub (@) { +{ text => 'who knows' } }
     ],
     [
         'no acknowledged write lost',

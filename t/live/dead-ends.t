@@ -152,6 +152,15 @@ for my $software ('mariadb', '8.4') {
     };
 }
 
+scenario 'an acker that cannot connect' => sub {
+    my ($box, $monitor, $primary, $acker) =
+        watched_cluster(size => 2, semisync => 1, settings => { failure_timeout => 1 });
+    $acker->sql('STOP SLAVE', q{CHANGE MASTER TO MASTER_PASSWORD = 'wrong'}, 'START SLAVE');
+    my $writer = $box->writer(1, timeout => 60);
+    obey($box, blocker($box, 'stalled'), 'reopen');
+    ok $writer->await_acks(5), 'the primary commits again';
+};
+
 scenario 'a failover that waits says on what, and can be aborted' => sub {
     my ($box, $monitor, $primary, $replica) = watched_cluster(size => 2);
     my $backup = $replica->session;

@@ -81,6 +81,43 @@ scenario 'without proof it shows what it would take back, and asks' => sub {
     ok -s $rewound->{$_}, "the file '$_' is there" for qw(kept listing);
 };
 
+scenario 'a monitor does not take up a rewind that rested on a word, and was aborted' => sub {
+    my ($box, $primary) = pair();
+    depose_with($box, $primary, sub { insert_rows($primary, 3) });
+    rewind_of($box, $primary, '--yes', { fault => 'KILL,Regent::Server::Rewinding::begin' });
+    is $box->regent('abort', '--yes')->exit_code, 0, 'it is aborted';
+    $box->monitor->await_output(qr/stays fenced.*Clients may have been told/);
+    is $primary->value('SELECT COUNT(*) FROM app.writes'), 3, 'the rows are still there';
+};
+
+scenario 'a busy replica that does not log what it applies gets nothing twice' => sub {
+    my ($box, $primary, $replica) = pair(each => { server2 => { log_slave_updates => 0, gtid_domain_id => 2 } });
+    $primary->sql('CREATE TABLE app.keyless (id BIGINT)',
+        'CREATE TRIGGER app.twin AFTER INSERT ON app.writes FOR EACH ROW INSERT INTO app.keyless VALUES (NEW.id)');
+    $box->await_replicas($primary, $replica);
+    $replica->sql('INSERT INTO app.keyless VALUES (0)');
+    my $writer = $box->writer(2, pause => 0.002);
+    my $rewind = rewind_of($box, $replica, '--yes');
+    is $rewind->exit_code, 0, 'it is rewound' or diag $rewind->output;
+    is_intact($box, writer => $writer, primaries => [$primary], replicas => [$replica]);
+};
+
+scenario 'a rewound server whose rows are not checked: stopped, and then all that is left' => sub {
+    my ($box, $primary) = pair();
+    my $winner = depose_with($box, $primary, sub { insert_rows($primary, 1) });
+    rewind_of($box, $primary, '--yes', { fault => 'KILL,attach' });
+    $primary->sql('STOP SLAVE');
+    obey($box, join ' ', status_of($box)->{servers}[0]{notes}->@*);
+    is_deeply status_of($box)->{servers}[0]{notes}, [], 'a rejoin starts it, and checks it';
+
+    depose_with($box, $winner, sub { insert_rows($winner, 1) });
+    rewind_of($box, $winner, '--yes', { fault => 'KILL,attach' });
+    lose_host($primary);
+    like $box->regent('failover', '--yes')->output, qr/rewound.*--accept-loss/, 'it is not promoted unasked';
+    is $box->regent('failover', '--yes', '--accept-loss', '--json')->json->{verdict}{name}, 'unknown', 'but on a word';
+    is_intact($box, primaries => [$winner], replicas => [], rows => 0);
+};
+
 scenario 'a row that differs afterwards keeps the server out of service' => sub {
     my ($box, $primary, $replica) = pair();
     insert_rows($primary, 1);
@@ -89,7 +126,8 @@ scenario 'a row that differs afterwards keeps the server out of service' => sub 
     like rewind_of($box, $primary, '--yes')->output, qr/rows of app\.writes differ/, 'the check finds it';
     like $box->regent('status')->stdout,             qr/differ.*--reseed/,           'status says so';
     is $box->regent('switch', '--yes', '--to', "$primary")->exit_code, 1, 'it is not promoted';
-    is $box->regent('rejoin', "$primary", '--yes')->exit_code,         0, 'until the operator trusts it';
+    like $box->regent('rejoin', "$primary", { input => "yes\n" })->stdout, qr/differ.*trusted as it is.*yes.NO/s,
+        'until the operator, warned, trusts it';
     is $box->regent('switch', '--yes', '--to', "$primary")->exit_code, 0, 'and then it is';
 };
 
@@ -107,7 +145,7 @@ for my $software ('mariadb', '8.4') {
     scenario "$software: a manager that is killed in a rewind" => sub {
         my ($box, $primary) = pair(software => $software);
         my @moments = map { "Regent::$_" }
-            qw(Server::Rewinding::apply Server::Dangerous::commit_rewind Server::Dangerous::reset_binlog);
+            qw(Server::Rewinding::begin Operation::Part::Rewind::store Server::Dangerous::commit_rewind Server::Dangerous::reset_binlog);
         for my $moment (qw(lock demote compare take_back reset attach check_rows), @moments) {
             my $before = insert_rows($primary, 2)->checksums;
             my $winner = depose_with($box, $primary, sub { count_up($primary) });

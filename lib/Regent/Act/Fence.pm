@@ -123,7 +123,7 @@ async sub demote ($cluster, $id) {
 # A demotion may turn semi-sync off, so afterwards nothing shows whether it had held.
 sub _note_first_contact ($memory, $id, $settings) {
     my $mark = $memory->data->{deposed}{$id} // return;
-    return $memory->mark(deposed => $id, { first_contact => { $settings->%{qw(started_at semisync)} }, %$mark });
+    return $memory->mark(deposed => $id, { first_contact => { $settings->%{qw(started_at semisync clock)} }, %$mark });
 }
 
 # A replica that is writable and stopped may be a promotion whose clients have yet to come. $kept is left as it is.

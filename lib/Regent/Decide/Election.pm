@@ -21,7 +21,7 @@ use constant LARGE_BACKLOG => 100_000_000;
 
 # %request: to (an id), excluded ({ id => reason }), live (the primary still serves events),
 # tail (its binlog can be read), lossy (a replica that cannot catch up may still win), any_history (so may one that
-# the primary's binlog has left stranded).
+# the primary's binlog has left stranded, or whose rewind is not proved).
 sub elect ($snapshot, $primary, %request) {
     my @replicas = followers($snapshot, $primary->{id});
     my %context  = (
@@ -71,16 +71,17 @@ sub doubt_about_tables ($snapshot, $row, $restart = { crashed => 1 }) {
 sub _bar ($row, $context) {
     my ($snapshot, $primary, $to) = @$context{qw(snapshot primary to)};
     my $channel = $row->{channel};
-    return $context->{excluded}{ $row->{id} }                           if $context->{excluded}{ $row->{id} };
-    return "$to was asked for"                                          if $to && $to ne $row->{id};
-    return "it cannot be reached: $row->{error}"                        if !is_up($row);
-    return 'it is a deposed primary'                                    if is_deposed($snapshot, $row->{id});
-    return 'it has been rewound, and its rows are not yet proved right' if $snapshot->{memory}{rewinds}{ $row->{id} };
-    return "it does not replicate from $primary->{id}"                  if source_of($row) ne $primary->{id};
-    return 'it has no_master=1'                                         if $row->{no_master};
-    return 'its binary log is off'                                      if !$row->{log_bin};
-    return 'it gives GTIDs of its own to what it replicates'            if $channel->{assigns_gtids};
-    return "it is delayed by $channel->{delay} s"                       if $channel->{delay};
+    return $context->{excluded}{ $row->{id} }    if $context->{excluded}{ $row->{id} };
+    return "$to was asked for"                   if $to && $to ne $row->{id};
+    return "it cannot be reached: $row->{error}" if !is_up($row);
+    return 'it is a deposed primary'             if is_deposed($snapshot, $row->{id});
+    return 'it has been rewound, and its rows are not proved right; --accept-loss promotes it all the same'
+        if $snapshot->{memory}{rewinds}{ $row->{id} } && !$context->{any_history};
+    return "it does not replicate from $primary->{id}"       if source_of($row) ne $primary->{id};
+    return 'it has no_master=1'                              if $row->{no_master};
+    return 'its binary log is off'                           if !$row->{log_bin};
+    return 'it gives GTIDs of its own to what it replicates' if $channel->{assigns_gtids};
+    return "it is delayed by $channel->{delay} s"            if $channel->{delay};
     return "its applier stopped with error $channel->{applier_error}{code}"
         if $channel->{applier_error} && $channel->{applier} ne 'running';
     return

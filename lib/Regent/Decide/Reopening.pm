@@ -10,7 +10,7 @@ use experimental 'signatures';
 use Exporter 'import';
 use Regent::Decide::Diagnosis 'diagnose_restart';
 use Regent::Decide::Failover 'votes_needed';
-use Regent::Decide::SemiSync 'ackers_lacking';
+use Regent::Decide::SemiSync qw(ackers_lacking is_stalled);
 use Regent::Decide::Topology
     qw(followers has_restarted interim_primaries is_up loyal_voters other_writers source_of voters);
 
@@ -52,6 +52,13 @@ sub doubts_about_reopening ($snapshot, $primary) {
             LOST_WRITES
         )
     } _may_have_lost($primary) ? @absent : ();
+    my $winner = $snapshot->{memory}{may_be_open} // '';
+    push @doubts, map {
+        _doubt(
+            given_up => "$_ cannot be reached, and an operation that was given up may have opened it",
+            SECOND_WRITER
+        )
+    } grep { $_ eq $winner } map { $_->{id} } grep { !is_up($_) } $snapshot->{servers}->@*;
     return @doubts;
 }
 
@@ -118,7 +125,10 @@ sub _why_not_this_one ($snapshot, $row, $primary) {
     }
     return "$id replicates from ${\ source_of($row)}. Run 'regent reopen ${\ source_of($row)}'"
         if !$primary && $row->{channel};
-    return $row->{read_only} || ackers_lacking($snapshot, $row, $row->{semisync}) ? undef : "$id takes writes already";
+    return
+           $row->{read_only}
+        || is_stalled($row)
+        || ackers_lacking($snapshot, $row, $row->{semisync}) ? undef : "$id takes writes already";
 }
 
 # A server that can be reached is no risk to take: what it has can still be saved.

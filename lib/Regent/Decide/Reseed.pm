@@ -26,6 +26,7 @@ sub _series ($row) { return "$row->{flavor} " . int $row->{release} / 100 }
 
 sub _is_true_copy ($snapshot, $row, $primary) {
     my $channel = $row->{channel};
+    return 0 if grep { $snapshot->{memory}{$_}{ $row->{id} } } qw(rewinds doubted stranded);
     return
            "@$channel{qw(receiver applier)}" eq 'running running'
         && !$channel->{delay}

@@ -46,31 +46,48 @@ sub is_taken_back_by ($last, @earlier) {
     return $text->(tally_of($last)) eq $text->(tally_of(@earlier), %OPPOSITE);
 }
 
-# Gives nothing if it is proved that no client was told of any of them, or saw one.
+# Gives nothing if it is proved that no client was told of any of them, or saw one. Otherwise { text }, with
+# `spoils_verdict` if what the failover took for proved has not held.
 #
 # Under strict semi-sync with AFTER_SYNC a commit shows only once it is acknowledged, and the failover proved that the
 # new primary has all that was. That speaks for the time in which semi-sync was seen to be strict: up to the last
 # reading before the failure; or, if the process lived on, up to the first reading after it.
 # %seen: promotion, first_contact (the server's row then), stopped_cleanly, ping_interval.
 sub doubt_about_clients ($transactions, %seen) {
+    my $lack = _lack_of_proof(%seen);
+    return { text => $lack } if $lack;
+    my $latest       = max map { $_->{time} } @$transactions;
+    my $has_lived_on = $seen{first_contact}{started_at} == $seen{promotion}{last_seen}{started_at};
+    my $lapse        = $has_lived_on ? _lapse_while_cut_off($latest, %seen) : _lapse_before_restart($latest, %seen);
+    return { text => $lapse, spoils_verdict => 1 } if $lapse;
+    my ($acker) = $has_lived_on ? ($seen{promotion}{unparked} // [])->@* : ();
+    return $acker ? { text => "$acker could have restarted, and acknowledged them" } : ();
+}
+
+sub _lack_of_proof (%seen) {
     my $promotion = $seen{promotion} // return 'no failover on record accounts for them';
-    my $before    = $promotion->{semisyncs}{ $promotion->{primary} };
     return 'strict semi-sync was not proved to hold at the failover'
         if !($promotion->{semisync} // {})->{proves_nothing_lost} || $promotion->{verdict}{name} ne 'lossless';
-    return 'with wait_point=AFTER_COMMIT, other sessions could read them' if $before->{wait_point} ne 'AFTER_SYNC';
+    return 'with wait_point=AFTER_COMMIT, other sessions could read them'
+        if _semisync_before($promotion)->{wait_point} ne 'AFTER_SYNC';
+    return $seen{first_contact} ? undef : 'it was not seen how the server came back';
+}
 
-    my ($last, $contact) = ($promotion->{last_seen}, $seen{first_contact});
-    return 'it was not seen how the server came back' if !$contact;
-    if ($contact->{started_at} == $last->{started_at}) {
-        my $kept_waiting =
-            never_falls_back($contact->{semisync}) && $contact->{semisync}{fallbacks} == $before->{fallbacks};
-        return $kept_waiting ? () : 'semi-sync was turned off there, or fell back, while the server was cut off';
-    }
+sub _semisync_before ($promotion) { return $promotion->{semisyncs}{ $promotion->{primary} } }
+
+sub _lapse_while_cut_off ($latest, %seen) {
+    my $contact = $seen{first_contact};
+    return 'semi-sync was turned off there, or fell back, while the server was cut off'
+        if !never_falls_back($contact->{semisync})
+        || $contact->{semisync}{fallbacks} != _semisync_before($seen{promotion})->{fallbacks};
+    return $latest > $contact->{clock} + 1 ? 'some were written after Regent had closed the server' : undef;
+}
+
+sub _lapse_before_restart ($latest, %seen) {
     return 'the server was shut down, which ends the wait of commits' if $seen{stopped_cleanly};
-    my $latest = max map { $_->{time} } @$transactions;
-    return 'some were written when nobody could see whether semi-sync still held'
-        if $latest > ($last->{clock} // 0) + $seen{ping_interval} + SLACK_SECONDS || $latest > $contact->{started_at};
-    return;
+    my $watched_until = ($seen{promotion}{last_seen}{clock} // 0) + $seen{ping_interval} + SLACK_SECONDS;
+    return if $latest <= $watched_until && $latest <= $seen{first_contact}{started_at};
+    return 'some were written when nobody could see whether semi-sync still held';
 }
 
 # They must be the last in the binlog, and all that the cluster lacks. $judgement is from judge_rejoin.

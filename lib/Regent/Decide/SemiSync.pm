@@ -43,10 +43,12 @@ sub is_stalled ($row) {
     return $row->{awaits_ack}     || $row->{semisync}{clients} < $row->{semisync}{acks};
 }
 
-# How many more replicas would have to acknowledge, for the primary to commit with these settings.
+# How many more replicas would have to acknowledge, for the primary to commit with these settings. One that is
+# connecting counts, unless commits are waiting for it already.
 sub ackers_lacking ($snapshot, $primary, $semisync) {
     return 0 if !$semisync || !$semisync->{enabled};
-    my $ackers = grep { $_->{semisync}{acknowledges} && $_->{channel}{receiver} ne 'stopped' }
+    my $wanted = is_stalled($primary) ? qr/running/ : qr/running|connecting/;
+    my $ackers = grep { $_->{semisync}{acknowledges} && $_->{channel}{receiver} =~ $wanted }
         followers($snapshot, $primary->{id});
     return max 0, $semisync->{acks} - $ackers;
 }

@@ -208,7 +208,7 @@ sub _way_back ($snapshot, $row) {
     return "its reseed is unfinished: 'regent rejoin $id --reseed'" if $mark && $mark->{reseeding};
     return "not attached: '$mark->{next_command}'"                  if $mark && $mark->{next_command};
     return "not attached: 'regent rejoin $id'"                      if $mark || !$row->{channel} && $row->{read_only};
-    return %$rewind ? 'rewound; its rows are not yet checked' : ();
+    return %$rewind ? "rewound; a monitor checks its rows, or 'regent rejoin $id'" : ();
 }
 
 sub _notes ($snapshot, $row, $primary) {

@@ -41,6 +41,7 @@ sub verdict ($record) {
 sub doubt_about_winner ($snapshot, $winner_id, $primary_id) {
     my $winner = row_of($snapshot, $winner_id);
     return "it filters what it replicates ($winner->{channel}{filters})" if $winner->{channel}{filters};
+    return 'it has been rewound, and its rows are not proved right'      if $snapshot->{memory}{rewinds}{$winner_id};
     my ($interim) = grep { $_ != $winner } interim_primaries($snapshot, $primary_id);
     return $interim ? "$interim->{id} has taken writes of its own" : scalar doubt_about_tables($snapshot, $winner);
 }

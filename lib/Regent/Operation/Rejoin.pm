@@ -73,7 +73,10 @@ async sub plan ($self) {
 
 sub _role ($self, $memory) {
     my ($row, $state) = ($self->row, $self->rewind->state);
-    return 'rewound replica' if $state && source_of($row) eq $self->record->{primary} && $state->{stage} eq 'attached';
+    my $is_attached = $state && source_of($row) eq $self->record->{primary} && $state->{stage} eq 'attached';
+    return $self->record->{manual}
+        && grep({ $_ eq 'stopped' } $row->{channel}->@{qw(receiver applier)}) ? 'replica' : 'rewound replica'
+        if $is_attached;
     return 'former primary' if $memory->{deposed}{ $row->{id} } || !$row->{channel};
     return $state && $state->{stage} ne 'attached' || $self->_is_rewind_ordered ? 'diverged replica' : 'replica';
 }
@@ -84,6 +87,11 @@ sub _is_rewind_ordered ($self) { return $self->record->{manual} && $self->record
 async sub first_plan ($self) {
     my $role = await $self->plan;
     my %plan = ($self->record->%{qw(server primary role)}, refusals => []);
+    my $flaw = $self->_overruled_flaw;
+    return { %plan,
+        warnings =>
+            [{ code => 'flawed_rewind', text => $flaw, remedy => 'It will be trusted as it is, and may be promoted' }] }
+        if $flaw;
     return { %plan, actions => ['compare the rows that were rewound with those of the primary'] }
         if $role eq 'rewound replica';
     return \%plan if $role eq 'replica';
@@ -195,11 +203,16 @@ sub _note_attached ($self) {
     return $self->memory->mark(rewinds => $self->record->{server}, { %$state, stage => 'attached' });
 }
 
-# A monitor comes back to one that is far behind. On a verdict against it, a plain rejoin is the operator's word.
+# On a verdict against a rewound server, a plain rejoin is the operator's word.
+sub _overruled_flaw ($self) {
+    return $self->record->{manual} && !$self->record->{rewind} && ($self->rewind->state // {})->{flaw};
+}
+
+# A monitor comes back to one that is far behind.
 async sub step_check_rows ($self) {
     my ($record, $state) = ($self->record, $self->rewind->state // return);
     my $id           = $record->{server};
-    my $is_overruled = $state->{flaw} && $record->{manual} && !$record->{rewind};
+    my $is_overruled = $self->_overruled_flaw;
     my $patience     = $record->{manual} ? $self->returned->config->{catch_up_timeout} : CHECK_PATIENCE;
     my $flaw         = $is_overruled     ? '' : await $self->row_check->flaw($state, $patience);
     if (!defined $flaw) {

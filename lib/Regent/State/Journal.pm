@@ -97,6 +97,7 @@ my @FIELDS = (
     assured      => [lock     => 'where the present semi-sync arrangement began'],
     assured_from => [lock     => 'the position of that'],
     watched      => [lock     => 'the evidence that what is remembered of the old primary was current'],
+    unparked     => [park     => 'ackers that would follow the old primary again if they restarted'],
     past_the_cut => [freeze   => 'replicas that followed a shortened binlog: only behind, or apart from the others'],
     semisync     => [decide   => 'what semi-sync proves; see Regent::Decide::SemiSync'],
     holes        => [decide   => q{why the winner's tables may lack what it counts as applied}],

@@ -30,7 +30,7 @@ sub learn ($self, $snapshot, $primary) {
     my ($memory, $id) = ($self->memory, $primary->{id});
     my $is_same = $id eq ($memory->data->{primary} // '');
     $self->follow_change($snapshot, $primary) if !$is_same;
-    $primary = { %$primary, semisync => $self->_with_strangers($primary) };
+    $primary = { %$primary, semisync => $self->_unless_owed($self->_with_strangers($primary)) };
     $primary->{binlog} //= ($primary->{remembered} // {})->{binlog} if $primary->{is_blocked};
 
     $self->_note_history($snapshot, $primary)  if $is_same;
@@ -41,8 +41,10 @@ sub learn ($self, $snapshot, $primary) {
     $self->_note_arrangement($primary);
 
     # A guard that closes a primary is not the operator's wish.
-    $memory->set(was_open => $primary->{read_only} ? 0 : 1) if !$primary->{read_only} || !$memory->data->{guard};
-    $memory->set(alarm    => undef, contested => undef, took_over => undef);
+    $memory->set(was_open    => $primary->{read_only} ? 0 : 1) if !$primary->{read_only} || !$memory->data->{guard};
+    $memory->set(may_be_open => undef)
+        if !$primary->{read_only} && is_up(row_of($snapshot, $memory->data->{may_be_open} // $id) // $primary);
+    $memory->set(alarm => undef, contested => undef, took_over => undef);
     return $self->watch->read_at($id, $snapshot->@{qw(taken_at slowed_by)});
 }
 
@@ -62,7 +64,8 @@ sub begin_reign ($self, $id) {
         primary => $id,
         samples => [],
         map({ $_ => {} } qw(stranded unsettled)),
-        map { $_ => undef } qw(owed closed guard arrangement assured assured_from promised alarm contested unpublished),
+        map { $_ => undef }
+            qw(owed closed guard arrangement assured assured_from promised alarm contested unpublished may_be_open),
     );
 }
 
@@ -124,6 +127,12 @@ sub _replicas_to_remember ($snapshot, $primary) {
 }
 
 sub _signature ($row) { return to_json([@$row{@FACTS}, $row->{channel} && $row->{channel}{source}]) }
+
+# While a count is owed, a reading that shows it in force may be from just before it was lowered.
+sub _unless_owed ($self, $semisync) {
+    my $owed = $self->memory->data->{owed};
+    return $owed && ($semisync->{acks} // 0) >= $owed->{acks} ? { %$semisync, active => 0 } : $semisync;
+}
 
 # An acker that cannot be accounted for is a stranger if it is new, or outlasts several rounds of writes.
 sub _with_strangers ($self, $primary) {

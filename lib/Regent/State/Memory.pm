@@ -91,6 +91,7 @@ The C<state> document. It holds no secret.
     stranded              replicas that follow an earlier history of the primary's binlog
     doubted               replicas whose tables may have holes after a crash, and why
     rewinds               servers that are being rewound, or whose rows are not yet checked; see Part::Rewind
+    may_be_open           the winner of a promotion that was given up
     contested             a replica was made writable while the primary was down
     took_over             this manager took over from another, whose journal it does not have
     unsettled             replicas that the other one may have stopped, with their channels

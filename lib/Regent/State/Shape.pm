@@ -51,6 +51,7 @@ my %SHAPE = (
         'persisted?'  => {},
         'witnessing?' => {},
         primary       => 'text',
+        may_be_open   => 'text',
         paused        => { until => 'number', reason => 'text' },
         schedule      => { 'at!' => 'number' },
         closed        => {},

@@ -32,6 +32,9 @@ async sub plan ($self) {
         refusals  => [],
         actions   => [
             $operation->can_be_undone ? "stop and undo $what" : "wait for the end of $what; it can no longer be undone",
+            $self->manager->operation
+            ? ()
+            : 'give it up, with the servers left as they are, if too few of them can be reached',
             _would_begin_again($operation) ? 'pause Regent, which would otherwise begin it again' : (),
         ]
     };
@@ -60,15 +63,16 @@ async sub carry_out ($self, $id) {
         or fail(refused => "the $record->{kind} has not ended yet; 'regent status' says what it waits for");
 
     my $is_stuck = ($record->{outcome} // 'interrupted') eq 'interrupted';
-    await $self->_drop_journal($record) if $is_stuck;
+    await $self->_drop_journal($operation) if $is_stuck;
     return { operation => $record, given_up => $is_stuck ? 1 : 0, standing => await $self->_standing };
 }
 
 sub _pause ($self, $reason) { return $self->cluster->memory->set(paused => { reason => $reason }) }
 
 # The replicas that it may have stopped are put back once Regent is resumed, as after a takeover.
-async sub _drop_journal ($self, $record) {
-    my ($store, $memory) = ($self->cluster->store, $self->cluster->memory);
+async sub _drop_journal ($self, $operation) {
+    my ($store, $memory, $record) = ($self->cluster->store, $self->cluster->memory, $operation->record);
+    $memory->set(may_be_open => $record->{winner}) if !$operation->can_be_undone && $record->{winner};
     $self->manager->has_journal(0);
     $self->_pause("the $record->{kind} $record->{id} was given up");
     my %channels = ($record->{channels} // {})->%*;

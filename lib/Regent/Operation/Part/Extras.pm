@@ -70,6 +70,7 @@ async sub keep_and_decide ($self, $judgement) {
     await $self->_correct_verdict($judgement);
     my $stem  = $self->cluster->config->state_directory . '/' . ($self->_own_promotion // $record)->{id} . '-extra';
     my $found = await $self->_examine("$stem.binlog", $judgement);
+    await $self->_record_loss($judgement) if $found->{spoils_verdict};
     my $saved = $found->{count} ? " Its $found->{count} extra transactions are saved in $stem.binlog." : '';
     await $self->_write_listing($stem) if $found->{count} && $self->rewind->tail;
 
@@ -94,7 +95,7 @@ sub _own_promotion ($self) {
     return $promotion && $promotion->{primary} eq $self->row->{id} ? $promotion : undef;
 }
 
-# Gives { count, obstacle, remedy, may_pass, doubt }.
+# Gives { count, obstacle, remedy, may_pass, doubt, spoils_verdict }.
 async sub _examine ($self, $path, $judgement) {
     my ($operation, $rewind, $id) = ($self->operation, $self->rewind, $self->row->{id});
     my $count = eval { await $rewind->fetch("$path", $judgement) };
@@ -103,9 +104,10 @@ async sub _examine ($self, $path, $judgement) {
     return { obstacle => error_text($error), $self->_about_ssh($error) } if !defined $count;
 
     my ($obstacle, $remedy) = await $rewind->obstacle($judgement);
-    return { count => $count, obstacle => $obstacle, remedy => $remedy } if $obstacle;
-    my $doubt = await $rewind->doubt($self->_own_promotion, $operation->mark // {});
-    return { count => $count, doubt => $doubt, $self->_passing_obstacle };
+    my $doubt = $count && $rewind->tail && await $rewind->doubt($self->_own_promotion, $operation->mark // {});
+    my %found = (count => $count, $doubt ? (doubt => $doubt->{text}, $doubt->%{'spoils_verdict'}) : ());
+    return { %found, obstacle => $obstacle, remedy => $remedy } if $obstacle;
+    return { %found, $self->_passing_obstacle };
 }
 
 # A reset takes the binlog from under whoever still reads it, or will. And what a channel has received and not applied
@@ -142,7 +144,11 @@ async sub _correct_verdict ($self, $judgement) {
     return if !$promotion || !$promotion->{end} || !$promotion->{verdict} || $self->rewind->state;
     my $could_acknowledge = !$promotion->{semisync}{proves_nothing_lost}
         || $mark->{found_writable} && $row->{started_at} != $promotion->{last_seen}{started_at};
-    return if !$could_acknowledge;
+    return $could_acknowledge && await $self->_record_loss($judgement);
+}
+
+async sub _record_loss ($self, $judgement) {
+    my ($promotion, $row) = ($self->_own_promotion, $self->row);
     $promotion->{verdict} = { name => 'lost', reason => "$row->{id} came back with $judgement->{extra}" };
     return await $self->cluster->store->put("history-$promotion->{id}", $promotion);
 }

@@ -125,6 +125,8 @@ async sub park_ackers ($self, $snapshot) {
     @error{@ids} =
         await settle_all(map { within(FREEZE_SECONDS, $replicas->get($_)->park(PARK_SECONDS), 'no answer') } @ids);
 
+    my $keeps_channel = $self->winner->config->{skip_reset_slave};
+    $record->{unparked} = [(grep { $error{$_} } @ids), $keeps_channel ? $record->{winner} : ()];
     my @lost = grep { $error{$_} && error_kind($error{$_}) !~ /\A(?:deferred|applier|sql)\z/ } @ids;
     $self->failures->{$_} = error_text($error{$_}) for @lost;
     return (join(', ', @lost) . ' could not be parked', @lost) if @lost;

@@ -104,10 +104,10 @@ async sub obstacle ($self, $judgement) {
     return why_not_invert($tail->{transactions}, $row, $facts);
 }
 
-# Resolves to why a client may have been told of one of them, if that is so.
+# Resolves to Regent::Decide::Rewind::doubt_about_clients.
 async sub doubt ($self, $promotion, $mark) {
     my @transactions = $self->transactions;
-    return if $self->_was_allowed(@transactions);
+    return $self->state->{doubt} && { text => $self->state->{doubt} } if $self->_was_judged(@transactions);
     my $file  = $transactions[-1]{start}{file};
     my $sizes = await $self->returned->binlog_sizes;
     return doubt_about_clients(
@@ -119,8 +119,8 @@ async sub doubt ($self, $promotion, $mark) {
     );
 }
 
-# A rewind that was cut short had leave for these very transactions. Its own may have come after them.
-sub _was_allowed ($self, @transactions) {
+# A rewind that was cut short has judged these very transactions. Its own may have come after them.
+sub _was_judged ($self, @transactions) {
     my $state = $self->state;
     return 0
         if !$state || $state->{stage} ne 'taking back' || compare_positions($state->{from}, $transactions[0]{start});
@@ -130,7 +130,7 @@ sub _was_allowed ($self, @transactions) {
 
 # $grounds are the gate's.
 async sub take_back ($self, $judgement, $grounds) {
-    my ($server, $row, $before) = ($self->returned, $self->row, $self->{progress});
+    my ($server, $row) = ($self->returned, $self->row);
     my @transactions = $self->transactions;
     $self->cluster->memory->mark(rewinds => $row->{id}, undef);
     await $self->store(
@@ -139,10 +139,14 @@ async sub take_back ($self, $judgement, $grounds) {
         kept      => $self->{path},
         from      => $transactions[0]{start},
         count     => scalar @transactions,
+        doubt     => $self->record->{rewound}{doubt},
         columns   => { map { $_ => _column_names($self->tables->{$_}) } keys $self->tables->%* },
     );
     await $server->stop_replication($row->{channel}) if $row->{channel};
     await $server->set_semisync({ enabled => 0 });
+
+    # Without log_slave_updates, its GTIDs have gone on while its binlog has not.
+    my $before = await $server->progress;
     await $self->_apply({ %$grounds, kept => $self->{path} });
     await $self->seal;
     await $server->flush_logs;

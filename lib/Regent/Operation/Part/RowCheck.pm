@@ -81,6 +81,8 @@ async sub _catch_up ($self, $patience) {
     my $is_there = async sub {
         $self->operation->check_cancelled;
         my $channel = await $server->channel($self->operation->channel_name);
+        fail(sql => "its applier stopped with error $_->{code}: $_->{text}")
+            for $channel->{applier} eq 'stopped' && $channel->{applier_error} || ();
         fail(deferred => 'it has stopped replicating') if any { $_ eq 'stopped' } @$channel{qw(receiver applier)};
         return $channel->{executed} && reaches($channel->{executed}, $end);
     };

@@ -91,6 +91,8 @@ sub _deposed_source ($self, $gtids) {
 sub _give_up ($self, $error) {
     my ($id, $kind) = ($self->row->{id}, error_kind($error));
     my $reason = "$id is not attached: " . error_text($error);
+    fail($kind, "$reason. 'regent rejoin $id' tries again; 'regent rejoin $id --reseed' rebuilds it")
+        if $kind eq 'replication';
     fail($kind, "$reason. 'regent rejoin $id' tries again") if $kind !~ /\A(?:diverged|discard)\z/;
     my $may_rewind = $kind eq 'diverged' && has_gtids($self->row);
     my $next =
