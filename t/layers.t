@@ -20,9 +20,10 @@ my @DIALECTS = qw(Server/Dialect Server/Dialect/MySQL Server/Dialect/MariaDB);
 
 # What is dangerous, and the only files that may have it. Each way ends at Act/Gate.
 my @DANGERS = (
-    qr/->\s*dangerous\b/                                                       => ['Act/Gate'],
-    qr/Server::Dangerous/                                                      => [qw(Server Server/Dangerous)],
-    qr/->\s*(?:open|change|forget|reset_binlog|adopt_gtids|set_gtids)_sql\b/   => ['Server/Dangerous', @DIALECTS],
+    qr/->\s*dangerous\b/  => ['Act/Gate'],
+    qr/Server::Dangerous/ => [qw(Server Server/Dangerous)],
+    qr/->\s*(?:open|change|forget|reset_channel|reset_binlog|adopt_gtids|set_gtids)_sql\b/ =>
+        ['Server/Dangerous', @DIALECTS],
     qr/->\s*start_(?:receiver|replication)_sql\b/                              => ['Server/Dangerous'],
     qr/->\s*threads_sql\b/                                                     => ['Server/Dialect'],
     qr/\bSET\b[^;]*\bread_only\s*=\s*(?:0|OFF)\b/                              => \@DIALECTS,

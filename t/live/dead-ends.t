@@ -152,6 +152,31 @@ for my $software ('mariadb', '8.4') {
     };
 }
 
+my %DAMAGE = (
+    gone => sub ($datadir, $file) {
+        $datadir->child($file)->remove;
+        $datadir->child('relay.index')->edit(sub { s/^.*\Q$file\E\n//m });
+    },
+    torn => sub ($datadir, $file) {
+        $datadir->child($file)->edit_raw(sub { substr $_, -300, 200, "\0" x 200 });
+    },
+);
+for my $damage (sort keys %DAMAGE) {
+    scenario "8.4: a relay log that is $damage is fetched again" => sub {
+        my ($box, $monitor, $primary, $replica) = watched_cluster(software => '8.4', size => 2, workers => 2);
+        $monitor->signal('STOP');
+        $replica->sql('STOP SLAVE SQL_THREAD');
+        insert_rows($primary, 5);
+        wait_until 'it has received them', sub { $replica->has_reached($primary, 'received') };
+        my $file = $replica->replication->{Relay_Log_File};
+        $replica->crash;
+        $DAMAGE{$damage}->($replica->datadir, $file);
+        $replica->start;
+        $monitor->signal('CONT');
+        is_intact($box, primaries => [insert_rows($primary, 1)], replicas => [$replica], rows => 11);
+    };
+}
+
 scenario 'an acker that cannot connect' => sub {
     my ($box, $monitor, $primary, $acker) =
         watched_cluster(size => 2, semisync => 1, settings => { failure_timeout => 1 });

@@ -18,7 +18,8 @@ our @EXPORT_OK = qw(may_be_fenced_by_hand spare_ackers has_applied_all);
 sub may_be_fenced_by_hand ($snapshot, $primary) {
     my $memory = $snapshot->{memory};
     return 1 if other_writers($snapshot, $primary->{id}) || interim_primaries($snapshot, $primary->{id});
-    my @stopped = grep { $_->{channel}{receiver} eq 'stopped' && !$_->{channel}{receiver_error} }
+    my @stopped =
+        grep { $_->{channel}{receiver} eq 'stopped' && !$_->{channel}{receiver_error} && !$_->{channel}{applier_error} }
         grep { $_->{semisync}{acknowledges} } followers($snapshot, $primary->{id});
     return any {
         my $id = $_->{id};

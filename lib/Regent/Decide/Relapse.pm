@@ -4,16 +4,37 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 
+# What a power cut does to a replica's channel.
+#
 # MariaDB does not sync master.info. A replica that loses power soon after it was moved boots with its former source,
 # or with none. This tells such a relapse from a person's work.
 
 use Exporter 'import';
+use List::Util qw(all any);
 use Regent::Decide::Topology
     qw(has_restarted interim_primaries is_deposed is_receiving is_up other_writers row_of source_of);
 
-our @EXPORT_OK = qw(relapsed_replicas);
+our @EXPORT_OK = qw(relapsed_replicas has_torn_relay_log has_failed_to_start);
 
 use constant UNSYNCED_SECONDS => 600;
+
+my %IS_UNREADABLE = map { $_ => 1 } 1594, 1872, 13_121, 13_124;
+my %IS_FATAL      = map { $_ => 1 } 1593, 13_117;
+
+# Relay logs are not synced either.
+sub has_torn_relay_log ($row) {
+    my $channel = $row->{channel} // return 0;
+    my @codes   = map { $channel->{"${_}_error"}{code} }
+        grep { $channel->{$_} eq 'stopped' && $channel->{"${_}_error"} } qw(applier receiver);
+    return any { $IS_UNREADABLE{$_} || $IS_FATAL{$_} && !$channel->{source_id} } @codes;
+}
+
+# A server that misses a relay log starts neither thread, and shows no error.
+sub has_failed_to_start ($row) {
+    return 0 if !has_restarted($row) || !$row->{starts_replicating};
+    my ($now, $before) = ($row->{channel} // return 0, $row->{remembered}{channel} // return 0);
+    return !$now->{source_id} && all { $now->{$_} eq 'stopped' && $before->{$_} ne 'stopped' } qw(receiver applier);
+}
 
 # Those that can be pointed at the primary again, as they are remembered.
 sub relapsed_replicas ($snapshot, $primary) {

@@ -194,6 +194,7 @@ async sub step_attach ($self) {
     await(($record->{role} eq 'replica' ? $self->straggler : $self->former_primary)->attach);
     $memory->mark($_ => $record->{server}, undef) for qw(deposed behind), $record->{manual} ? 'doubted' : ();
     $self->_note_attached;
+    await $memory->save;
     await $self->save;
     return "$record->{server} follows " . ($self->straggler->stays_under // $record->{primary});
 }

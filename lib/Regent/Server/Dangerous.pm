@@ -9,8 +9,12 @@ use Future::AsyncAwait;
 # Regent::Act::Gate uses this class, and only this class uses their SQL.
 
 use Regent::Util::Async 'failure_of';
+use Regent::Util::Error 'error_code';
 
 use Class::Tiny 'server';
+
+# After a power cut a server may not make sense of its master.info or its relay logs, and then changes nothing.
+my %IS_DAMAGE = map { $_ => 1 } 1201, 1371, 1380, 1871, 1872;
 
 # Discards the relay log. %source: host, port, user, options, position or by_gtid; password only to replace the stored one.
 async sub point_at ($self, $channel, %source) {
@@ -25,9 +29,12 @@ async sub point_at ($self, $channel, %source) {
         $source{by_gtid}          ? () : (LOG_FILE => $source{position}{file}, LOG_POS => $source{position}{pos}),
         map { $_ => $options{$_} } sort keys %options,
     );
-    my $error =
-        await failure_of(
-        $self->server->change_source($self->server->dialect->change_sql($channel, $source{by_gtid} // '', @settings)));
+    my @change = $self->server->dialect->change_sql($channel, $source{by_gtid} // '', @settings);
+    my $error  = await failure_of($self->server->change_source(@change));
+    if ($error && $IS_DAMAGE{ error_code($error) }) {
+        await $self->server->change($self->server->dialect->reset_channel_sql($channel));
+        $error = await failure_of($self->server->change_source(@change));
+    }
     $error->{message} =~ s/\Q$source{password}\E/xxx/g if ref $error && length $source{password};
     die $error                                         if $error;
     return;

@@ -65,7 +65,7 @@ sub settings_sql ($self) {
         innodb_flush_log_at_trx_commit datadir pid_file socket basedir log_bin_basename relay_log_basename
         relay_log_purge slave_parallel_workers replica_parallel_workers slave_parallel_threads event_scheduler
         binlog_encryption encrypt_binlog wsrep_on group_replication_group_name gtid_strict_mode slave_parallel_type
-        binlog_storage_engine performance_schema
+        binlog_storage_engine performance_schema skip_slave_start skip_replica_start
         slave_preserve_commit_order replica_preserve_commit_order innodb_log_writer_threads
         slave_compressed_protocol replica_compressed_protocol require_secure_transport slave_skip_errors replica_skip_errors
     );

@@ -11,8 +11,8 @@ use Future::AsyncAwait;
 
 use List::Util 'first';
 use Regent::Act::Gate;
-use Regent::Decide::Ackers qw(has_applied_all spare_ackers);
-use Regent::Decide::Relapse 'relapsed_replicas';
+use Regent::Decide::Ackers  qw(has_applied_all spare_ackers);
+use Regent::Decide::Relapse qw(has_failed_to_start relapsed_replicas);
 use Regent::Observe::Account 'replication_password';
 use Regent::Decide::Topology              qw(followers is_deposed is_receiving source_of);
 use Regent::Decide::SemiSync              qw(never_falls_back waits_for_own_acks);
@@ -44,6 +44,8 @@ async sub put_right ($self, $snapshot, $primary) {
 async sub mend_relapses ($self, $snapshot, $primary) {
     my ($cluster, $count) = ($self->cluster, 0);
     return 0 if !$snapshot->{settings}{auto_rejoin} || $self->manager->operation;
+    $cluster->memory->mark(behind => $_->{id}, {})
+        for grep { has_failed_to_start($_) } followers($snapshot, $primary->{id});
     for my $row (relapsed_replicas($snapshot, $primary)) {
         next if now < ($self->{retry_at}{ $row->{id} } // 0);
         $self->{retry_at}{ $row->{id} } = now + RETRY_SECONDS;

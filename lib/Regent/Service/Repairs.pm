@@ -8,6 +8,7 @@ use Future::AsyncAwait;
 # What a monitor does by itself beside a healthy primary: rejoins, owed settings, and the scheduled switch.
 
 use List::Util 'any';
+use Regent::Decide::Relapse 'has_torn_relay_log';
 use Regent::Decide::Return 'why_not_adopt';
 use Regent::Decide::Topology qw(followers is_receiving is_up known row_of source_of);
 use Regent::Observe::Account 'replication_password';
@@ -127,11 +128,18 @@ sub _next_rejoin ($self, $snapshot, $primary) {
     return if !$self->cluster->policy->{attaches_laggards} && !$snapshot->{settings}{auto_rejoin};
 
     my %is_orphan = map { $_ => 1 } $self->_orphans($snapshot, $primary);
-    my $is_due =
-        sub ($id) { $is_orphan{$id} || $memory->{behind}{$id} || $memory->{deposed}{$id} || $memory->{rewinds}{$id} };
+    my %is_torn   = map { $_ => 1 } $self->_torn($snapshot, $primary);
+    my $is_due    = sub ($id) {
+               $is_orphan{$id}
+            || $is_torn{$id}
+            || $memory->{behind}{$id}
+            || $memory->{deposed}{$id}
+            || $memory->{rewinds}{$id};
+    };
     delete $self->{tried}{$_} for grep { !$is_due->($_) } keys(($self->{tried} // {})->%*);
     for my $id (
-        sort keys %is_orphan,
+        sort(keys %is_orphan),
+        sort(keys %is_torn),
         keys $memory->{behind}->%*,
         $snapshot->{settings}{auto_rejoin} ? keys $memory->{deposed}->%* : (),
         _unchecked($snapshot, $primary)
@@ -141,11 +149,12 @@ sub _next_rejoin ($self, $snapshot, $primary) {
         my $row   = row_of($snapshot, $id) // next;
         my $tried = $self->{tried}{$id}    // { at => -RETRY_SECONDS };
         next if $self->sentinel->is_watching($id) || $row->{obstacle};
-        next if !$row->{locked}                   || _is_halted($row, $memory->{behind}{$id});
+        next if !$row->{locked}                   || !$is_torn{$id} && _is_halted($row, $memory->{behind}{$id});
         next
             if ($tried->{started_at} // 0) == $row->{started_at}
             && ($tried->{final} || now < $tried->{at} + RETRY_SECONDS);
-        $self->{tried}{$id} = { at => now, started_at => $row->{started_at} };
+        $self->{fetched_anew}{$id} = $row->{started_at} if $is_torn{$id};
+        $self->{tried}{$id}        = { at => now, started_at => $row->{started_at} };
         return $self->manager->create(
             rejoin => server => $id,
             orphan => $is_orphan{$id},
@@ -153,6 +162,12 @@ sub _next_rejoin ($self, $snapshot, $primary) {
         );
     }
     return;
+}
+
+# Once for each start, since the damage may be in the primary's binlog.
+sub _torn ($self, $snapshot, $primary) {
+    my @torn = grep { has_torn_relay_log($_) } followers($snapshot, $primary->{id});
+    return map { $_->{id} } grep { ($self->{fetched_anew}{ $_->{id} } // 0) != $_->{started_at} } @torn;
 }
 
 # Rewound servers whose rows have yet to be compared.

@@ -24,7 +24,7 @@ use Regent::Util::Error    qw(error_code fail);
 use Class::Tiny qw(gate id saved row held abandoned place);
 
 use constant { CONNECT_SECONDS => 10, PROGRESS_SECONDS => 2, EARLY_STOPS => 3, OBSTACLE_SECONDS => 0.1 };
-use constant { ACCESS_DENIED => 1045, NEEDS_PUBLIC_KEY => 2061, BROKEN_INFO => 1201 };
+use constant { ACCESS_DENIED => 1045, NEEDS_PUBLIC_KEY => 2061 };
 
 # The channel for a server that has none: like a replica's, without what is that replica's own.
 sub modelled_on ($channel) {
@@ -239,7 +239,7 @@ async sub attach ($self, $source_id, $grounds, %place) {
     );
     await $self->gate->clear_to_receive($self->id, $source_id);
     while (1) {
-        await $self->_point_anew($grounds, %source);
+        await $self->point_at($grounds, %source);
         my $error = (await failure_of($self->start($source_id))) // return;
         if (error_code($error) == NEEDS_PUBLIC_KEY && !$source{options}{GET_PUBLIC_KEY}) {
             $self->cluster->log->warning(
@@ -254,14 +254,6 @@ async sub attach ($self, $source_id, $grounds, %place) {
         }
         await $self->server->stop_replication($saved);
     }
-}
-
-# A power cut can leave a master.info that the server cannot read, and will not replace. Its password goes with it.
-async sub _point_anew ($self, $grounds, %source) {
-    my $error = (await failure_of($self->point_at($grounds, %source))) // return;
-    die $error if error_code($error) != BROKEN_INFO || !defined $source{password};
-    await $self->gate->forget_source($self->id, $self->saved, $grounds);
-    return await $self->point_at($grounds, %source);
 }
 
 # The account to try first, and a sub that resolves to another. A stored password is replaced only if it has been

@@ -11,13 +11,16 @@ use parent 'Regent::Operation::Part';
 
 use List::Util 'first';
 use Regent::Decide::Containment qw(containment has_gtids);
+use Regent::Decide::Relapse 'has_torn_relay_log';
 use Regent::Decide::Return 'can_move_up';
 use Regent::Decide::Topology          qw(is_deposed known row_of source_of);
 use Regent::Operation::Part::Follower qw(follow move_up);
 use Regent::Operation::Part::Replica;
 use Regent::Operation::Part::Rescue;
 use Regent::Util::Async qw(failure_of settle_all);
-use Regent::Util::Error qw(error_kind error_text fail);
+use Regent::Util::Error qw(error_code error_kind error_text fail);
+
+use constant NO_RELAY_LOG => 1872;
 
 # The replica under which it stays, if it is of a second tier.
 use Class::Tiny 'stays_under';
@@ -30,16 +33,14 @@ async sub attach ($self) {
     my $own     = $row->{channel}{on_feed} && ($row->{remembered} // {})->{channel} || $row->{channel};
     my $saved   = $promotion               && $promotion->{channels}{ $row->{id} } // $own;
     my $replica = Regent::Operation::Part::Replica->new(gate => $self->gate, id => $row->{id}, saved => $saved);
-    if (source_of($row) eq $record->{primary}) {
-        await $self->returned->start_applier($row->{channel}) if $row->{channel}{applier} eq 'stopped';
-        return await $replica->start($self->record->{primary});
-    }
+    return await $self->_start($replica) if source_of($row) eq $record->{primary};
     my $source     = row_of($self->operation->snapshot, source_of($row));
     my $is_chained = $source->{channel} && !$row->{channel}{on_feed} && $row->{channel}{receiver} ne 'stopped';
     my $must_move  = $promotion || $record->{manual} || $record->{orphan} || ($self->operation->mark // {})->{misled};
     return $self->{stays_under} = $source->{id} if $is_chained && !$must_move;
     return await $self->_move_up($replica, $source)
         if can_move_up($row, $source, $self->operation->primary, $promotion);
+
     if (!$promotion || $promotion->{winner} ne $record->{primary}) {
         my $has_no_place = !$saved->{by_gtid} || !$self->operation->primary->{log_updates} && !$record->{orphan};
         my $next         = "'regent rejoin $row->{id} --reseed' rebuilds it";
@@ -77,6 +78,36 @@ async sub attach ($self) {
     ));
     await $self->cluster->store->put("history-$promotion->{id}", $promotion) if $error && $promotion->{id};
     return $error && $self->_give_up($error);
+}
+
+async sub _start ($self, $replica) {
+    my $channel = $self->row->{channel};
+    return await $self->_fetch_anew($replica) if has_torn_relay_log($self->row);
+    my $error = $channel->{applier} eq 'stopped' && await failure_of($self->returned->start_applier($channel));
+    return await $self->_fetch_anew($replica) if $error && error_code($error) == NO_RELAY_LOG;
+    die $error if $error;
+    return await $replica->start($self->record->{primary});
+}
+
+# Gives up a relay log that a power cut has torn. Without GTIDs, only MySQL's single applier keeps its place with its rows.
+async sub _fetch_anew ($self, $replica) {
+    my ($row, $primary) = ($self->row, $self->operation->primary);
+    my $channel     = $row->{channel};
+    my $knows_place = $channel->{by_gtid} || $row->{flavor} eq 'mysql' && $row->{release} >= 80_000 && !$row->{workers};
+    $self->_give_up(
+        Regent::Util::Error->new(discard => 'its relay log is damaged, and without GTIDs its place is not certain'))
+        if !$knows_place;
+    fail(refused =>
+            "the relay log of $row->{id} is damaged, and is kept while the primary is closed. Run 'regent reopen' first"
+    ) if $primary->{read_only};
+    await $self->returned->stop_replication($channel);
+    await $replica->attach(
+        $primary->{id},
+        { source_has_all => 1 },
+        $channel->%{'by_gtid'},
+        position => $channel->{executed}
+    );
+    return $self->log->warning("$row->{id} had a damaged relay log, and fetches it again");
 }
 
 # A replica of the second tier has them through its own source, of which the promotion's record says nothing.

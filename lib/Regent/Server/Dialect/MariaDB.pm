@@ -48,8 +48,9 @@ sub channel_details ($self, $column) {
     );
 }
 
-sub threads_sql ($self, $verb, $channel, $thread = '') { return ("$verb SLAVE ? $thread", $channel->{name}) }
-sub forget_sql  ($self, $channel)                      { return ('RESET SLAVE ? ALL',     $channel->{name}) }
+sub threads_sql       ($self, $verb, $channel, $thread = '') { return ("$verb SLAVE ? $thread", $channel->{name}) }
+sub forget_sql        ($self, $channel)                      { return ('RESET SLAVE ? ALL',     $channel->{name}) }
+sub reset_channel_sql ($self, $channel)                      { return ('RESET SLAVE ?',         $channel->{name}) }
 
 sub change_sql ($self, $channel, $by_gtid, @settings) {
     my ($clauses, @values) = $self->assignments(@settings);

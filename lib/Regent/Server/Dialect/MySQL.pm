@@ -105,7 +105,8 @@ sub threads_sql ($self, $verb, $channel, $thread = '') {
     return ("$verb " . $self->_replica . " $thread FOR CHANNEL ?", $channel->{name});
 }
 
-sub forget_sql ($self, $channel) { return ('RESET ' . $self->_replica . ' ALL FOR CHANNEL ?', $channel->{name}) }
+sub forget_sql        ($self, $channel) { return ('RESET ' . $self->_replica . ' ALL FOR CHANNEL ?', $channel->{name}) }
+sub reset_channel_sql ($self, $channel) { return ('RESET ' . $self->_replica . ' FOR CHANNEL ?',     $channel->{name}) }
 
 sub change_sql ($self, $channel, $by_gtid, @settings) {
     my ($clauses, @values) = $self->assignments(@settings, defined $by_gtid ? (AUTO_POSITION => $by_gtid ? 1 : 0) : ());
