@@ -9,17 +9,12 @@ use lib 't/lib';
 use Test::More;
 use Regent::Test;
 use Regent::Test::Case;
-use Regent::Test::Rewind qw(await_full_strength depose_with random_rewinds rewind_of);
+use Regent::Test::Rewind qw(await_full_strength depose_with kill_at_each_step random_rewinds rewind_of);
 
 sub pair (%options) {
     my $box = cluster(gtid => 1, size => 2, %options);
     $box->write_config(repl_password => $box->repl_password);
     return ($box, $box->databases);
-}
-
-sub count_up ($database) {
-    return insert_rows($database, 2)
-        ->sql(q{UPDATE app.writes SET body = CONCAT(body, '+')}, 'DELETE FROM app.writes ORDER BY id DESC LIMIT 1');
 }
 
 scenario 'mariadb: random transactions' => sub { random_rewinds([1], gtid => 1) };
@@ -141,23 +136,8 @@ for my $software ('mariadb', '8.4') {
         is_intact($box, primaries => [insert_rows($primary, 1)], replicas => [$replica], rows => 3);
         unlike $box->regent('status')->stdout, qr/errant/, 'and is errant no more';
     };
-
-    scenario "$software: a manager that is killed in a rewind" => sub {
-        my ($box, $primary) = pair(software => $software);
-        my @moments = map { "Regent::$_" }
-            qw(Server::Rewinding::begin Operation::Part::Rewind::store Server::Dangerous::commit_rewind Server::Dangerous::reset_binlog);
-        for my $moment (qw(lock demote compare take_back reset attach check_rows), @moments) {
-            my $before = insert_rows($primary, 2)->checksums;
-            my $winner = depose_with($box, $primary, sub { count_up($primary) });
-            is rewind_of($box, $primary, '--yes', { fault => "KILL,$moment" })->exit_code, -1,
-                "it is killed after $moment";
-            my $again = rewind_of($box, $primary, '--yes');
-            is $again->exit_code, 0, 'the same command finishes the work' or return diag $again->output;
-            is_deeply $primary->checksums, $before, 'nothing was taken back twice, or left';
-            is_intact($box, primaries => [count_up($winner)], replicas => [$primary]);
-            $primary = $winner;
-        }
-    };
 }
+
+scenario 'a manager that is killed in a rewind' => sub { kill_at_each_step(gtid => 1) };
 
 done_testing;

@@ -12,7 +12,7 @@ use Regent::Test;
 use Regent::Test::Case;
 use Regent::Test::Workload;
 
-our @EXPORT_OK = qw(depose_with random_rewinds rewind_of await_full_strength);
+our @EXPORT_OK = qw(depose_with kill_at_each_step random_rewinds rewind_of await_full_strength);
 
 # The primary runs $writes while no replica listens, and is replaced without them. It is left running, read-only.
 # No monitor is needed. Returns the new primary.
@@ -63,6 +63,35 @@ sub random_rewinds ($seeds, %options) {
         $primary = $winner;
     }
     srand;
+    return;
+}
+
+# An update that would show if it were taken back twice.
+sub _change_rows ($database) {
+    return insert_rows($database, 2)
+        ->sql(q{UPDATE app.writes SET body = CONCAT(body, '+')}, 'DELETE FROM app.writes ORDER BY id DESC LIMIT 1');
+}
+
+sub kill_at_each_step (%options) {
+    my $box = cluster(%options, size => 2);
+    my ($primary) = $box->databases;
+    $box->write_config(repl_password => $box->repl_password);
+    my $resets = $options{gtid} || $primary->software->is_mariadb;
+    my @steps  = (qw(lock demote compare take_back attach check_rows), $resets ? 'reset' : ());
+    my @within = (
+        qw(Operation::Part::Rewind::store Server::Rewinding::begin Server::Dangerous::commit_rewind),
+        $resets ? 'Server::Dangerous::reset_binlog' : ()
+    );
+    for my $moment (@steps, map { "Regent::$_" } @within) {
+        my $before = insert_rows($primary, 2)->checksums;
+        my $winner = depose_with($box, $primary, sub { _change_rows($primary) });
+        is rewind_of($box, $primary, '--yes', { fault => "KILL,$moment" })->exit_code, -1, "it is killed after $moment";
+        my $again = rewind_of($box, $primary, '--yes');
+        is $again->exit_code, 0, 'the same command finishes the work' or return diag $again->output;
+        is_deeply $primary->checksums, $before, 'nothing was taken back twice, or left';
+        is_intact($box, primaries => [_change_rows($winner)], replicas => [$primary]);
+        $primary = $winner;
+    }
     return;
 }
 
