@@ -93,8 +93,14 @@ subtest 'an acker for a stalled primary' => sub {
 };
 
 subtest 'a replica that has forgotten its source' => sub {
-    my @restarted = ('A.remembered' =>
-            { started_at => 0, clock => 100, attached_at => 90, channel => { source => 'P', by_gtid => 'slave_pos' } });
+    my @restarted = (
+        'A.remembered' => {
+            started_at  => 0,
+            clock       => 100,
+            attached_at => 90,
+            channel     => { source => 'P', by_gtid => 'slave_pos', receiver => 'running' }
+        }
+    );
     my $found = sub (@changes) { ids(relapsed_replicas(with_primary(@restarted, @changes))) };
     is $found->('A.channel.source' => 'B'),                                 'A', 'it has its former source';
     is $found->('A.channel' => undef),                                      'A', 'or none';
