@@ -145,7 +145,7 @@ sub _rivals_with_more ($row, $context) {
 
 sub _has_large_backlog ($row, $context) {
     my ($executed, $latest) = ($row->{channel}{executed}, $context->{latest});
-    return 0 if !$context->{snapshot}{settings}{check_repl_delay} || !$executed;
+    return 0 if !$context->{snapshot}{settings}{check_repl_delay} || !$executed || !$latest;
     return $latest->{pos} - ($executed->{file} eq $latest->{file} ? $executed->{pos} : 0) > LARGE_BACKLOG;
 }
 

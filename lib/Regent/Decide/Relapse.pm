@@ -32,7 +32,8 @@ sub has_torn_relay_log ($row) {
 # A server that misses a relay log starts neither thread, and shows no error.
 sub has_failed_to_start ($row) {
     return 0 if !has_restarted($row) || !$row->{starts_replicating};
-    my ($now, $before) = ($row->{channel} // return 0, $row->{remembered}{channel} // return 0);
+    my ($now, $before) = ($row->{channel}, $row->{remembered}{channel});
+    return 0 if !$now || !$before;
     return !$now->{source_id} && all { $now->{$_} eq 'stopped' && $before->{$_} ne 'stopped' } qw(receiver applier);
 }
 

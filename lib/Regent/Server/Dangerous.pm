@@ -16,7 +16,8 @@ use Class::Tiny 'server';
 # After a power cut a server may not make sense of its master.info or its relay logs, and then changes nothing.
 my %IS_DAMAGE = map { $_ => 1 } 1201, 1371, 1380, 1871, 1872;
 
-# Discards the relay log. %source: host, port, user, options, position or by_gtid; password only to replace the stored one.
+# Discards the relay log. %source: host, port, user, options, position or by_gtid; password only to replace the
+# stored one; reset, to drop what its workers have noted of the relay log too.
 async sub point_at ($self, $channel, %source) {
     my %options = $source{options}->%*;
     my %off     = $source{by_gtid} ? () : $self->server->dialect->gtid_options;
@@ -30,8 +31,8 @@ async sub point_at ($self, $channel, %source) {
         map { $_ => $options{$_} } sort keys %options,
     );
     my @change = $self->server->dialect->change_sql($channel, $source{by_gtid} // '', @settings);
-    my $error  = await failure_of($self->server->change_source(@change));
-    if ($error && $IS_DAMAGE{ error_code($error) }) {
+    my $error  = !$source{reset} && await failure_of($self->server->change_source(@change));
+    if ($source{reset} || $error && $IS_DAMAGE{ error_code($error) }) {
         await $self->server->change($self->server->dialect->reset_channel_sql($channel));
         $error = await failure_of($self->server->change_source(@change));
     }

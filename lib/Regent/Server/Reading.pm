@@ -258,8 +258,8 @@ async sub binlog_sizes ($self) {
     return { map { $_->{Log_name} => 0 + $_->{File_size} } @$files };
 }
 
-# The places of the first transactions that this server itself wrote after a position.
-async sub transactions_after ($self, $position) {
+# The places of the first transactions that this server itself wrote after a position; or, with `replicated`, applied.
+async sub transactions_after ($self, $position, %options) {
     my $sizes = await $self->binlog_sizes;
     await $self->read_settings if !$self->{settings};
     my @files = sort { file_number($a) <=> file_number($b) }
@@ -271,7 +271,7 @@ async sub transactions_after ($self, $position) {
             my $events = await $self->rows('SHOW BINLOG EVENTS IN ? FROM ' . int($from) . ' LIMIT 1000', $file);
             push @found, map { "$file:$_->{Pos}" }
                 grep {
-                       $_->{Server_id} == $self->{settings}{server_id}
+                ($_->{Server_id} == $self->{settings}{server_id} xor $options{replicated})
                     && $_->{Event_type} =~ /\A(?:Anonymous_)?Gtid(?:_tagged.*)?\z/
                 } @$events;
             last if @$events < 1000 || $events->[-1]{Pos} <= $from;

@@ -122,11 +122,13 @@ async sub _scheduled_switch ($self, $primary) {
     return;
 }
 
-# A refusal that more time cannot change holds until the server restarts.
+# A refusal that more time cannot change holds until the server restarts, or there is another primary.
 sub _next_rejoin ($self, $snapshot, $primary) {
     my $memory = $snapshot->{memory};
     return if !$self->cluster->policy->{attaches_laggards} && !$snapshot->{settings}{auto_rejoin};
 
+    delete $self->{tried} if ($self->{tried_under} // '') ne $primary->{id};
+    $self->{tried_under} = $primary->{id};
     my %is_orphan = map { $_ => 1 } $self->_orphans($snapshot, $primary);
     my %is_torn   = map { $_ => 1 } $self->_torn($snapshot, $primary);
     my $is_due    = sub ($id) {

@@ -57,6 +57,7 @@ async sub attach ($self) {
         || $self->operation->step_left && $model->{by_gtid});
     return await $replica->start($record->{primary}) if $follows && !$may_be_stale && !$fetch_own;
 
+    await $self->_refuse_if_moved_on if $by_position && !$self->operation->rewind->state;
     $record->{borrowed} = { server_id => $row->{server_id}, channel => $model->{name} } if $fetch_own;
     await $self->operation->save;
     $self->{is_borrowing} = $fetch_own;
@@ -80,6 +81,14 @@ async sub attach ($self) {
     return;
 }
 
+# The recorded position holds only for a server that has not replicated from there already.
+async sub _refuse_if_moved_on ($self) {
+    my $end = $self->operation->promotion->{end};
+    return if !(await $self->returned->transactions_after($end, replicated => 1))->@*;
+    return $self->operation->extras->refuse(
+        { refusal => 'it has replicated and been detached since, so without GTIDs its place is not known' });
+}
+
 # A server skips events that carry its own id, so it has another until it has got its lost transactions back.
 async sub _fetch_own ($self, $replica, $wanted) {
     my ($server, $row) = ($self->returned, $self->row);
@@ -87,7 +96,8 @@ async sub _fetch_own ($self, $replica, $wanted) {
         $self->operation->check_cancelled;
         my $channel = await $replica->channel;
         my $error   = $channel->{applier_error} // $channel->{receiver_error};
-        fail(replication => "fetching $wanted failed with error $error->{code}: $error->{text}") if $error;
+        my $kind    = $channel->{receiver} eq 'connecting' && !$channel->{applier_error} ? 'connection' : 'replication';
+        fail($kind => "fetching $wanted failed with error $error->{code}: $error->{text}") if $error;
         return gtids($row, (await $server->progress)->{gtids})->contains(gtids($row, $wanted));
     };
     await poll($server->config->{catch_up_timeout}, $has_them)

@@ -97,8 +97,19 @@ async sub birth ($self) {
     return $birth ? { %$birth, id => $self->id } : ();
 }
 
+# MySQL's workers would look for their gaps in a relay log that a power cut has torn. GTIDs close those anyway.
+sub _may_be_torn ($self) {
+    my $row = $self->row // return 0;
+    return
+          !$self->{was_pointed}
+        && $row->{flavor} eq 'mysql'
+        && $self->saved->{by_gtid}
+        && $row->{channel}
+        && !$row->{channel}{source_id} ? 1 : 0;
+}
+
 async sub point_at ($self, $grounds, %source) {
-    await $self->gate->point_at($self->id, $self->saved, $grounds, %source);
+    await $self->gate->point_at($self->id, $self->saved, $grounds, %source, reset => $self->_may_be_torn);
     return $self->{was_pointed} = 1;
 }
 

@@ -43,6 +43,7 @@ async sub confirm_end ($self) {
     my ($record, $old) = ($self->record, $self->old);
     my $position = (await $old->progress)->{binlog};
     return if !compare_positions($position, $record->{end});
+    $self->{has_moved} = 1;
     my $later = await $old->transactions_after($record->{end});
     fail(diverged => "a privileged account wrote to $record->{primary} after the block, at $later->[0]") if @$later;
     $record->{end} = $position if !$record->{position};
@@ -126,6 +127,10 @@ async sub _make_replica ($self) {
     return await $replica->start($saved->{source})  if $record->{detach_old};
     return await $replica->start($record->{winner}) if $is_attached || $self->is_ring;
 
+    fail(diverged => 'it has replicated and been detached since, so without GTIDs its place is not known')
+        if !$model->{by_gtid}
+        && $self->{has_moved}
+        && (await $old->transactions_after($record->{end}, replicated => 1))->@*;
     await $old->become_acker if $policy->{moves_semisync} && $record->{semisyncs}{ $record->{winner} }{acknowledges};
     await $self->gate->adopt_own_gtids($old->id);
     return await $replica->attach(

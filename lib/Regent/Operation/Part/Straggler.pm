@@ -101,6 +101,7 @@ async sub _fetch_anew ($self, $replica) {
             "the relay log of $row->{id} is damaged, and is kept while the primary is closed. Run 'regent reopen' first"
     ) if $primary->{read_only};
     await $self->returned->stop_replication($channel);
+    $replica->row({ %$row, channel => { %$channel, source_id => 0 } });
     await $replica->attach(
         $primary->{id},
         { source_has_all => 1 },

@@ -119,6 +119,9 @@ sub save_extract ($self, $path, %what) {
             if $from < $first || $from > ($what{directories} ? $host->size_of(file($what{from})) : $first + @$log);
         my $to  = min $first + @$log, $what{until} ? count($what{until}) : ();
         my $end = $what{until} && $to == count($what{until}) ? $what{until} : place($file, $to);
+        my $was_cut =
+            $host->size_of(file($what{from})) < count({ pos => $what{known_sizes}{ $what{from}{file} } // 4 });
+        fail(gap => 'the file once reached further') if $what{directories} && $was_cut;
         $self->{world}{files}{ $self->{actor}{home} . $path } =
             { from => $from, file => file($what{from}), transactions => [@$log[$from - $first .. $to - $first - 1]] };
         return { from => $what{from}, to => $end, transactions => $to - $from, last => $to > $from ? $end : undef };

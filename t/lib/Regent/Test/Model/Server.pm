@@ -289,12 +289,14 @@ sub activity ($self) {
     return $self->reading(sub { +{ sessions => [], locked_tables => [] } });
 }
 
-sub transactions_after ($self, $position) {
+sub transactions_after ($self, $position, %options) {
     my $host  = $self->{host};
     my $later = sub {
         my $file  = Regent::Test::Model::Host::file($position);
         my $start = max count($position), $file > 1 ? $host->size_of($file - 1) : 0;
-        return grep { $_->{origin} == $host->{server_id} } $host->{binlog}->@[$start .. $host->{binlog}->$#*];
+        return
+            grep { $_->{origin} == $host->{server_id} xor $options{replicated} }
+            $host->{binlog}->@[$start .. $host->{binlog}->$#*];
     };
     return $self->reading(sub { [map { $_->{gtid} } $later->()] });
 }

@@ -92,7 +92,10 @@ sub _idle_servers ($self) {
         && !($run->members)[0]->history;
 
     # A winner that restarts with its old channel fetches the old primary's last writes, to a place that nobody knows.
-    return if !$world->gtid && $primary->{started_at} > 1 && ($run->struck_in // '') =~ /\Afailover (?:open|repoint)/;
+    return
+           if (!$world->gtid || $run->is_mha)
+        && $primary->{started_at} > 1
+        && ($run->struck_in // '') =~ /\Afailover (?:open|repoint)/;
 
     my @whole = grep { $_ != $primary && $_->{state} eq 'up' && $_->{flush_at_commit} } $run->members;
     my @idle  = grep { !$self->_replicates_from($_, $primary) || $self->_is_suspect($_) } @whole;
