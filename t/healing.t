@@ -9,10 +9,12 @@ use lib 't/lib';
 
 use Test::More;
 use Regent::Decide::Ackers qw(may_be_fenced_by_hand spare_ackers);
+use Regent::Decide::Gate 'objection';
 use Regent::Decide::Relapse 'relapsed_replicas';
 use Regent::Decide::Reopening 'doubts_about_reopening';
 use Regent::Decide::Reseed 'choose_donor';
 use Regent::Decide::Rewind 'doubt_about_clients';
+use Regent::Decide::Topology 'find_primary';
 use Regent::Test::Snapshot qw(at down snapshot strict_semisync);
 
 sub with_primary (@changes) {
@@ -107,6 +109,22 @@ subtest 'a replica that has forgotten its source' => sub {
     is $found->('A.channel' => undef, 'A.remembered.clock' => 5000),        '',  'not long after it was attached';
     is $found->('A.channel.source' => 'B', 'A.remembered.started_at' => 1), '',  'nor without a restart';
     is $found->('A.channel.source' => 'B', down('B')), '', 'nor if its source may have been promoted';
+};
+
+subtest 'a primary that is fenced by its ackers, beside its successor' => sub {
+    my @promoted = (
+        'memory.primary'     => 'P',
+        'P.semisync.clients' => 0,
+        'A.read_only'        => 0,
+        'A.channel.receiver' => 'stopped',
+        'A.remembered'       => { started_at => 1, read_only => 1 },
+        'B.channel.source'   => 'A'
+    );
+    my ($snapshot) = with_primary(@promoted);
+    is ids(find_primary($snapshot)), 'A', 'is not the primary';
+    like objection(start_receiver => { id => 'B', source => 'P', snapshot => $snapshot }), qr/A is writable/,
+        'and gets no acker';
+    is ids(find_primary((with_primary(@promoted, 'P.semisync.clients' => 1))[0])), 'P', 'one that can commit is';
 };
 
 subtest 'the donor of a reseed' => sub {

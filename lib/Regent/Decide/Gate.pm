@@ -70,6 +70,10 @@ sub _to_receiving ($facts) {
 
     my $semisync = known(row_of($snapshot, $source))->{semisync};
     return if $semisync && !$semisync->{enabled} && !$snapshot->{settings}{self_fence};
+    my ($writer) = other_writers($snapshot, $source);
+    return
+        "$writer->{id} is writable, and may have been promoted in place of $source. If it was not, make it read-only"
+        if $writer;
     my @voters = voters($snapshot, $source);
     return if 2 * (grep { $_->{locked} } @voters) >= @voters;
     return "most voters are out of reach, and another manager may have fenced $source by stopping its replicas";

@@ -112,7 +112,7 @@ sub find_primary ($snapshot) {
     my @leaders = grep { followers($snapshot, $_->{id}) } @writers;
 
     if (my $remembered = row_of($snapshot, $snapshot->{memory}{primary} // '')) {
-        return $remembered if any { $_ == $remembered } @writers;
+        return _overtaker($snapshot, $remembered) // $remembered if any { $_ == $remembered } @writers;
         my $successor = _successor($snapshot, $remembered);
         return $successor if $successor;
         my $following = followers($snapshot, $remembered->{id});
@@ -130,6 +130,17 @@ sub find_primary ($snapshot) {
         if @tops;
     return (undef, 'no server can be reached') if !any { is_up($_) } @rows;
     return (undef, 'no configured server is the source of another');
+}
+
+# A primary that has been fenced by taking its ackers away is still writable. Its successor has them now.
+sub _overtaker ($snapshot, $remembered) {
+    return if can_commit($remembered) && !$remembered->{awaits_ack};
+    return if any { is_receiving($_) } followers($snapshot, $remembered->{id});
+    my $is_followed = sub ($row) {
+        any { is_receiving($_) && $_ != $remembered } followers($snapshot, $row->{id});
+    };
+    my @leaders = grep { !is_receiving($_) && $is_followed->($_) } other_writers($snapshot, $remembered->{id});
+    return @leaders == 1 ? $leaders[0] : undef;
 }
 
 sub no_primary_text ($why) {

@@ -131,6 +131,8 @@ sub _resume ($self, $row, $primary) {
 async sub _put_back ($self, $row, $saved) {
     my $replica = Regent::Operation::Part::Replica->new(gate => $self->gate, id => $row->{id}, saved => $saved);
 
+    await $self->gate->clear_to_receive($row->{id}, $saved->{source}) if $saved->{receiver} ne 'stopped';
+
     # As a winner it may have been made to wait for ackers, and its applier would wait for ever.
     await $replica->server->set_semisync({ enabled => 0 }) if $row->{semisync}{enabled} && !$saved->{was_source};
     await $replica->put_back(source_alive => 1);
