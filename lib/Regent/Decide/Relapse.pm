@@ -18,15 +18,13 @@ our @EXPORT_OK = qw(relapsed_replicas has_torn_relay_log has_failed_to_start);
 
 use constant UNSYNCED_SECONDS => 600;
 
-my %IS_UNREADABLE = map { $_ => 1 } 1594, 1872, 13_121, 13_124;
-my %IS_FATAL      = map { $_ => 1 } 1593, 13_117;
+my %IS_DAMAGE = map { $_ => 1 } 1593, 1594, 1872, 13_117, 13_121, 13_124;
 
-# Relay logs are not synced either.
+# Relay logs are not synced either. A receiver that has been connected fails for other reasons.
 sub has_torn_relay_log ($row) {
     my $channel = $row->{channel} // return 0;
-    my @codes   = map { $channel->{"${_}_error"}{code} }
-        grep { $channel->{$_} eq 'stopped' && $channel->{"${_}_error"} } qw(applier receiver);
-    return any { $IS_UNREADABLE{$_} || $IS_FATAL{$_} && !$channel->{source_id} } @codes;
+    my @threads = ('applier', $channel->{source_id} ? () : 'receiver');
+    return any { $channel->{$_} eq 'stopped' && $IS_DAMAGE{ ($channel->{"${_}_error"} // {})->{code} // 0 } } @threads;
 }
 
 # A server that misses a relay log starts neither thread, and shows no error.
