@@ -122,7 +122,7 @@ async sub _scheduled_switch ($self, $primary) {
     return;
 }
 
-# A refusal that more time cannot change holds until the server restarts, or there is another primary.
+# A refusal that more time cannot change holds until the server restarts or is rewound, or there is another primary.
 sub _next_rejoin ($self, $snapshot, $primary) {
     my $memory = $snapshot->{memory};
     return if !$self->cluster->policy->{attaches_laggards} && !$snapshot->{settings}{auto_rejoin};
@@ -152,11 +152,12 @@ sub _next_rejoin ($self, $snapshot, $primary) {
         my $tried = $self->{tried}{$id}    // { at => -RETRY_SECONDS };
         next if $self->sentinel->is_watching($id) || $row->{obstacle};
         next if !$row->{locked}                   || !$is_torn{$id} && _is_halted($row, $memory->{behind}{$id});
+        my $occasion = join ' ', $row->{started_at}, ($memory->{rewinds}{$id} // {})->{stage} // ();
         next
-            if ($tried->{started_at} // 0) == $row->{started_at}
+            if ($tried->{occasion} // '') eq $occasion
             && ($tried->{final} || now < $tried->{at} + RETRY_SECONDS);
         $self->{fetched_anew}{$id} = $row->{started_at} if $is_torn{$id};
-        $self->{tried}{$id}        = { at => now, started_at => $row->{started_at} };
+        $self->{tried}{$id}        = { at => now, occasion => $occasion };
         return $self->manager->create(
             rejoin => server => $id,
             orphan => $is_orphan{$id},

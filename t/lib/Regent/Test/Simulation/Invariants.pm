@@ -95,7 +95,7 @@ sub _idle_servers ($self) {
     return
            if (!$world->gtid || $run->is_mha)
         && $primary->{started_at} > 1
-        && ($run->struck_in // '') =~ /\Afailover (?:open|repoint)/;
+        && ($run->struck_in // '') =~ /\Afailover (?:promote|open|repoint)/;
 
     my @whole = grep { $_ != $primary && $_->{state} eq 'up' && $_->{flush_at_commit} } $run->members;
     my @idle  = grep { !$self->_replicates_from($_, $primary) || $self->_is_suspect($_) } @whole;
