@@ -51,7 +51,7 @@ sub judge_rejoin ($returned, $primary, $promotion, %found) {
     my $has_gtids = $returned->{flavor} eq $primary->{flavor} && has_gtids($returned);
     my %compared  = $has_gtids ? _compare_gtids($returned, $primary, $promotion) : ();
     my ($extra, $fewer) = @compared{qw(extra_gtids fewer)};
-    my $is_end_final = !($has_gtids && $promotion && $promotion->{beyond_end});
+    my $is_end_final = !($has_gtids && $promotion && _has_gone_beyond_end($returned, $primary, $promotion));
     $extra ||= 'transactions from ' . $found{later}[0] . ' on' if $is_end_final && ($found{later} // [])->@*;
 
     my $bar = _doubt_about_data(%found) // ($has_gtids ? undef : _why_no_place($primary, $promotion, %found));
@@ -63,6 +63,14 @@ sub judge_rejoin ($returned, $primary, $promotion, %found) {
     return { refusal => "it lacks its own transactions $fewer, and the primary's binlog does not have them" }
         if $fewer && !$primary->{log_updates};
     return { fetch_own => $fewer };
+}
+
+# A winner that restarts with its old channel fetches the rest of the old primary's binlog.
+sub _has_gone_beyond_end ($returned, $primary, $promotion) {
+    return 1 if $promotion->{beyond_end};
+    return 0 if !$promotion->{gtids};
+    return !gtids($primary, $primary->{gtids})->written_by($returned)->minus(gtids($primary, $promotion->{gtids}))
+        ->is_empty;
 }
 
 sub _doubt_about_data (%found) {

@@ -93,7 +93,7 @@ sub _idle_servers ($self) {
 
     # A winner that restarts with its old channel fetches the old primary's last writes, to a place that nobody knows.
     return
-           if (!$world->gtid || $run->is_mha)
+           if !$world->gtid
         && $primary->{started_at} > 1
         && ($run->struck_in // '') =~ /\Afailover (?:promote|open|repoint)/;
 
