@@ -34,7 +34,9 @@ sub apply ($setting, $database) {
 sub play ($cluster, @settings) {
     my $box = cluster(%$cluster, each => options_by_server(@settings));
     my ($primary, @replicas) = my @databases = $box->databases;
-    for my $setting (@settings) {
+
+    # Channels first: a time limit on statements can keep a receiver from starting again.
+    for my $setting (grep({ $_->{channel} } @settings), grep { !$_->{channel} } @settings) {
         apply($setting, $databases[$_ - 1]) for $setting->{servers}->@*;
     }
     insert_rows($primary->sql('INSERT INTO app.writes (id) VALUES (1)'), 5);

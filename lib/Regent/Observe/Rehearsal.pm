@@ -19,10 +19,10 @@ use Regent::Util::Async qw(value_within);
 
 our @EXPORT_OK = qw(rehearse_feed rehearse_login try_login);
 
-use constant { SECONDS => 3, TLS_ERROR => 2026 };
+use constant { SECONDS => 3, TLS_ERROR => 2026, OFFLINE => 3032 };
 
 # These say something of the client that made the trial, or are put right at a promotion (offline_mode).
-my %IS_INCONCLUSIVE = map { $_ => 1 } 0, 1156, 1251, 2013, 2059, 2061, 3032;
+my %IS_INCONCLUSIVE = map { $_ => 1 } 0, 1156, 1251, 2013, 2059, 2061, OFFLINE;
 
 async sub rehearse_feed ($cluster, $row) {
     my ($server, $node) = ($cluster->server($row->{id}), $cluster->node($row->{id}));
@@ -61,6 +61,9 @@ async sub try_login ($cluster, $row, $source, $account) {
         // await _from_manager($cluster, $source, $account);
     my $who = "the replication account $account->{user}";
     return lets_replicate($reply->{grants}->@*) ? '' : "$who lacks REPLICATION SLAVE there" if $reply->{grants};
+    return "$who is locked there, or lacks REPLICATION SLAVE"
+        if $reply->{code} == OFFLINE
+        && !await $cluster->server($source->{id})->may_replicate($account->{user})->else_done(1);
     my $is_clients_own = $reply->{code} == TLS_ERROR && $reply->{text} !~ /verif|valida/i;
     return $IS_INCONCLUSIVE{ $reply->{code} }
         || $is_clients_own ? undef : "$who cannot log in there: $reply->{text} ($reply->{code})";

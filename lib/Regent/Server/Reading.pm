@@ -289,7 +289,12 @@ async sub privileged_accounts ($self) {
 
 # Fails if Regent may not read the accounts.
 async sub may_replicate ($self, $user) {
-    return scalar((await $self->rows(q{SELECT 1 FROM mysql.user WHERE user = ? AND Repl_slave_priv = 'Y'}, $user))->@*);
+    return scalar(
+        (await $self->rows(
+            q{SELECT 1 FROM mysql.user WHERE user = ? AND Repl_slave_priv = 'Y' /*!50706 AND account_locked = 'N' */},
+            $user
+        ))->@*
+    );
 }
 
 async sub has_persisted_read_only ($self) {
