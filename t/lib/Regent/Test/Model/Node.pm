@@ -116,7 +116,9 @@ sub save_extract ($self, $path, %what) {
             $what{directories} ? (0, $host->{binlog}, scalar $host->{files}->@*) : @$held{qw(first relay file)};
         my $from = count($what{from});
         fail(gap => 'the log does not hold that position')
-            if $from < $first || $from > ($what{directories} ? $host->size_of(file($what{from})) : $first + @$log);
+            if !defined $first
+            || $from < $first
+            || $from > ($what{directories} ? $host->size_of(file($what{from})) : $first + @$log);
         my $to  = min $first + @$log, $what{until} ? count($what{until}) : ();
         my $end = $what{until} && $to == count($what{until}) ? $what{until} : place($file, $to);
         my $was_cut =
