@@ -15,7 +15,7 @@ sub move ($box, $replica, $source, %more) {
 
 for my $case ([software => 'mariadb'], [software => '8.4', gtid => 1]) {
     subtest "master-master: a switch keeps the ring, and a failover survives it (@$case)" => sub {
-        my $box = sandbox(@$case);
+        my $box = sandbox(@$case, sections => { server3 => { candidate_master => 1 } });
         my ($active, $passive, $replica) = $box->databases;
         $active->sql('SET GLOBAL gtid_slave_pos = @@gtid_binlog_pos') if $active->software->is_mariadb;
         $box->attach($active, $passive);

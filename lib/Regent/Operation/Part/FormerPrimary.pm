@@ -10,6 +10,7 @@ use Future::AsyncAwait;
 use parent 'Regent::Operation::Part';
 
 use List::Util 'first';
+use Regent::Decide::Containment 'has_gtids';
 use Regent::Decide::Topology qw(followers source_of);
 use Regent::Observe::Account qw(replication_password working_password);
 use Regent::Operation::Part::Replica;
@@ -57,7 +58,6 @@ async sub attach ($self) {
         || $self->operation->step_left && $model->{by_gtid});
     return await $replica->start($record->{primary}) if $follows && !$may_be_stale && !$fetch_own;
 
-    await $self->_refuse_if_moved_on if $by_position && !$self->operation->rewind->state;
     $record->{borrowed} = { server_id => $row->{server_id}, channel => $model->{name} } if $fetch_own;
     await $self->operation->save;
     $self->{is_borrowing} = $fetch_own;
@@ -65,6 +65,7 @@ async sub attach ($self) {
     # A winner that was lost before it dropped its channel may still point at the feed.
     my $old_channel = $row->{channel} // first { $_->{on_feed} } $row->{other_channels}->@*;
     await $server->stop_replication($old_channel) if $old_channel;
+    $by_position &&= await $self->_is_where_it_stopped;
     await $server->set_semisync({ enabled => 0 });
     await $server->become_acker
         if $self->operation->primary->{semisync}{enabled} || $self->cluster->memory->data->{owed};
@@ -81,12 +82,14 @@ async sub attach ($self) {
     return;
 }
 
-# The recorded position holds only for a server that has not replicated from there already.
-async sub _refuse_if_moved_on ($self) {
-    my $end = $self->operation->promotion->{end};
-    return if !(await $self->returned->transactions_after($end, replicated => 1))->@*;
-    return $self->operation->extras->refuse(
-        { refusal => 'it has replicated and been detached since, so without GTIDs its place is not known' });
+# The recorded position holds only for a server that has not replicated since, as it does in a ring.
+async sub _is_where_it_stopped ($self) {
+    my $operation = $self->operation;
+    return 1 if $operation->rewind->state;
+    return 1 if !(await $self->returned->transactions_after($operation->promotion->{end}, replicated => 1))->@*;
+    return 0 if has_gtids($self->row);
+    return $operation->extras->refuse(
+        { refusal => 'it has replicated since, so without GTIDs its place is not known' });
 }
 
 # A server skips events that carry its own id, so it has another until it has got its lost transactions back.
