@@ -135,7 +135,7 @@ async sub judge ($self) {
     $found{replaced} = !$self->{step_left} && await $self->_has_other_history;
     $found{later}    = [] if $self->{step_left};
     my $end  = !$self->{step_left} && $promotion && $promotion->{primary} eq $row->{id} && $promotion->{end};
-    my $size = $end && (await $server->binlog_sizes)->{ $end->{file} };
+    my $size = $end && !$found{replaced} && (await $server->binlog_sizes)->{ $end->{file} };
 
     if ($size) {
         $found{cut_short} = $size < $end->{pos};

@@ -116,9 +116,13 @@ sub _await_full_strength ($self) {
 sub _what_is_lacking ($self) {
     my $stage = $self->stage;
     $stage->revive;
-    my $primary  = $self->only_writer // return 'not one server is writable';
-    my @loose    = grep { !$_->follows($primary) } $self->box->others($primary);
-    my @hopeless = grep { $self->_is_hopeless($_, $primary) } @loose;
+    my $primary = $self->only_writer // return 'not one server is writable';
+    my @loose   = grep { !$_->follows($primary) } $self->box->others($primary);
+
+    # A channel that was left on a restored server starts by itself.
+    my @refused =
+        grep { $_->follows($primary) && $stage->news =~ /\Q$_\E stays fenced.*--reseed/ } $self->box->others($primary);
+    my @hopeless = grep { $self->_is_hopeless($_, $primary) } @loose, @refused;
     $self->rebuild($primary, @hopeless) if @hopeless;
     @loose = grep { !$_->follows($primary) } @loose;
     return join '; ', map { _why_loose($_, $primary) } @loose if @loose;
@@ -130,6 +134,7 @@ sub _what_is_lacking ($self) {
     # Last, since starting the command costs more than all of the above.
     my $status = $stage->status;
     return 'status is red: ' . join '; ', map { $_->{text} } $status->{blockers}->@* if !$stage->is_green;
+    return 'a server is still deposed'                      if any { $_->{role} eq 'deposed' } $status->{servers}->@*;
     return "status names $status->{primary} as the primary" if $status->{primary} ne $primary;
     return $stage->strict || $status->{monitor}{guard} ? '' : 'the guard is not armed';
 }
