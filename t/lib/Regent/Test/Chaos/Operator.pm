@@ -134,7 +134,8 @@ sub _what_is_lacking ($self) {
     # Last, since starting the command costs more than all of the above.
     my $status = $stage->status;
     return 'status is red: ' . join '; ', map { $_->{text} } $status->{blockers}->@* if !$stage->is_green;
-    return 'a server is still deposed'                      if any { $_->{role} eq 'deposed' } $status->{servers}->@*;
+    return 'a server is still deposed'
+        if any { $_->{role} eq 'deposed' && !$self->{rebuilt}{ $_->{id} } } $status->{servers}->@*;
     return "status names $status->{primary} as the primary" if $status->{primary} ne $primary;
     return $stage->strict || $status->{monitor}{guard} ? '' : 'the guard is not armed';
 }
