@@ -61,8 +61,7 @@ async sub take ($class, $cluster, %options) {
 
 # A primary goes on counting an acker that has died, until it next has something to send to it.
 async sub _awaits_ack ($cluster, $row, $reached) {
-    my $ackers = grep { $_->{semisync}{acknowledging} && ($_->{channel}{receiver} // '') eq 'running' }
-        grep { $_->{channel} } @$reached;
+    my $ackers = grep { is_receiving($_) && $_->{semisync}{acknowledging} } @$reached;
     return 0 if $row->{read_only} || $ackers >= $row->{semisync}{acks};
     my $sessions = (await value_within(1, $cluster->server($row->{id})->sessions)) // [];
     return scalar grep { $_->{time} && ($_->{state} // '') =~ /semi-sync ACK/i } @$sessions;

@@ -25,11 +25,7 @@ sub returned ($self) { return $self->operation->returned }
 
 async sub attach ($self) {
     my ($record, $server, $promotion, $row) = ($self->record, $self->returned, $self->operation->promotion, $self->row);
-    my $model =
-        $record->{role} eq 'diverged replica' ? ($promotion && $promotion->{channels}{ $row->{id} } || $row->{channel})
-        : $promotion                          ? $promotion->{channels}{ $promotion->{winner} }
-        : first { defined } map({ $_->{channel} } followers($self->operation->snapshot, $record->{primary})),
-        ($self->operation->mark // {})->{channel};
+    my $model = $self->_model;
     fail(refused => 'no replica shows how this cluster replicates; attach the server with CHANGE MASTER') if !$model;
 
     my $replica = Regent::Operation::Part::Replica->new(
@@ -80,6 +76,17 @@ async sub attach ($self) {
     );
     await $self->_fetch_own($replica, $fetch_own) if $fetch_own;
     return;
+}
+
+# The channel after which this server's is made.
+sub _model ($self) {
+    my ($operation, $row) = ($self->operation, $self->row);
+    my $promotion = $operation->promotion;
+    return $promotion && $promotion->{channels}{ $row->{id} } || $row->{channel}
+        if $self->record->{role} eq 'diverged replica';
+    return $promotion->{channels}{ $promotion->{winner} } if $promotion;
+    my @channels = map { $_->{channel} } followers($operation->snapshot, $self->record->{primary});
+    return first { defined } @channels, ($operation->mark // {})->{channel};
 }
 
 # The recorded position holds only for a server that has not replicated since, as it does in a ring.

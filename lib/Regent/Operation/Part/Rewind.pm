@@ -16,7 +16,7 @@ use parent 'Regent::Operation::Part';
 use List::Util 'first';
 use Path::Tiny ();
 use Regent::Decide::Containment 'has_gtids';
-use Regent::Decide::Rewind qw(gtids_without is_taken_back_by progress_of_rewind table_key tally_of);
+use Regent::Decide::Rewind qw(gtids_without is_taken_back_by progress_of_rewind table_key);
 use Regent::Decide::Rewind qw(doubt_about_clients why_not_invert why_not_the_tail);
 use Regent::Node::Binlog::Inverse 'inverse_of';
 use Regent::Observe::Tail  qw(pacer parsed read_tail);

@@ -41,22 +41,7 @@ async sub attach ($self) {
     return await $self->_move_up($replica, $source)
         if can_move_up($row, $source, $self->operation->primary, $promotion);
 
-    if (!$promotion || $promotion->{winner} ne $record->{primary}) {
-        my $has_no_place = !$saved->{by_gtid} || !$self->operation->primary->{log_updates} && !$record->{orphan};
-        my $next         = "'regent rejoin $row->{id} --reseed' rebuilds it";
-        $self->operation->refuse_for_good($next) if $has_no_place;
-        fail(refused =>
-                "$row->{id} follows ${\ source_of($row)}, and without GTIDs no position on $record->{primary} is known for it."
-                . " $next")
-            if $has_no_place;
-        $promotion =
-            { winner => $record->{primary}, winner_logs_updates => 1, $self->operation->primary->%{qw(flavor gtids)} };
-        $promotion->{gtids} = await $self->server($record->{primary})->current_gtids;
-        my $deposed = $self->_deposed_source($promotion->{gtids});
-        $self->_give_up(
-            Regent::Util::Error->new(diverged => "it has transactions of $deposed->{id} that the primary lacks"))
-            if $deposed;
-    }
+    $promotion = await $self->_promotion_by_gtid($saved) if !$promotion || $promotion->{winner} ne $record->{primary};
 
     # Once it is stopped, nothing else shows that it has to be moved.
     if ($record->{orphan}) {
@@ -78,6 +63,24 @@ async sub attach ($self) {
     ));
     await $self->cluster->store->put("history-$promotion->{id}", $promotion) if $error && $promotion->{id};
     return $error && $self->_give_up($error);
+}
+
+# Stands in for the record of a promotion, where none leads to the present primary.
+async sub _promotion_by_gtid ($self, $saved) {
+    my ($row, $primary) = ($self->row, $self->operation->primary);
+    if (!$saved->{by_gtid} || !$primary->{log_updates} && !$self->record->{orphan}) {
+        my $next = "'regent rejoin $row->{id} --reseed' rebuilds it";
+        $self->operation->refuse_for_good($next);
+        fail(refused =>
+                "$row->{id} follows ${\ source_of($row)}, and without GTIDs no position on $primary->{id} is known for it."
+                . " $next");
+    }
+    my $gtids   = await $self->server($primary->{id})->current_gtids;
+    my $deposed = $self->_deposed_source($gtids);
+    $self->_give_up(
+        Regent::Util::Error->new(diverged => "it has transactions of $deposed->{id} that the primary lacks"))
+        if $deposed;
+    return { winner => $primary->{id}, winner_logs_updates => 1, flavor => $primary->{flavor}, gtids => $gtids };
 }
 
 async sub _start ($self, $replica) {
