@@ -1,5 +1,7 @@
 # Sourced by the sample hooks: reads the arguments that they use, and runs commands on the two hosts.
-command='' new_host='' orig_ssh_host='' new_ssh_host='' orig_ssh_port=22 new_ssh_port=22 ssh_options='-o BatchMode=yes'
+command='' ssh_options='-o BatchMode=yes' orig_is_new_slave=0
+orig_host='' orig_ip='' orig_port=3306 orig_ssh_host='' orig_ssh_port=22
+new_host='' new_ip='' new_port=3306 new_ssh_host='' new_ssh_port=22
 for argument; do
     value=${argument#*=}
     case $argument in
@@ -8,7 +10,11 @@ for argument; do
         --orig_master_ssh_user=*) orig_user=$value ;;
         --new_master_ssh_user=*) new_user=$value ;;
         --orig_master_host=*) orig_host=$value ;;
+        --orig_master_ip=*) orig_ip=$value ;;
+        --orig_master_port=*) orig_port=$value ;;
+        --orig_master_is_new_slave) orig_is_new_slave=1 ;;
         --new_master_host=*) new_host=$value ;;
+        --new_master_ip=*) new_ip=$value ;;
         --new_master_port=*) new_port=$value ;;
         --orig_master_ssh_host=*) orig_ssh_host=$value ;;
         --new_master_ssh_host=*) new_ssh_host=$value ;;
