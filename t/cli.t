@@ -22,7 +22,8 @@ $config->spew_raw($original);
 sub run (@command) { return Regent::Test::Process->start($directory, \@command)->finish }
 
 subtest 'help' => sub {
-    my @verbs = map { lc $_->basename('.pm') } checkout->child('lib/Regent/Command')->children;
+    my @verbs =
+        map { lc $_->basename('.pm') =~ s/(?<=.)([A-Z])/-$1/gr } checkout->child('lib/Regent/Command')->children;
     like run('regent', '--help')->stdout, qr/^ +$_ /m, "$_ is listed" for @verbs;
     like run('regent', $_, '--help')->stdout, qr/regent $_ - /, "$_ has its help" for @verbs;
     like run($_,       '--help')->stdout, qr/$_ - /, "$_ has its help"

@@ -109,7 +109,8 @@ hostname=127.0.0.1
 hostname=127.0.0.2
 CNF
 my $cluster = Regent::Cluster->new(config => Regent::Config->load("$config", global => '/dev/null'));
-$cluster->routes->alert(server => warning => $foreign)->get;
+$cluster->alert(refusal => $foreign);
+$cluster->alerts->when_sent->get;
 is_harmless $directory->child('alert')->slurp_raw, 'an alert';
 
 done_testing;

@@ -10,7 +10,8 @@ use Regent;
 use Regent::Command;
 use Regent::Util::Printable 'printable';
 
-my @VERBS = qw(check status monitor failover switch rejoin reopen repair abort pause resume history);
+my @VERBS =
+    qw(init check status monitor failover switch drain undrain roll add remove rejoin reopen repair abort pause resume history test-alert);
 
 sub run ($class, @arguments) {
     my $verb = shift @arguments // '';
@@ -22,9 +23,10 @@ sub run ($class, @arguments) {
             '. Commands: ', join(', ', @VERBS), q{. See 'regent --help'.};
         return 2;
     }
-    my $module = 'Regent/Command/' . ucfirst($verb) . '.pm';
+    my $name   = $verb =~ s/(?:\A|-)(.)/\U$1/gr;
+    my $module = "Regent/Command/$name.pm";
     require $module;
-    return ('Regent::Command::' . ucfirst $verb)->new(verb => $verb, source => $INC{$module})->main(@arguments);
+    return "Regent::Command::$name"->new(verb => $verb, source => $INC{$module})->main(@arguments);
 }
 
 1;

@@ -14,6 +14,7 @@ use Regent::Node;
 use Regent::Observe::Snapshot;
 use Regent::Route;
 use Regent::Server;
+use Regent::State::Alerts;
 use Regent::State::History;
 use Regent::State::Learning;
 use Regent::State::Memory;
@@ -22,6 +23,7 @@ use Regent::State::Watch;
 use Regent::Util::Async qw(background settle_all);
 use Regent::Util::Log;
 use Path::Tiny 'path';
+use Scalar::Util 'weaken';
 
 use Class::Tiny qw(config learned_password latest_snapshot), {
     policy    => sub { {} },
@@ -33,14 +35,23 @@ use Class::Tiny qw(config learned_password latest_snapshot), {
     learning  => sub ($self) {
         Regent::State::Learning->new(map { $_ => $self->$_ } qw(memory watch policy));
     },
-    lock        => sub ($self) { Regent::Act::Lock->new(servers => $self->server_list) },
-    routes      => sub ($self) { Regent::Route->for_cluster($self) },
-    server_list => sub ($self) {
-        my $token = 'regent_' . random_token();
-        [map { Regent::Server->new(config => $_, token => $token) } $self->config->servers->@*];
+    lock   => sub ($self) { Regent::Act::Lock->new(servers => $self->server_list) },
+    alerts => sub ($self) {
+        weaken $self;
+        my $deliver = sub ($message) { $self->policy->{observe} ? Future->done : $self->routes->alert($message) };
+        Regent::State::Alerts->new(deliver => $deliver, map { $_ => $self->$_ } qw(name memory log));
     },
-    nodes => sub ($self) {
-        +{ map { $_->{id} => Regent::Node->new(config => $_) } $self->config->servers->@* };
+    routes     => sub ($self) { Regent::Route->for_cluster($self) },
+    new_server => sub {
+        my $token = 'regent_' . random_token();
+        sub ($config) { Regent::Server->new(config => $config, token => $token) };
+    },
+    new_node => sub {
+        sub ($config) { Regent::Node->new(config => $config) }
+    },
+    server_list => sub ($self) { [map { $self->new_server->($_) } $self->config->servers->@*] },
+    nodes       => sub ($self) {
+        +{ map { $_->{id} => $self->new_node->($_) } $self->config->servers->@* };
     },
     binlog_nodes => sub ($self) { [map { Regent::Node->new(config => $_) } $self->config->binlog_servers->@*] },
 };
@@ -54,14 +65,36 @@ sub random_token () {
 
 sub name    ($self)      { return $self->config->name }
 sub servers ($self)      { return $self->server_list->@* }
-sub node    ($self, $id) { return $self->nodes->{$id} }
+sub node    ($self, $id) { return $self->nodes->{$id} // $self->{former_nodes}{$id} }
 
 async sub snapshot ($self, %options) {
     return $self->latest_snapshot(await Regent::Observe::Snapshot->take($self, %options));
 }
 
-sub server ($self, $id) {
+# Work that began before a server was removed may still ask for it.
+sub server ($self, $id) { return $self->member($id) // $self->{former_servers}{$id} }
+
+sub member ($self, $id) {
     return first { $_->id eq $id } $self->servers;
+}
+
+# Takes the members of $config at once. The others keep their connections, so no lock, guard or evidence lapses.
+sub change_members ($self, $config) {
+    my @configs   = $config->servers->@*;
+    my %is_member = map { $_->{id} => 1 } @configs;
+    for my $id (grep { !$is_member{$_} } keys $self->nodes->%*) {
+        ($self->{former_servers}{$id} = $self->member($id))->disconnect;
+        ($self->{former_nodes}{$id}   = delete $self->nodes->{$id})->stop;
+    }
+    $self->server_list->@* = map { $self->member($_->{id}) // $self->new_server->($_) } @configs;
+    $self->nodes->{ $_->{id} } //= $self->new_node->($_) for @configs;
+    $self->latest_snapshot(undef);
+    return $self->config->%* = %$config;
+}
+
+# For looking at the cluster as it would be with other members. It takes no lock, and must be shut down.
+sub trial ($self, $config) {
+    return ref($self)->new(config => $config, map { $_ => $self->$_ } qw(store memory new_server new_node));
 }
 
 sub all_nodes ($self) { return (values $self->nodes->%*, $self->binlog_nodes->@*) }
@@ -78,16 +111,15 @@ sub number ($self) {
     return max $self->memory->data->{number}, map { $_->highest_number } values $self->nodes->%*;
 }
 
-# Says something that a person should know, once, until there is something else to say about the topic.
-sub alert ($self, $topic, $text, $level = 'warning') {
-    return if !$self->log->is_news($topic, $text) || !defined $text;
-    $self->log->$level($text);
-    background($self->routes->alert($topic, $level, $text)) if !$self->policy->{observe};
+# Without a text, the problem is over. See Regent::Config::Alerts for the topics.
+sub alert ($self, $topic, $text, $severity = undef) {
+    $text ? $self->alerts->raise($topic, $text, $severity) : $self->alerts->clear($topic);
     return;
 }
 
 sub shut_down ($self) {
     $self->lock->release;
+    $self->alerts->stop;
     $_->stop for $self->all_nodes;
     return;
 }

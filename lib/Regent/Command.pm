@@ -7,8 +7,10 @@ use experimental 'signatures';
 # What the verbs share: options, the config, output, and getting a request to whoever manages the cluster.
 
 use Getopt::Long ();
+use Sys::Hostname 'hostname';
 use Regent::Cluster;
 use Regent::Config;
+use Regent::Config::Time 'duration';
 use Regent::Operation::Manager;
 use Regent::Operation::Manager::Ticket;
 use Regent::Operation::Report qw(plan_lines report_subject summary_lines);
@@ -24,6 +26,8 @@ use Class::Tiny qw(verb source),
     options => sub { {} },
     config  => sub ($self) { $self->load_config($self->single_conf) },
     };
+
+use constant { USUAL_PLACE => '/etc/regent/clusters', LONGEST_REASON => 200 };
 
 my %EXIT = (usage => 2, failed => 20, bug => 20);
 
@@ -61,27 +65,64 @@ sub show_help ($source) {
 }
 
 sub single_conf ($self) {
-    my @files = ($self->option('conf') // [])->@*;
-    fail(usage => 'name one config file with --conf FILE') if @files != 1;
-    return $files[0];
+    my @files = $self->_named_files;
+    return $files[0]                                       if @files == 1;
+    fail(usage => 'name one config file with --conf FILE') if @files;
+
+    my @usual = -d USUAL_PLACE ? _files_in(USUAL_PLACE) : ();
+    return $usual[0] if @usual == 1;
+    return fail(
+        usage => 'name the config file with --conf FILE, or set REGENT_CONF: '
+            . (
+            @usual
+            ? 'there are several in ' . USUAL_PLACE
+            : 'there is none in ' . USUAL_PLACE . q{. 'regent init' writes one}
+            )
+    );
+}
+
+sub _named_files ($self) {
+    return $self->option('conf')->@* if $self->option('conf');
+    return length $ENV{REGENT_CONF} && !$self->option('conf-dir') ? $ENV{REGENT_CONF} : ();
+}
+
+sub _directories ($self) {
+    return $self->option('conf-dir')->@* if $self->option('conf-dir');
+    return !$self->_named_files && -d USUAL_PLACE && _files_in(USUAL_PLACE) > 1 ? USUAL_PLACE : ();
+}
+
+sub _files_in ($directory) {
+    opendir my $listing, $directory or fail(usage => "cannot list $directory: $!");
+    return map { "$directory/$_" } sort grep { /\A[^.].*\.cnf\z/s } readdir $listing;
 }
 
 # The files named by --conf, and the *.cnf in each --conf-dir.
 sub config_files ($self) {
-    my @files = ($self->option('conf') // [])->@*;
-    for my $directory (($self->option('conf-dir') // [])->@*) {
-        opendir my $listing, $directory or fail(usage => "cannot list $directory: $!");
-        push @files, map { "$directory/$_" } sort grep { /\A[^.].*\.cnf\z/s } readdir $listing;
-    }
-    return @files;
+    return $self->single_conf if !$self->is_fleet;
+    return $self->_named_files, map { _files_in($_) } $self->_directories;
 }
 
-sub is_fleet ($self) { return $self->option('conf-dir') || ($self->option('conf') // [])->@* > 1 }
+sub is_fleet ($self) {
+    my @files = $self->_named_files;
+    return $self->{is_fleet} //= @files > 1 || !!$self->_directories;
+}
 
 sub loading_config ($self, $file) { return Regent::Config->loading($file, global => $self->option('global-conf')) }
 sub load_config    ($self, $file) { return $self->loading_config($file)->get }
 
 sub server_id ($self, $name) { return defined $name ? $self->config->find_server($name)->{id} : undef }
+
+sub named_server ($self, $name) {
+    return $self->server_id($name) // fail(usage => "name the server: regent ${\ $self->verb} SERVER");
+}
+
+# Who asks; and, for something that lasts, why and for how long.
+sub signature ($self) {
+    my ($seconds, $reason) = (duration('--for', $self->option('for')), $self->option('reason'));
+    fail(usage => '--for takes a time above 0')                          if defined $seconds && !$seconds;
+    fail(usage => '--reason takes at most ' . LONGEST_REASON . ' bytes') if length($reason // '') > LONGEST_REASON;
+    return (by => ($ENV{SUDO_USER} // getpwuid($<) // $<) . '@' . hostname, reason => $reason, seconds => $seconds);
+}
 
 sub print_result ($self, $data, @lines) {
     print $self->option('json') ? public_json($data) : printable_lines(@lines);
@@ -138,14 +179,24 @@ sub request ($self, %request) {
 sub operate ($self, $question, %request) {
     if ($self->option('dry-run') || !$self->option('yes')) {
         my $plan = $self->request(%request, dry_run => 1)->{plan};
-        if ($self->option('dry-run') || $plan->{refusals}->@*) {
-            $self->print_result($plan, plan_lines($plan));
-            return $plan->{refusals}->@* ? 1 : 0;
-        }
-        $self->confirm($question->($plan), plan_lines($plan));
+        my $exit = $self->review($plan, $question);
+        return $exit if defined $exit;
         %request = (%request, primary => $plan->{primary}, to => $plan->{winner}, $plan->%{qw(errant upto)});
     }
-    my $record = $self->request(%request);
+    return $self->print_record($self->request(%request));
+}
+
+# Returns an exit code if the plan is all that there is to be.
+sub review ($self, $plan, $question) {
+    if ($self->option('dry-run') || $plan->{refusals}->@*) {
+        $self->print_result($plan, plan_lines($plan));
+        return $plan->{refusals}->@* ? 1 : 0;
+    }
+    $self->confirm($question->($plan), plan_lines($plan)) if !$self->option('yes');
+    return;
+}
+
+sub print_record ($self, $record) {
     $self->print_result($record, '', report_subject($self->config->name, $record), summary_lines($record));
     return $record->{exit};
 }

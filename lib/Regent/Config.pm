@@ -10,6 +10,7 @@ use Future::AsyncAwait;
 
 use File::Basename 'basename';
 use List::Util qw(all first uniq);
+use Regent::Config::Edit 'section_text';
 use Regent::Config::File;
 use Regent::Config::Parameters qw(defaults parameter);
 use Regent::Util::Error        qw(error_text fail);
@@ -26,7 +27,7 @@ use constant { LOAD_SECONDS => 30, LARGEST_SECRET => 64 * 1024, LARGEST_RESULT =
 # Each may come from a file instead, named by NAME_file.
 my @SECRETS = qw(password repl_password etcd_password consul_token webhook_url);
 
-# %options: global (a file), defaults and overrides (hashes of parameters; a default may be a sub of the others).
+# %options: global (a file), text (instead of the file's), defaults and overrides (hashes of parameters; a default may be a sub of the others).
 sub load ($class, $file, %options) { return $class->loading($file, %options)->get }
 
 # The same, as a Future.
@@ -38,7 +39,7 @@ async sub loading ($class, $file, %options) {
 
 # For a process that is watching meanwhile: a child waits for the name service and for the files of secrets.
 async sub reloaded ($self, $abort = undef) {
-    my $fresh    = ref($self)->_blank($self->file, $self->options);
+    my $fresh    = $self->_blank_copy;
     my $sections = await $fresh->_read_sections($abort);
     my $resolve  = sub () {
         my $result = eval { $fresh->_resolve($sections) } // { error => error_text($@) };
@@ -54,6 +55,25 @@ async sub reloaded ($self, $abort = undef) {
     my $result = thaw $frozen;
     fail(usage => $result->{error}) if $result->{error};
     return $fresh->_adopt($result);
+}
+
+# The same settings for other members. It fails if they make no valid cluster.
+sub with_servers ($self, @servers) {
+    my %resolved = (servers => [_in_order(section => @servers)], binlog_servers => $self->binlog_servers);
+    return ref($self)->new(%$self)->_adopt(\%resolved);
+}
+
+# Resolves to what a server's settings would be with these defaults, before there is a file.
+async sub template ($class, $global, @defaults) {
+    my $self = $class->_blank('', { global => $global, text => section_text('server default', @defaults) });
+    return await $self->server_from("[server1]\nhostname=localhost\nip=127.0.0.1");
+}
+
+# Resolves to the server that the text of a further section would give.
+async sub server_from ($self, $text) {
+    my $layers = (await $self->_blank_copy->_read_sections)->{layers};
+    my ($section) = Regent::Config::File->read_text($text, 'the new section,')->{sections}->@*;
+    return $self->_server($section, @$layers);
 }
 
 sub name_of ($file) { return basename($file) =~ s/(?<=.)\.[^.]*\z//r }
@@ -81,7 +101,7 @@ sub find_server ($self, $name) {
     my @found = grep { $_->{section} eq $name } $self->servers->@*;
     @found = grep {
         my $server = $_;
-        grep { lc $name eq lc || lc $name eq lc _id($_, $server->{port}) } @$server{qw(hostname ip)}
+        grep { lc $name eq lc || lc $name eq lc id_of($_, $server->{port}) } @$server{qw(hostname ip)}
     } $self->servers->@* if !@found;
     return $found[0] if @found == 1;
     my $choices = join ', ', map { "$_->{id} ($_->{section})" } @found ? @found : $self->servers->@*;
@@ -104,16 +124,20 @@ sub addresses_of ($host) {
     return map { (getnameinfo($_->{addr}, NI_NUMERICHOST, NIx_NOSERV))[1] } $error ? () : @found;
 }
 
-sub _id ($host, $port) { return $host =~ /:/ ? "[$host]:$port" : "$host:$port" }
+sub id_of ($host, $port) { return $host =~ /:/ ? "[$host]:$port" : "$host:$port" }
 
 sub _blank ($class, $file, $options) {
     return $class->new(file => $file, name => name_of($file), options => $options, warnings => [], unused => {});
 }
 
+sub _blank_copy ($self) { return ref($self)->_blank($self->file, $self->options) }
+
 # Resolves to the file's own sections, and the layers of defaults under them.
 async sub _read_sections ($self, $abort = undef) {
     my $global = $self->options->{global} // (-e GLOBAL_FILE ? GLOBAL_FILE : undef);
-    my @own    = $self->_sections_of(Regent::Config::File->read_file($self->file));
+    my $text   = $self->options->{text};
+    my @own    = $self->_sections_of(
+        $text ? Regent::Config::File->read_text($text, 'the options,') : Regent::Config::File->read_file($self->file));
     my @global = $global ? $self->_sections_of(Regent::Config::File->read_file($global)) : ();
     my @layers = grep { $_->{name} eq 'server default' } @global, @own;
     push @layers, await $self->_script_layer($abort, @layers);
@@ -122,7 +146,7 @@ async sub _read_sections ($self, $abort = undef) {
 }
 
 sub _resolve ($self, $sections) {
-    my @servers        = _in_order(grep { $_->{name} =~ /\Aserver\S/ } $sections->{own}->@*);
+    my @servers        = _in_order(name => grep { $_->{name} =~ /\Aserver\S/ } $sections->{own}->@*);
     my @binlog_servers = grep { $_->{name} =~ /\Abinlog/ } $sections->{own}->@*;
     return {
         servers        => [map { $self->_server($_, $sections->{layers}->@*) } @servers],
@@ -177,10 +201,10 @@ sub _drop_own_parameters ($self, $layer) {
     return;
 }
 
-sub _in_order (@sections) {
-    my %number = map { $_->{name} => ($_->{name} =~ /(\d+)/a)[0] // -1 } @sections;
+sub _in_order ($key, @sections) {
+    my %number = map { $_->{$key} => ($_->{$key} =~ /(\d+)/a)[0] // -1 } @sections;
     %number = map { $_ => 0 } keys %number if !all { $_ >= 0 } values %number;
-    my @sorted = sort { $number{ $a->{name} } <=> $number{ $b->{name} } || $a->{name} cmp $b->{name} } @sections;
+    my @sorted = sort { $number{ $a->{$key} } <=> $number{ $b->{$key} } || $a->{$key} cmp $b->{$key} } @sections;
     return @sorted;
 }
 
@@ -199,7 +223,7 @@ sub _server ($self, $section, @layers) {
         // fail(usage => "$section->{where}: [$section->{name}] has no hostname. Add hostname=HOST.");
     $server{ip} //= (addresses_of($host))[0]
         // fail(usage => "$server{places}{hostname}: cannot resolve $host. Correct the name, or add ip=ADDRESS.");
-    $server{id}          = _id($host, $server{port});
+    $server{id}          = id_of($host, $server{port});
     $server{ssh_address} = (addresses_of($server{ssh_host}))[0] // $server{ssh_host} if $server{ssh_host};
     $server{failure_timeout} //= 3 * $server{ping_interval};
     $server{auto_rewind}     //= $server{auto_rejoin};
@@ -237,6 +261,10 @@ sub _validate ($self) {
     fail(usage =>
             "$servers[0]{places}{self_fence}: self_fence needs three servers or more: in a pair, losing the replica would close the primary"
     ) if $self->get('self_fence') && (grep { !$_->{ignore_fail} } @servers) < 3;
+    my $acks = $self->get('semisync') // 0;
+    fail(usage =>
+            "$servers[0]{places}{semisync}: semisync=$acks needs as many replicas, and there would be $#servers. Lower it"
+    ) if $acks > $#servers;
     return;
 }
 

@@ -38,12 +38,18 @@ my %WAITS_FOR = (
 my %EXIT = (done => 0, refused => 1, undone => 1, attention => 10, failed => 20, interrupted => 20);
 
 sub create ($class, $cluster, %record) {
+    return $class->new(cluster => $cluster, record => new_record($class->kind, %record));
+}
+
+sub new_record ($kind, %record) {
     my $started = wall_time;
     my $id      = strftime('%Y%m%d-%H%M%S', gmtime $started) . sprintf '.%03d', 1000 * ($started - int $started);
-    my $record  = { %record, kind => $class->kind, id => $id, started => $started, timeline => [], notes => [] };
+    my $record  = { %record, kind => $kind, id => $id, started => $started, timeline => [], notes => [] };
     Regent::State::Journal::enter(Regent::State::Journal::declared($record), 'preparing');
-    return $class->new(cluster => $cluster, record => $record);
+    return $record;
 }
+
+sub exit_code_of ($outcome) { return $EXIT{$outcome} }
 
 sub BUILD ($self, $) { return $self->record->{step} && Regent::State::Journal::reopened($self->record) }
 

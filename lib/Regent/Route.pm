@@ -11,15 +11,15 @@ use Future::AsyncAwait;
 #   remove_address($change)   in a switch, once writes are blocked and the clients ended
 #   publish($change)    clients are to use $change->{to}
 #   announce($change)   $change->{to} is the live primary, as a monitor starts
-#   alert($topic, $level, $text), report($record, $subject, $body)
+#   alert($message), report($record, $subject, $body)
 #
 # $change: kind (failover or switch), from and to (server configs), number, host_answers, abort (a Future).
+# $message: cluster, event, key, state (firing or resolved), severity, since, cause, next (a command), message.
 
 use Module::Load 'load';
 use Scalar::Util 'weaken';
 use Regent::Util::Async 'settle_all';
 use Regent::Util::Error 'error_text';
-use Regent::Util::Printable 'printable';
 
 # By the parameter that turns them on.
 my %OPTIONAL = (
@@ -44,8 +44,9 @@ sub remove_address ($self, $change) { return $self->_all_must(remove_address => 
 sub power_off      ($self, $change) { return $self->{routes}[0]->power_off($change) }
 sub may_fail_over  ($self, $server) { return $self->{routes}[0]->secondary_check($server) }
 
-sub alert  ($self, $topic, $level, $text) { return $self->_all_may(alert  => $topic, $level, printable($text)) }
-sub report ($self, @message)              { return $self->_all_may(report => @message) }
+sub alert      ($self, $message) { return $self->_all_may(alert => $message) }
+sub test_alert ($self, $message) { return $self->_all_must(alert => $message) }
+sub report     ($self, @message) { return $self->_all_may(report => @message) }
 
 async sub _all_must ($self, $method, @arguments) {
     my @errors = grep { defined } await $self->_call($method, @arguments);

@@ -236,10 +236,17 @@ sub admit_clients ($self) { return $self->change($self->dialect->admit_clients_s
 # other way. Setting the size empties the cache on every version. The side connection outlives a freeze.
 sub forget_connect_errors ($self) { return $self->side_rows('SET GLOBAL host_cache_size = @@global.host_cache_size') }
 
-sub become_acker ($self) {
-    return $self->{real_name}{rpl_semi_sync_slave_enabled}
-        ? $self->set_number(rpl_semi_sync_slave_enabled => 1)
-        : Future->done;
+# With `for_good`, also after a restart, where the server can store that.
+sub become_acker ($self, %options) {
+    my $name  = $self->{real_name}{rpl_semi_sync_slave_enabled} // return Future->done;
+    my $scope = $options{for_good} && $self->dialect->can_persist ? 'PERSIST' : 'GLOBAL';
+    return $self->change("SET $scope $name = 1");
+}
+
+# $side is source or replica.
+async sub load_semisync_plugin ($self, $side) {
+    await $self->change($self->dialect->semisync_plugin_sql($side));
+    return await $self->read_settings;
 }
 
 sub set_number ($self, $name, $value) {

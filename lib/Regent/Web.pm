@@ -125,10 +125,10 @@ sub _act ($c) {
     my ($fleet, $name, $action) = ($c->app->{fleet}, _name($c), $c->stash('order'));
     my $body    = length $c->req->body ? eval { from_json($c->req->body) } : {};
     my %allowed = map { $_ => 1 } 'dry_run',
-        $action eq 'pause' ? 'for' : $action eq 'switch' ? qw(to kill_blockers) : ();
+        $action eq 'pause' ? qw(for reason) : $action eq 'switch' ? qw(to kill_blockers) : ();
     return _error($c, 400, 'the body must be a JSON object, with any of: ' . join ', ', sort keys %allowed)
         if ref $body ne 'HASH'
-        || grep { !$allowed{$_} || (/\A(?:for|to)\z/ ? ref $body->{$_} : !Cpanel::JSON::XS::is_bool($body->{$_})) }
+        || grep { !$allowed{$_} || (/\A(?:for|reason|to)\z/ ? ref $body->{$_} : !Cpanel::JSON::XS::is_bool($body->{$_})) }
         keys %$body;
     my $seconds =
         defined $body->{for}
@@ -136,9 +136,9 @@ sub _act ($c) {
         : undef;
 
     $c->inactivity_timeout(OPERATION_SECONDS);
-    my $answer = $fleet->ask($name, { $body->%{qw(to kill_blockers dry_run)}, action => $action, seconds => $seconds },
-        OPERATION_SECONDS);
-    return _reply($c, $answer);
+    my %request = ($body->%{qw(to reason kill_blockers dry_run)}, action => $action, seconds => $seconds);
+    return _reply($c,
+        $fleet->ask($name, { %request, by => 'the API, from ' . $c->tx->remote_address }, OPERATION_SECONDS));
 }
 
 # The reason phrase is what HAProxy's agent check reads. It ignores "unknown", so a manager that cannot tell, or

@@ -149,6 +149,11 @@ async sub clear_to_receive ($self, $id, $source) {
     return $self->_ask(start_receiver => $id, source => $source, snapshot => $needs_look && await $self->look);
 }
 
+# Fewer ackers lift a fence as one more does. @stopped are servers whose hosts have just refused a connection.
+async sub clear_to_lower ($self, $id, $snapshot, @stopped) {
+    return $self->_ask(lower => $id, snapshot => $snapshot, stopped => \@stopped);
+}
+
 async sub start_replication ($self, $id, $channel, $source) {
     await $self->clear_to_receive($id, $source);
     return await $self->_dangerous($id)->start_replication($channel);

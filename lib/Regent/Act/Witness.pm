@@ -29,12 +29,10 @@ async sub test ($self, $row, $seconds) {
 
     return { answer => 'untested' } if await failure_of($gate->clear_to_receive($row->{id}, $channel->{source}));
 
-    my $memory = $self->cluster->memory;
-    $memory->mark(witnessing => $row->{id}, 1);
-    await $memory->save;
-    await $server->stop_receiver($channel, source_hangs => 1);
-    await $gate->start_receiver($row->{id}, $channel, $channel->{source});
-    $memory->mark(witnessing => $row->{id}, undef);
+    # An attempt that has yet to end is as good as a new one, and MySQL takes seconds to give it up.
+    my $is_trying =
+        $self->{restarted}{ $row->{id} } && $channel->{receiver} eq 'connecting' && !$channel->{receiver_error};
+    await $self->_restart_receiver($gate, $row) if !$is_trying;
     my $outcome = async sub {
         my $now = await $server->channel($channel->{name});
         return 'alive' if $now->{receiver} eq 'running';
@@ -44,6 +42,16 @@ async sub test ($self, $row, $seconds) {
     my $answer = (await poll($seconds, $outcome)) // 'silent';
     $self->{reconnected}{ $row->{id} } = now if $answer eq 'alive';
     return { answer => $answer };
+}
+
+async sub _restart_receiver ($self, $gate, $row) {
+    my ($id, $channel, $memory) = (@$row{qw(id channel)}, $self->cluster->memory);
+    $memory->mark(witnessing => $id, 1);
+    await $memory->save;
+    await $self->cluster->server($id)->stop_receiver($channel, source_hangs => 1);
+    await $gate->start_receiver($id, $channel, $channel->{source});
+    $memory->mark(witnessing => $id, undef);
+    return $self->{restarted}{$id} = 1;
 }
 
 1;

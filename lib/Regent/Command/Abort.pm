@@ -59,7 +59,7 @@ regent abort - stop the running operation, or give up one that is stuck
 
 =head1 SYNOPSIS
 
-  regent abort --conf FILE [--yes] [--dry-run] [--json]
+  regent abort [--conf FILE] [--yes] [--dry-run] [--json]
 
 =head1 DESCRIPTION
 

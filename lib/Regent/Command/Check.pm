@@ -22,7 +22,7 @@ sub run ($self) {
     my $cluster = $self->manager->cluster;
     load_memory_if_whole($cluster)->get;
     my $result = examine($cluster);
-    $self->print_result($result, _lines($result));
+    $self->print_result($result, lines($result));
     return $result->{ok} ? 0 : 1;
 }
 
@@ -83,7 +83,7 @@ sub _about_config ($config) {
         sort keys %$unused;
 }
 
-sub _lines ($result) {
+sub lines ($result) {
     my @lines = map { (
         sprintf('%-7s  %s%s', $_->{severity}, $_->{server} ? "$_->{server}: " : '', $_->{text}),
         $_->{remedy} ? "         $_->{remedy}" : ()
@@ -115,7 +115,7 @@ regent check - find what would block a failover, or lose data in one
 
 =head1 SYNOPSIS
 
-  regent check --conf FILE [--global-conf FILE] [--json]
+  regent check [--conf FILE] [--global-conf FILE] [--json]
 
 =head1 DESCRIPTION
 

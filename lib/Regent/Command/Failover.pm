@@ -28,7 +28,7 @@ regent failover - replace a dead primary, by hand
 
 =head1 SYNOPSIS
 
-  regent failover --conf FILE [--to SERVER] [--accept-loss] [--yes] [--dry-run] [--json]
+  regent failover [--conf FILE] [--to SERVER] [--accept-loss] [--yes] [--dry-run] [--json]
 
 =head1 DESCRIPTION
 

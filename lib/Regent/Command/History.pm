@@ -101,8 +101,8 @@ regent history - past operations
 
 =head1 SYNOPSIS
 
-  regent history --conf FILE [--limit N] [--before ID] [--json]
-  regent history ID|last --conf FILE [--json]
+  regent history [--conf FILE] [--limit N] [--before ID] [--json]
+  regent history ID|last [--conf FILE] [--json]
 
 =head1 DESCRIPTION
 

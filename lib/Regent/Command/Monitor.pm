@@ -47,8 +47,7 @@ sub run ($self) {
 }
 
 sub _check_options ($self) {
-    fail(usage => 'name the clusters with --conf FILE or --conf-dir DIR')
-        if !$self->option('conf') && !$self->option('conf-dir');
+    $self->single_conf if !$self->is_fleet;
     fail(usage => '--log-format takes text or json') if ($self->option('log-format') // 'text') !~ /\A(?:text|json)\z/;
     fail(usage => '--token-file needs --listen')     if $self->option('token-file') && !$self->option('listen');
     fail(usage => '--observe changes nothing and serves nothing, so it takes neither --etcd nor --listen')

@@ -6,16 +6,13 @@ use experimental 'signatures';
 
 use parent 'Regent::Command';
 
-use Regent::Config::Time qw(duration time_text);
-use Regent::Util::Error 'fail';
+use Regent::Config::Time 'time_text';
 
-sub flags ($self) { return qw(for=s yes|y dry-run json) }
+sub flags ($self) { return qw(for=s reason=s yes|y dry-run json) }
 
 sub run ($self) {
-    my $seconds = duration('--for', $self->option('for'));
-    fail(usage => '--for takes a time above 0') if defined $seconds && !$seconds;
-    my $result = $self->request(action => 'pause', seconds => $seconds, dry_run => $self->option('dry-run'));
-    my $until  = $seconds ? time_text($result->{paused}{until}) : q{'regent resume'};
+    my $result = $self->request(action => 'pause', $self->signature, dry_run => $self->option('dry-run'));
+    my $until  = $result->{paused}{until} ? time_text($result->{paused}{until}) : q{'regent resume'};
     $self->print_result($result, ($self->option('dry-run') ? 'Would pause' : 'Paused') . " until $until.");
     return 0;
 }
@@ -30,13 +27,14 @@ regent pause - watch, but do not act
 
 =head1 SYNOPSIS
 
-  regent pause --conf FILE [--for TIME] [--dry-run] [--json]
+  regent pause [--conf FILE] [--for TIME] [--reason TEXT] [--dry-run] [--json]
 
 =head1 DESCRIPTION
 
-For maintenance. Until C<regent resume>, or for a time such as C<30m>, the monitor does not fail over, demote, reopen,
+For work on the whole cluster; for one server, use C<regent drain>. Until C<regent resume>, or for a time such as C<30m>, the monitor does not fail over, demote, reopen,
 rejoin or start a scheduled switch, and the guard is disarmed. Commands that you run still work. The pause outlasts a
-restart of the monitor.
+restart of the monitor. C<regent status> shows who paused, and why; one without an end raises an alert after
+C<remind_after>.
 
 =head1 EXIT CODES
 

@@ -13,7 +13,7 @@ sub most_arguments  ($self) { return 1 }
 sub changes_cluster ($self) { return 1 }
 
 sub run ($self, $name = undef) {
-    my $id = $self->server_id($name) // fail(usage => 'name the server: regent rejoin SERVER --conf FILE');
+    my $id = $self->named_server($name);
     fail(usage => 'choose one: --rewind takes back its last transactions, --reseed replaces all its data')
         if $self->option('reseed') && $self->option('rewind');
     return $self->operate(
@@ -36,7 +36,7 @@ regent rejoin - attach a server that has come back
 
 =head1 SYNOPSIS
 
-  regent rejoin SERVER --conf FILE [--rewind | --reseed] [--yes] [--dry-run] [--json]
+  regent rejoin SERVER [--conf FILE] [--rewind | --reseed] [--yes] [--dry-run] [--json]
 
 =head1 DESCRIPTION
 

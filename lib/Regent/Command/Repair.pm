@@ -26,7 +26,7 @@ regent repair - make errant transactions harmless
 
 =head1 SYNOPSIS
 
-  regent repair --errant --conf FILE [--yes] [--dry-run] [--json]
+  regent repair --errant [--conf FILE] [--yes] [--dry-run] [--json]
 
 =head1 DESCRIPTION
 

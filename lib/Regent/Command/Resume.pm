@@ -6,10 +6,14 @@ use experimental 'signatures';
 
 use parent 'Regent::Command';
 
-sub flags ($self) { return qw(yes|y dry-run json) }
+sub flags ($self) { return qw(without-semisync yes|y dry-run json) }
 
 sub run ($self) {
-    my $result = $self->request(action => 'resume', dry_run => $self->option('dry-run'));
+    my $result = $self->request(
+        action           => 'resume',
+        without_semisync => $self->option('without-semisync'),
+        dry_run          => $self->option('dry-run')
+    );
     $self->print_result($result,
         $self->option('dry-run') ? 'Would end any pause and cooldown.' : 'Resumed: no pause or cooldown is in force.');
     return 0;
@@ -25,11 +29,21 @@ regent resume - end a pause or a cooldown
 
 =head1 SYNOPSIS
 
-  regent resume --conf FILE [--dry-run] [--json]
+  regent resume [--conf FILE] [--without-semisync] [--dry-run] [--json]
 
 =head1 DESCRIPTION
 
 Lets the monitor act again. If the primary is dead at that moment, a failover follows.
+
+=head1 OPTIONS
+
+=over
+
+=item --without-semisync
+
+Strict semi-sync has been turned off on purpose, and C<regent status> is no longer to be red for that.
+
+=back
 
 =head1 EXIT CODES
 

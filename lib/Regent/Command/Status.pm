@@ -11,7 +11,8 @@ use Future::Utils 'fmap_scalar';
 use Regent::Cluster;
 use Regent::Config;
 use Regent::Config::Time 'time_text';
-use Regent::Decide::Status    qw(status_of trouble_first trouble_of unknown_status);
+use Regent::Decide::Status    qw(status_of unknown_status);
+use Regent::Decide::Summary   qw(trouble_first with_summary);
 use Regent::Operation::Report qw(standing_text table);
 use Regent::Service::Control;
 use Regent::Service::Storage qw(journal_blockers load_memory_if_whole storage_blockers storage_warnings);
@@ -41,7 +42,7 @@ sub _fleet ($self) {
     };
     my @fleet = trouble_first((fmap_scalar { $one->($_) } foreach => \@files, concurrent => 20)->get);
     my @rows  = map {
-        [$_->{cluster}, $_->{ok} ? 'ok' : 'TROUBLE', $_->{primary} // '-', $_->{monitor}{state}, trouble_of($_) // '']
+        [$_->{cluster}, $_->{ok} ? 'ok' : 'TROUBLE', $_->{primary} // '-', $_->{monitor}{state}, $_->{trouble} // '']
     } @fleet;
     $self->print_result({ clusters => \@fleet }, table([qw(Cluster State Primary Monitor Notes)], @rows));
     return (grep { !$_->{ok} } @fleet) ? 1 : 0;
@@ -50,7 +51,7 @@ sub _fleet ($self) {
 async sub status ($self, $config) {
     my $monitor = Regent::Service::Control->reach($config->state_directory);
     my $status  = $monitor && await value_within(8, $monitor->ask({ action => 'status' }));
-    return $status if $status;
+    return with_summary({ holds => [], %$status }) if $status;    # the monitor may be of an earlier release
 
     my $cluster = Regent::Cluster->new(config => $config);
     await load_memory_if_whole($cluster);
@@ -59,16 +60,16 @@ async sub status ($self, $config) {
     unshift $status->{blockers}->@*, await storage_blockers($cluster->store);
     $status->{warnings} = [($status->{warnings} // [])->@*, storage_warnings($cluster->store)];
     $cluster->shut_down;
-    return {
+    return with_summary({
         %$status,
         cluster => $config->name,
         ok      => boolean(0),
         monitor => { state => $monitor ? 'not answering' : 'not running' }
-    };
+    });
 }
 
 sub _lines ($status) {
-    my ($monitor, $schedule) = @$status{qw(monitor schedule)};
+    my ($monitor, $schedule, $summary) = @$status{qw(monitor schedule summary)};
     my @rows = map { [
         @$_{qw(id role state)},
         $_->{position} // '-',
@@ -77,6 +78,10 @@ sub _lines ($status) {
         join ', ', $_->{notes}->@*
     ] } $status->{servers}->@*;
     return (
+        "State:     $status->{cluster}: $summary->{state}",
+        "Reason:    $summary->{reason}",
+        $summary->{next} ? "Next:      $summary->{next}" : (),
+        '',
         table([qw(Server Role State Position Lag Semi-sync Notes)], @rows),
         '',
         "Monitor:   $monitor->{state}"
@@ -88,17 +93,29 @@ sub _lines ($status) {
         ? 'Running:   ' . standing_text($monitor->{operation}) . " ($monitor->{operation}{seconds} s)"
         : (),
         $monitor->{diagnosis} ? "Primary:   $monitor->{diagnosis}{name}: $monitor->{diagnosis}{reason}" : (),
-        $status->{blockers}->@*
+        $status->{blockers}->@* || $monitor->{diagnosis}
         ? ()
         : "Failover:  would promote $status->{candidate}" . ($monitor->{pid} ? '' : ', if a monitor were running'),
         map({ "Safeguard: $status->{guarantees}{$_}" } sort keys(($status->{guarantees} // {})->%*)),
         map({ "Blocked:   $_->{text}" } $status->{blockers}->@*),
         map({ "Blocked if the primary's host is lost: $_->{text}" } $status->{host_loss_blockers}->@*),
+        map({ _hold_line($_) } $status->{holds}->@*),
         map({ "Warning:   $_->{text}" } ($status->{warnings} // [])->@*),
         $schedule
         ? 'Scheduled: a switch' . ($schedule->{to} ? " to $schedule->{to}" : '') . ' at ' . time_text($schedule->{at})
         : (),
     );
+}
+
+sub _hold_line ($hold) {
+    my @facts = (
+        $hold->{server} // (),
+        $hold->{by}    ? "by $hold->{by}"                     : (),
+        $hold->{since} ? 'since ' . time_text($hold->{since}) : (),
+        $hold->{until} ? 'until ' . time_text($hold->{until}) : (),
+    );
+    my $text = join ': ', grep { length } join(', ', @facts), $hold->{reason};
+    return sprintf q{%-10s %s'%s' ends it}, ucfirst "$hold->{kind}:", $text && "$text. ", $hold->{lift};
 }
 
 1;
@@ -111,13 +128,15 @@ regent status - show each server, the monitor, and whether a failover could happ
 
 =head1 SYNOPSIS
 
-  regent status --conf FILE [--global-conf FILE] [--json]
+  regent status [--conf FILE] [--global-conf FILE] [--json]
   regent status --conf-dir DIR [--json]
 
 =head1 DESCRIPTION
 
-Prints a row for each server, then the monitor's state, what a running operation waits for, the safeguards in force, anything that would block or spoil a
-failover, and a scheduled switch.
+Prints the cluster's state, the reason for it, and the command to type next. Then come a row for each server, what a
+running operation waits for, the safeguards in force, anything that would block or spoil a failover, each pause,
+cooldown and drain with the command that ends it, and a scheduled switch.
+
 With C<--conf-dir>, or several C<--conf>, it prints a row for each cluster, trouble first.
 Run it as the monitor's user, on the monitor's host.
 

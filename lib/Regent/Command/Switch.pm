@@ -80,9 +80,9 @@ regent switch - move a live primary
 
 =head1 SYNOPSIS
 
-  regent switch --conf FILE [--to SERVER] [--kill-blockers] [--wait TIME] [--yes] [--dry-run] [--json]
-  regent switch --conf FILE [--to SERVER] --at TIME
-  regent switch --conf FILE --cancel
+  regent switch [--conf FILE] [--to SERVER] [--kill-blockers] [--wait TIME] [--yes] [--dry-run] [--json]
+  regent switch [--conf FILE] [--to SERVER] --at TIME
+  regent switch [--conf FILE] --cancel
 
 =head1 DESCRIPTION
 

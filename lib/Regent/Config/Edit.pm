@@ -4,26 +4,45 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 
-# Adds and removes a server's section. Everything else in the file stays byte for byte, and the change is atomic.
+# Creates a config, and adds and removes a server's section. Everything else in the file stays byte for byte, and the change is atomic.
 
 use Exporter 'import';
-use Fcntl 'LOCK_EX';
+use Fcntl qw(LOCK_EX O_CREAT O_EXCL O_WRONLY);
 use IO::Handle;
 use List::Util qw(first pairs);
 use Path::Tiny 'path';
 use Regent::Config::File;
 use Regent::Util::Error 'fail';
 
-our @EXPORT_OK = qw(add_section remove_section);
+our @EXPORT_OK = qw(add_section check_writable create_file remove_section section_text);
+
+sub section_text ($name, @settings) {
+    fail(usage => 'a name or value holds a line break') if grep { /[\r\n]/ } $name, @settings;
+    return join '', "[$name]\n", map { $_->key . '=' . $_->value . "\n" } pairs @settings;
+}
+
+sub create_file ($file, $text) {
+    sysopen my $handle, $file, O_WRONLY | O_CREAT | O_EXCL, oct 600 or fail(usage => "cannot create $file: $!");
+    return if print {$handle} $text and close $handle;
+    my $error = "$!";
+    unlink $file;
+    return fail(store => "cannot write $file: $error");
+}
+
+sub check_writable ($file) {
+    my $directory = path($file)->realpath->parent;
+    return -w $directory
+        || fail(usage =>
+            "$file cannot be edited, since this user may not write in $directory. Allow that, or run this as root");
+}
 
 sub add_section ($file, $name, @settings) {
     return _edit(
         $file,
         sub ($lines, $newline) {
             fail(usage => "$file already has a section [$name]") if defined _header($lines, $name);
-            fail(usage => 'a name or value holds a line break') if grep { /[\r\n]/ } $name, @settings;
-            $lines->[-1] .= $newline if @$lines && $lines->[-1] !~ /\n\z/;
-            push @$lines, map { "$_$newline" } '', "[$name]", map { $_->key . '=' . $_->value } pairs @settings;
+            $lines->[-1] .= $newline                             if @$lines && $lines->[-1] !~ /\n\z/;
+            push @$lines, map { "$_$newline" } '', split /\n/, section_text($name, @settings);
         }
     );
 }

@@ -47,6 +47,10 @@ my %TYPE = (
         sub ($text) { $text =~ m{\Ahttps?://[^\s,@]+(?:\s*,\s*https?://[^\s,@]+)*\z} ? $text : undef }
     ],
     count => ['a number above 0, or all', sub ($text) { $text =~ /\A(?:[1-9]\d{0,8}|all)\z/ai ? lc $text : undef }],
+    acks  => [
+        'a number of replicas, such as 1',
+        sub ($text) { $text =~ /\A(?:\d{1,2}|off)\z/ai ? 0 + ($text =~ s/off/0/ir) : undef }
+    ],
     table => ['a table name such as percona.heartbeat', sub ($text) { $text =~ /\A\w+\.\w+\z/a ? $text : undef }],
     ping  => _one_of(qw(SELECT CONNECT INSERT)),
     level => _one_of(qw(debug info notice warning warn error err critical crit alert emergency emerg)),
@@ -113,8 +117,12 @@ my %PARAMETER = (
             require_fence          => [flag    => 0],
             auto_rejoin            => [flag    => 1],
             auto_rewind            => ['flag'],
-            self_fence             => [flag => 0],
-            boot_read_only         => [flag => 0],
+            semisync               => ['acks'],
+            semisync_degrade       => [limit  => 'off'],
+            max_lag                => [period => 30],
+            remind_after           => [period => 3600],
+            self_fence             => [flag   => 0],
+            boot_read_only         => [flag   => 0],
             vip                    => ['vip'],
             vip_interface          => ['text'],
             publish_etcd           => ['urls'],

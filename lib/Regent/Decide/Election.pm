@@ -20,7 +20,7 @@ our @EXPORT_OK = qw(elect doubt_about_tables);
 use constant LARGE_BACKLOG => 100_000_000;
 
 # %request: to (an id), excluded ({ id => reason }), live (the primary still serves events),
-# tail (its binlog can be read), lossy (a replica that cannot catch up may still win), any_history (so may one that
+# manual (with `to`, a drained one may win), tail (its binlog can be read), lossy (a replica that cannot catch up may still win), any_history (so may one that
 # the primary's binlog has left stranded, or whose rewind is not proved).
 sub elect ($snapshot, $primary, %request) {
     my @replicas = followers($snapshot, $primary->{id});
@@ -71,10 +71,11 @@ sub doubt_about_tables ($snapshot, $row, $restart = { crashed => 1 }) {
 sub _bar ($row, $context) {
     my ($snapshot, $primary, $to) = @$context{qw(snapshot primary to)};
     my $channel = $row->{channel};
-    return $context->{excluded}{ $row->{id} }    if $context->{excluded}{ $row->{id} };
-    return "$to was asked for"                   if $to && $to ne $row->{id};
-    return "it cannot be reached: $row->{error}" if !is_up($row);
-    return 'it is a deposed primary'             if is_deposed($snapshot, $row->{id});
+    return $context->{excluded}{ $row->{id} }                     if $context->{excluded}{ $row->{id} };
+    return "$to was asked for"                                    if $to && $to ne $row->{id};
+    return "it cannot be reached: $row->{error}"                  if !is_up($row);
+    return 'it is a deposed primary'                              if is_deposed($snapshot, $row->{id});
+    return "it is drained; 'regent undrain $row->{id}' ends that" if $row->{drained} && !($to && $context->{manual});
     return 'it has been rewound, and its rows are not proved right; --accept-loss promotes it all the same'
         if $snapshot->{memory}{rewinds}{ $row->{id} } && !$context->{any_history};
     return "it does not replicate from $primary->{id}"       if source_of($row) ne $primary->{id};
@@ -89,14 +90,18 @@ sub _bar ($row, $context) {
         if $snapshot->{memory}{stranded}{ $row->{id} } && !$context->{any_history};
     return 'this manager does not hold its lock'                       if !$row->{locked};
     return 'it is behind, and without SSH or GTIDs it cannot catch up' if !_can_catch_up($row, $context);
-    return                                                             if $to;
+    return $to ? undef : _bar_unless_asked_for($row, $context);
+}
+
+sub _bar_unless_asked_for ($row, $context) {
+    my ($snapshot, $primary, $channel) = (@$context{qw(snapshot primary)}, $row->{channel});
     return 'it filters what it replicates, unlike another server'
         if $snapshot->{settings}{check_repl_filter}
         && $channel->{filters}
         && any { (known($_)->{channel} // $channel)->{filters} ne $channel->{filters} && !$_->{no_master} }
         $snapshot->{servers}->@*;
 
-    my $oldest = min map { series_of($_) } $row, $context->{replicas}->@*;
+    my $oldest = min map { series_of($_) } $row, grep { !$_->{drained} } $context->{replicas}->@*;
     return "it runs $row->{version}, which older replicas cannot follow" if series_of($row) > $oldest;
     return 'it is in another site, and cross_site is off'
         if !$snapshot->{settings}{cross_site} && defined $primary->{site} && ($row->{site} // '') ne $primary->{site};

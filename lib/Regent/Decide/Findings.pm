@@ -23,10 +23,14 @@ our @EXPORT_OK = qw(findings);
 my %RANK = (error => 0, warning => 1, note => 2);
 
 # `status` is red for these too, but a failover would work.
-my %IS_ONLY_WARNING = map { $_ => 1 } qw(replica_writable vip_absent cannot_apply);
+my %IS_ONLY_WARNING =
+    map { $_ => 1 } qw(replica_writable vip_absent cannot_apply semisync_lowered semisync_pending semisync_lost);
 
 # These are found as `unreachable` and `replication_stopped`.
 my %IS_TOLD_OTHERWISE = map { $_ => 1 } qw(unusable applier_failed);
+
+# Privileges that are named only to those who use them.
+my %IS_ASKED_ELSEWHERE = map { $_ => 1 } 'a reseed', 'loading plugins';
 
 my %ABILITY = (
     ssh => [
@@ -62,7 +66,7 @@ my %ABILITY = (
 
 # $plans comes from Regent::Decide::Status::rehearse.
 sub findings ($survey, $primary, $plans) {
-    my @rows     = $survey->{servers}->@*;
+    my @rows     = grep { !$_->{drained} } $survey->{servers}->@*;
     my @findings = (
         map({ _finding(error => $_->{code}, undef, "a failover would be refused: $_->{text}", '') }
             $plans->{crash}{refusals}->@*),
@@ -85,6 +89,11 @@ sub findings ($survey, $primary, $plans) {
                 $_ == $primary ? _primary($survey, $_) : _replica($survey, $_, $primary)
         ) } grep { is_up($_) } @rows),
         _cluster($survey, $primary),
+        map({ _finding(
+                    note => 'drained',
+                    $_, 'it is drained, and is not checked', "'regent undrain $_->{id}' ends that."
+            ) }
+            grep { $_->{drained} } $survey->{servers}->@*),
         map({ _finding(note => 'no_reseed', undef, "a reseed could not run: $_->{text}", "$_->{remedy}.") }
             uniq_by { $_->{text} } map { @$_ } pairvalues rehearse_reseeds($survey, $primary)),
     );
@@ -116,7 +125,7 @@ sub _unreachable ($survey, $row, $primary) {
 
 # They are passed over while a better one is there, but a switch may ask for them.
 sub _other_candidates ($survey, $primary, $winner_id) {
-    my @replicas = followers($survey, $primary->{id});
+    my @replicas = grep { !$_->{drained} } followers($survey, $primary->{id});
     my @findings;
     for my $row (grep { $_->{id} ne $winner_id && !$_->{no_master} && $_->{log_bin} } @replicas) {
         my $no_feed = ($row->{rehearsed} // {})->{feed};
@@ -193,7 +202,8 @@ sub _any_server ($survey, $row) {
                     $row, "Regent's account lacks $_->{privilege}, which is needed for $_->{needed_for}",
                     grant_remedy($_)
             ) }
-            grep { !$_->{is_essential} && $_->{needed_for} ne 'a reseed' } ($row->{missing_privileges} // [])->@*),
+            grep { !$_->{is_essential} && !$IS_ASKED_ELSEWHERE{ $_->{needed_for} } }
+                ($row->{missing_privileges} // [])->@*),
         $row->{refuses_config}
         ? _finding(
             error => 'stale_repl_password',
@@ -311,12 +321,14 @@ sub _replica ($survey, $row, $primary) {
 
 # What would go wrong only once the primary changes.
 sub _ready_for_change ($row, $primary) {
+    my $account = '`' . ($row->{lacks_account} // '') =~ s/`/``/gr . '`';
     my $channel = $row->{channel};
     return (
         $row->{lacks_account} ? _finding(
             error => 'no_repl_account',
             $row, "$row->{lacks_account} lacks REPLICATION SLAVE here, so nobody could follow it",
-            'Create the account here too.'
+            "Run there, with sql_log_bin=0: CREATE USER IF NOT EXISTS $account IDENTIFIED BY 'PASSWORD';"
+                . " GRANT REPLICATION SLAVE ON *.* TO $account"
             )
         : (),
         $row->{flavor} eq 'mysql'

@@ -21,7 +21,7 @@ sub why_not_lead ($candidate, $replicas) {
     my @missing = map { $_->{privilege} } essential_privileges_missing($candidate);
     return q{Regent's account lacks } . join(', ', @missing) . ' there' if @missing;
     return 'it could not be fed: ' . $candidate->{rehearsed}{feed}      if ($candidate->{rehearsed} // {})->{feed};
-    for my $replica (grep { $_ != $candidate && !$_->{channel}{delay} } @$replicas) {
+    for my $replica (grep { $_ != $candidate && !$_->{channel}{delay} && !$_->{drained} } @$replicas) {
         return "$replica->{id} could not follow it: " . (why_not_follow($replica, $candidate) // next);
     }
     return;

@@ -10,7 +10,8 @@ use Exporter 'import';
 
 use List::Util qw(any first);
 use Regent::Decide::Containment 'containment';
-use Regent::Decide::Topology qw(find_primary is_deposed known loyal_voters other_writers row_of voters);
+use Regent::Decide::Topology
+    qw(find_primary interim_primaries is_deposed known loyal_voters other_writers row_of voters);
 
 our @EXPORT_OK = qw(objection is_uncontested);
 
@@ -19,6 +20,7 @@ my %RULE = (
     kill           => \&_to_killing,
     publish        => \&_to_publishing,
     start_receiver => \&_to_receiving,
+    lower          => \&_to_lowering,
     discard        => \&_to_discarding,
     rewind         => \&_to_rewinding,
 );
@@ -77,6 +79,19 @@ sub _to_receiving ($facts) {
     my @voters = voters($snapshot, $source);
     return if 2 * (grep { $_->{locked} } @voters) >= @voters;
     return "most voters are out of reach, and another manager may have fenced $source by stopping its replicas";
+}
+
+# As for a receiver, but a server that is `stopped` is no other manager's voter either. Of a pair nothing can be known:
+# whoever lets it do without its acker has chosen that risk.
+sub _to_lowering ($facts) {
+    my ($snapshot, $id) = @$facts{qw(snapshot id)};
+    return "$id is a deposed primary" if is_deposed($snapshot, $id);
+    my ($writer) = (other_writers($snapshot, $id), interim_primaries($snapshot, $id));
+    return "$writer->{id} may have been promoted in place of $id. If it was not, run 'regent reopen'" if $writer;
+    my @voters = voters($snapshot, $id);
+    return if @voters < 2 || 2 * ($facts->{stopped}->@* + grep { $_->{locked} } @voters) >= @voters;
+    return
+        "most replicas are out of reach, and another manager may have replaced $id. If none has, run 'regent reopen'";
 }
 
 # Nothing that survives is lost. A relay log may go if it is `drained`; if its `source_has_all` and is there to be

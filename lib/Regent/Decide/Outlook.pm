@@ -11,7 +11,7 @@ use Regent::Decide::Topology 'voters';
 
 our @EXPORT_OK = qw(outlook);
 
-use constant STRICT => 'semi-sync with wait_point=AFTER_SYNC and a timeout of a day or more';
+use constant STRICT => 'strict semi-sync: semisync=1 in the config';
 
 sub outlook ($survey, $primary, $plans) {
     my ($settings, $semisync) = ($survey->{settings}, $plans->{host_loss}{semisync});

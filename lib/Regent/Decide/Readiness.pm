@@ -8,25 +8,53 @@ use experimental 'signatures';
 # `check` lists them, and the monitor alerts.
 
 use Exporter 'import';
-use Regent::Decide::Fitness  qw(essential_privileges_missing why_not_follow);
-use Regent::Decide::SemiSync qw(never_falls_back waits_for_own_acks);
-use Regent::Decide::Topology qw(followers is_up row_of);
+use Regent::Decide::Fitness       qw(essential_privileges_missing why_not_follow);
+use Regent::Decide::SemiSync      qw(never_falls_back waits_for_own_acks);
+use Regent::Decide::SemiSyncSetup qw(is_as_wanted why_unattainable);
+use Regent::Decide::Topology      qw(followers is_up row_of);
 
-our @EXPORT_OK = qw(hazards hazard_text grant_remedy guarantees);
+our @EXPORT_OK = qw(hazards hazard_text semisync_hazard grant_remedy guarantees);
 
 use constant FEED_REMEDY => 'Let mysqld connect to ports 63132 to 63164 of its own host, and check ssh_host.';
 
 # Gives { code, server, text, remedy } for each. $plans comes from Regent::Decide::Status::rehearse.
 sub hazards ($snapshot, $primary, $plans) {
     my $winner   = row_of($snapshot, $plans->{crash}{winner} // '');
-    my @replicas = followers($snapshot, $primary->{id});
+    my @replicas = grep { !$_->{drained} } followers($snapshot, $primary->{id});
     return (
-        map({ _any_server($_, $primary) } $snapshot->{servers}->@*),
+        map({ _any_server($_, $primary) } grep { !$_->{drained} } $snapshot->{servers}->@*),
+        map({ +{ %$_, has_own_alert => 1 } } semisync_hazard($snapshot, $primary)),
         map({ _replica($_) } @replicas),
         $winner
         ? (_winner($winner, $primary, $plans), map { _follower($_, $winner, $plans) } grep { $_ != $winner } @replicas)
         : (),
     );
+}
+
+# Semi-sync is less than it was, or than the config asks for.
+sub semisync_hazard ($snapshot, $primary) {
+    my ($acks, $semisync, $owed) = ($snapshot->{settings}{semisync}, $primary->{semisync}, $snapshot->{memory}{owed});
+    if (my $why = $acks && why_unattainable($snapshot, $primary)) {
+        my $remedy = $why->{remedy} // grant_remedy($why->{missing});
+        return _hazard(semisync_impossible => $why->{row}, "semisync=$acks is not set up: $why->{text}", $remedy);
+    }
+    my $waits_for = $semisync->{enabled} ? $semisync->{acks} : 0;
+    return _hazard(
+        semisync_lowered => $primary,
+        "for lack of ackers it waits for $waits_for instead of $owed->{acks}, so the loss of its host could lose writes",
+        'A monitor raises the count when the replicas are back.'
+    ) if $owed && $waits_for < $owed->{acks} && ($acks || $snapshot->{memory}{strict});
+    return _hazard(
+        semisync_pending => $primary,
+        "semisync=$acks is not in force, so the loss of its host could lose writes",
+        "A monitor sets it up once $acks of the replicas are receiving, unless it is paused."
+    ) if $acks && !is_as_wanted($semisync, $acks);
+    return _hazard(
+        semisync_lost => $primary,
+        'strict semi-sync was in force, and is not now, so the loss of its host could lose writes',
+        q{Turn it on again, or set semisync=1. If that is meant, run 'regent resume --without-semisync'.}
+    ) if $snapshot->{memory}{strict} && !never_falls_back($semisync);
+    return;
 }
 
 sub hazard_text ($hazard) { return "$hazard->{server}: $hazard->{text}. " . $hazard->{remedy} =~ s/\.\z//r }

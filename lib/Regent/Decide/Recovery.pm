@@ -21,6 +21,9 @@ my %NEXT = (
     failover => { closing   => 'freeze', promoting => 'promote', open => 'promote' },
     switch   => { promoting => 'open',   open => 'open' },
     reopen   => { open      => '' },
+    add      => { open      => '' },
+    undrain  => { open      => 'release' },
+    remove   => { open      => 'detach' },
 );
 
 # Gives { action => undo, go_on, stop, or drop (nothing is left to do); step; why }.
@@ -41,7 +44,7 @@ sub recovery ($journal, $snapshot) {
     my $step = $NEXT{$kind}{$phase} // return { action => 'undo', why => _why_undo($kind) };
     $step = 'repoint' if $kind eq 'failover' && $phase eq 'open' && $journal->{published};
     my $why = $phase eq 'closing' ? 'the winner had not been opened' : 'the winner may already take writes';
-    return { action => 'go_on', step => $step, why => $step ? $why : undef };
+    return { action => 'go_on', step => $step, why => $step && $journal->{winner} ? $why : undef };
 }
 
 sub _why_undo ($kind) {

@@ -7,17 +7,21 @@ use experimental 'signatures';
 # The cluster's state as `regent status` shows it, with whatever would block a failover now.
 
 use Exporter 'import';
+use List::Util 'any';
 use Regent::Decide::Failover 'plan_failover';
+use Regent::Decide::Holds 'holds';
 use Regent::Decide::Lag 'lag_of';
 use Regent::Decide::Readiness qw(guarantees hazard_text hazards);
 use Regent::Decide::Reopening 'closure_text';
 use Regent::Decide::SemiSync 'is_stalled';
+use Regent::Decide::Summary 'with_summary';
 use Regent::Decide::Topology qw(errant_transactions find_primary is_deposed is_up no_primary_text row_of source_of);
+use Regent::Decide::Trouble  qw(trouble_with way_back);
 use Regent::Decide::Writers 'writes_own';
 use Regent::Position::File 'position_text';
 use Regent::Util::Json 'boolean';
 
-our @EXPORT_OK = qw(status_of roles_in roles_during rehearse unknown_status trouble_of trouble_first);
+our @EXPORT_OK = qw(status_of roles_in roles_during rehearse unknown_status);
 
 # The plans for a crash of the server alone, and for the loss of its host; and whether its binlog can be read.
 sub rehearse ($snapshot, $primary) {
@@ -71,6 +75,7 @@ sub status_of ($snapshot) {
         if $primary && $snapshot->{memory}{unpublished};
     push @blockers, map { { code => $_->{code}, text => hazard_text($_) } } hazards($snapshot, $primary, \%plan)
         if $primary && is_up($primary);
+    push @blockers, _about_guard($snapshot, $primary) if $primary && is_up($primary);
     my %blocks = map { $_->{code} => 1 } @blockers;
     return {
         primary            => $primary && $primary->{id},
@@ -80,8 +85,21 @@ sub status_of ($snapshot) {
         host_loss_blockers => [grep { !$blocks{ $_->{code} } } $primary ? $plan{host_loss}{refusals}->@* : ()],
         servers            => [map { _server($snapshot, $_, $primary // {}) } $snapshot->{servers}->@*],
         guarantees         => $primary ? guarantees($snapshot, $primary, \%plan) : {},
+        holds              => [holds($snapshot)],
         promotion          => $snapshot->{memory}{number},
         $snapshot->{memory}->%{qw(schedule last_failover)},
+    };
+}
+
+# Only a monitor arms it, and a pause disarms it.
+sub _about_guard ($snapshot, $primary) {
+    return if !$snapshot->{settings}{self_fence} || $snapshot->{memory}{guard} || !$snapshot->{watched};
+    return if any { $_->{kind} eq 'pause' } holds($snapshot);
+    return {
+        code => 'unguarded',
+        text =>
+            "self_fence is set, and the guard is not armed, so $primary->{id} would not close itself if it were cut off."
+            . q{ It needs SSH to that host, and two direct replicas. See 'regent check'}
     };
 }
 
@@ -105,6 +123,7 @@ sub roles_in ($snapshot) {
                $channel
             && $channel->{applier} eq 'running'
             && $channel->{receiver} eq 'running'
+            && !$_->{drained}
             && !$snapshot->{memory}{rewinds}{ $_->{id} };
         +{
             $_->%{qw(id section)},
@@ -129,31 +148,17 @@ sub roles_during ($record, @servers) {
 }
 
 sub unknown_status ($name, $state, $why) {
-    return {
+    return with_summary({
         cluster            => $name,
         ok                 => boolean(0),
         primary            => undef,
         primary_healthy    => boolean(0),
         servers            => [],
         host_loss_blockers => [],
+        holds              => [],
         blockers           => [{ code => $state =~ tr/ /_/r, text => $why }],
         monitor            => { state => $state }
-    };
-}
-
-# The one thing to say about a cluster in a list.
-sub trouble_of ($status) {
-    my $diagnosis = $status->{monitor}{diagnosis};
-    return "$diagnosis->{name}: $diagnosis->{reason}" if $diagnosis;
-    return $status->{blockers}[0]{text}               if $status->{blockers}->@*;
-    my ($odd) = grep { $_->{state} ne ($_->{role} eq 'primary' ? 'writable' : 'replicating') } $status->{servers}->@*;
-    return $odd && "$odd->{id} is $odd->{state}";
-}
-
-sub trouble_first (@statuses) {
-    my $rank = sub ($status) { !$status->{primary_healthy} ? 0 : !$status->{ok} ? 1 : trouble_of($status) ? 2 : 3 };
-    return map { $_->[1] }
-        sort { $a->[0] <=> $b->[0] || $a->[1]{cluster} cmp $b->[1]{cluster} } map { [$rank->($_), $_] } @statuses;
+    });
 }
 
 sub _server ($snapshot, $row, $primary) {
@@ -177,6 +182,8 @@ sub _server ($snapshot, $row, $primary) {
         read_only => is_up($row) ? boolean($row->{read_only})               : undef,
         semisync  => is_up($row) ? _semisync($row->{semisync}, $is_primary) : undef,
         error     => $channel && ($channel->{applier_error} // $channel->{receiver_error} // {})->{text},
+        drained   => boolean($row->{drained}),
+        trouble   => scalar trouble_with($snapshot, $row, $primary),
         notes     => [_notes($snapshot, $row, $primary)],
     };
 }
@@ -200,23 +207,12 @@ sub _semisync ($semisync, $is_primary) {
         :                        'fell back';
 }
 
-# For a server that is out of service: the command that brings it back, or says what would.
-sub _way_back ($snapshot, $row) {
-    my ($id, $memory) = ($row->{id}, $snapshot->{memory});
-    my ($rewind, $mark) = ($memory->{rewinds}{$id} // {}, $memory->{deposed}{$id} // $memory->{behind}{$id});
-    return "$rewind->{flaw}: 'regent rejoin $id --reseed'"          if $rewind->{flaw};
-    return "its reseed is unfinished: 'regent rejoin $id --reseed'" if $mark && $mark->{reseeding};
-    return "not attached: '$mark->{next_command}'"                  if $mark && $mark->{next_command};
-    return "not attached: 'regent rejoin $id'"                      if $mark || !$row->{channel} && $row->{read_only};
-    return %$rewind ? "rewound; a monitor checks its rows, or 'regent rejoin $id'" : ();
-}
-
 sub _notes ($snapshot, $row, $primary) {
-    return $row->{error} if !is_up($row);
+    return ($row->{drained} ? 'drained' : (), $row->{error}) if !is_up($row);
     my $channel = $row->{channel};
     my $errant  = $channel && $primary->{id} && $row != $primary && errant_transactions($snapshot, $row, $primary);
     return (
-        grep({ $row->{$_} } qw(candidate_master no_master ignore_fail)),
+        grep({ $row->{$_} } qw(drained candidate_master no_master ignore_fail)),
         !$channel || $row == $primary
         ? ()
         : (
@@ -227,7 +223,7 @@ sub _notes ($snapshot, $row, $primary) {
         ),
         $snapshot->{memory}{stranded}{ $row->{id} } ? 'follows an earlier history of the binlog' : (),
         $snapshot->{memory}{doubted}{ $row->{id} } // (),
-        $row == $primary              ? ()                        : _way_back($snapshot, $row),
+        $row == $primary              ? ()                        : way_back($snapshot, $row),
         $errant && !$errant->is_empty ? 'errant ' . $errant->text : (),
     );
 }

@@ -13,12 +13,11 @@ use Regent::Decide::Topology qw(errant_transactions followers is_receiving is_up
 use Regent::Decide::Versions 'version_warnings';
 use Regent::Util::Error 'without_passwords';
 
-our @EXPORT_OK = qw(plan_switch blockers blocker_text);
+our @EXPORT_OK = qw(plan_switch not_replicating blockers blocker_text);
 
 sub plan_switch ($snapshot, $primary, %request) {
     my $plan = {
-        elect($snapshot, $primary, to => $request{to}, live => 1, excluded => _not_replicating($snapshot, $primary))
-            ->%*,
+        elect($snapshot, $primary, to => $request{to}, live => 1, excluded => not_replicating($snapshot, $primary))->%*,
         primary  => $primary->{id},
         replicas => [map { $_->{id} } grep { $_->{locked} } followers($snapshot, $primary->{id})],
     };
@@ -29,7 +28,7 @@ sub plan_switch ($snapshot, $primary, %request) {
     return $plan;
 }
 
-sub _not_replicating ($snapshot, $primary) {
+sub not_replicating ($snapshot, $primary) {
     my @stopped = grep { $_->{channel}{receiver} ne 'running' || $_->{channel}{applier} ne 'running' }
         followers($snapshot, $primary->{id});
     return { map { $_->{id} => 'its replication is not running' } @stopped };

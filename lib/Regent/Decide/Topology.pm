@@ -47,9 +47,19 @@ sub is_deposed ($snapshot, $id) {
 }
 
 sub voters ($snapshot, $primary_id) {
-    return
+    my @voters =
         grep { $_->{id} ne $primary_id && !$_->{ignore_fail} && !is_deposed($snapshot, $_->{id}) }
         $snapshot->{servers}->@*;
+    my $excused = _excused($snapshot, @voters) // return @voters;
+    return grep { $_ != $excused } @voters;
+}
+
+# One drained server may be away without costing a vote. Only one, since a majority of the rest then still overlaps
+# any majority of a manager that does not know of the drain. The guard asks all, so its fence needs most of all.
+sub _excused ($snapshot, @voters) {
+    return if $snapshot->{settings}{self_fence} || @voters < 2;
+    my $drained = (first { $_->{drained} } @voters) // return;
+    return is_up($drained) || $drained->{drained}{keeps_vote} ? undef : $drained;
 }
 
 # The voters that replicate from the primary, at any depth, or that are only waiting to be attached to it.

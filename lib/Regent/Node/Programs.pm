@@ -28,6 +28,7 @@ sub missing (%args) {
 sub new ($class) { return bless {}, $class }
 
 # %args: name, command (a list), env, and pipe: 'in' or 'out' for the end that the manager streams.
+# One that `stays` is not ended with the helper.
 sub program_start ($self, %args) {
     my $log = tempfile();
     pipe my $reader, my $writer or fail(refused => "pipe: $!");
@@ -42,7 +43,8 @@ sub program_start ($self, %args) {
         exec { $args{command}[0] } $args{command}->@* or print {*STDERR} "cannot run $args{command}[0]: $!\n";
         _exit(127);
     }
-    $self->{ $args{name} } = { pid => $pid, log => $log, pipe => $side eq 'in' ? $writer : $reader };
+    $self->{ $args{name} } =
+        { pid => $pid, log => $log, stays => $args{stays}, pipe => $side eq 'in' ? $writer : $reader };
     return {};
 }
 
@@ -72,8 +74,9 @@ sub program_wait ($self, %args) {
 }
 
 sub programs_end ($self) {
-    kill KILL => $_->{pid} and waitpid $_->{pid}, 0 for values %$self;
-    %$self = ();
+    kill KILL => $_->{pid} and waitpid $_->{pid},
+        0
+        for map { delete $self->{$_} } grep { !$self->{$_}{stays} } keys %$self;
     return {};
 }
 

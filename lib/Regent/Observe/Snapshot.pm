@@ -8,6 +8,7 @@ use Future::AsyncAwait;
 use Exporter 'import';
 use List::Util qw(any first max min);
 use Regent::Config;
+use Regent::Decide::Ackers 'is_acking';
 use Regent::Decide::Containment 'has_gtids';
 use Regent::Decide::Topology qw(is_receiving is_stopped is_up known source_of);
 use Regent::Position::File 'compare_positions';
@@ -23,6 +24,7 @@ my @PREFERENCES = qw(id section candidate_master no_master ignore_fail site mult
 my @SETTINGS    = qw(
     ping_interval ping_type failure_timeout failover_grace failover_cooldown shutdown_timeout max_loss require_fence
     self_fence boot_read_only auto_rejoin auto_rewind cross_site check_repl_delay check_repl_filter latest_priority vip
+    semisync semisync_degrade max_lag
 );
 
 use constant { MOST_PATIENCE => 5, ANSWERS_TO_WAIT_FOR => 4 };
@@ -61,7 +63,7 @@ async sub take ($class, $cluster, %options) {
 
 # A primary goes on counting an acker that has died, until it next has something to send to it.
 async sub _awaits_ack ($cluster, $row, $reached) {
-    my $ackers = grep { is_receiving($_) && $_->{semisync}{acknowledging} } @$reached;
+    my $ackers = grep { is_acking($_) } @$reached;
     return 0 if $row->{read_only} || $ackers >= $row->{semisync}{acks};
     my $sessions = (await value_within(1, $cluster->server($row->{id})->sessions)) // [];
     return scalar grep { $_->{time} && ($_->{state} // '') =~ /semi-sync ACK/i } @$sessions;
@@ -117,6 +119,7 @@ sub _row ($cluster, $server, $read) {
         locked     => !$error && (!$cluster->lock->is_wanted || $server->is_locked) ? 1 : 0,
         session    => $server->lock_session,
         helper     => $node->is_ready ? 1 : 0,
+        drained    => $cluster->memory->drain_of($server->id),
         remembered => $cluster->memory->server($server->id),
         rehearsed  => $cluster->rehearsed->{ $server->id } //= {},
     };
@@ -209,6 +212,7 @@ primary, while what is remembered of it is current) and C<servers>, a row for ea
     state        up, error (it answered with an error) or down
     locked       this manager holds its lock; `session` tells one holding of it from the next
     helper       the helper on its host is running
+    drained      it is out of service for maintenance: { by, reason, since, until }
     obstacle     what keeps a replica from applying anything now
     has_written  without GTIDs: a stopped replica has logged transactions of its own since it was remembered
     rehearsed    what trials have shown; see Regent::Observe::Rehearsal and Regent::Service::Drift

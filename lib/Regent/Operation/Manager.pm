@@ -8,24 +8,35 @@ use Future::AsyncAwait;
 # Carries out requests on one cluster, one operation at a time. A command uses it directly when no monitor
 # is running; a monitor's watcher uses it for its own decisions and for the requests that are handed to it.
 
+use Regent::Operation::Add;
+use Regent::Operation::Degrade;
+use Regent::Operation::Drain;
 use Regent::Operation::Failover;
 use Regent::Operation::Manager::Abort;
+use Regent::Operation::Manager::Maintenance;
 use Regent::Operation::Manager::Ticket;
 use Regent::Operation::Rejoin;
+use Regent::Operation::Remove;
 use Regent::Operation::Reopen;
 use Regent::Operation::Repair;
 use Regent::Operation::Report qw(report_lines report_subject);
 use Regent::Operation::Reseed;
+use Regent::Operation::Roll;
+use Regent::Operation::SemiSync;
 use Regent::Operation::Switch;
+use Regent::Operation::Undrain;
 use Regent::State::History;
 use Regent::State::Store;
-use Regent::Util::Async qw(background failure_of wall_time);
+use Regent::Util::Async qw(background failure_of poll settle_all);
 use Regent::Util::Error qw(error_kind error_text fail);
 
-# `generation` rises whenever an operation that moves the primary starts or ends: what was read before is stale.
-use Class::Tiny qw(cluster operation before_switch), { generation => 0, has_journal => 1 };
+# `generation` rises whenever an operation that moves the primary starts or ends, or the members change: what was read before is stale.
+use Class::Tiny qw(cluster operation roll before_switch after_switch), { generation => 0, has_journal => 1 };
 
-my %CLASS = map { lc() => "Regent::Operation::$_" } qw(Failover Switch Rejoin Reopen Reseed Repair);
+use constant CANCEL_SECONDS => 30;
+
+my %CLASS = map { lc() => "Regent::Operation::$_" }
+    qw(Failover Switch Rejoin Reopen Reseed Repair Drain Undrain Add Remove SemiSync Degrade);
 
 sub is_moving_primary ($self) { return $self->operation && $self->operation->moves_primary }
 
@@ -85,7 +96,10 @@ async sub read_journal ($store) {
     return Regent::State::Store::fail_as_damaged(journal => $store->file_of('journal'), 'its kind is unknown');
 }
 
-sub cancel ($self, $why) { return $self->operation && $self->operation->cancel($why) }
+sub cancel ($self, $why) {
+    $_->cancel($why) for grep { defined } $self->roll, $self->operation;
+    return;
+}
 
 sub create ($self, $kind, %record) { return $CLASS{$kind}->create($self->cluster, %record) }
 
@@ -154,6 +168,52 @@ sub request_reopen ($self, %request) {
     return $self->_plan_or_perform(reopen => on_word => 1, %request{qw(primary dry_run ticket)});
 }
 
+sub request_drain   ($self, %request) { return $self->_maintain(drain   => %request) }
+sub request_undrain ($self, %request) { return $self->_maintain(undrain => %request) }
+sub request_add     ($self, %request) { return $self->_maintain(add     => %request) }
+
+async sub _maintain ($self, $action, %request) {
+    $self->_refuse_beside_roll if !$request{force};
+    fail(refused => "the monitor does not know $request{server} yet. Send it SIGHUP")
+        if $request{server} && !$self->cluster->member($request{server});
+    await $self->_settle_first(%request);
+    return await Regent::Operation::Manager::Maintenance->new(manager => $self, %request{'ticket'})->$action(%request);
+}
+
+# A monitor may have let the server go already, for a command that did not live to edit the file.
+async sub request_remove ($self, %request) {
+    $self->_refuse_beside_roll;
+    await $self->_settle_first(%request);
+    return { is_gone => 1 } if !$self->cluster->member($request{server});
+    my $hold = Regent::Operation::Manager::Maintenance::hold_of(%request, reason => 'it is being removed');
+    return await $self->_plan_or_perform(remove => %request{qw(server force dry_run ticket)}, hold => $hold);
+}
+
+async sub request_roll ($self, %request) {
+    $self->_refuse_beside_roll;
+    await $self->_settle_first(%request);
+    my $roll = Regent::Operation::Roll->new(manager => $self, request => \%request);
+    return { plan => await $roll->plan } if $request{dry_run};
+    $self->_refuse_beside_roll;
+    $request{ticket}->check;
+    $request{ticket}->operation($self->roll($roll));
+    return await $roll->run->on_ready(sub (@) { $self->roll(undef) });
+}
+
+async sub request_cancel_roll ($self, %request) {
+    my $progress = $self->cluster->memory->data->{roll};
+    return { roll => $progress }                     if $request{dry_run};
+    $self->roll->cancel('cancelled by the operator') if $self->roll;
+    await poll(CANCEL_SECONDS, sub { Future->done(!$self->roll) })
+        or fail(refused => 'the roll has not stopped yet. Run this again');
+    await $self->_store($request{ticket}, roll => undef);
+    return { roll => $progress };
+}
+
+sub _refuse_beside_roll ($self) {
+    return $self->roll && fail(refused => q{a roll is in progress. Wait for it, or run 'regent roll --cancel'});
+}
+
 async sub request_abort ($self, %request) {
     my $abort = Regent::Operation::Manager::Abort->new(manager => $self);
     return { plan => await $abort->plan } if $request{dry_run};
@@ -162,13 +222,18 @@ async sub request_abort ($self, %request) {
 }
 
 async sub request_pause ($self, %request) {
-    my $paused = { until => $request{seconds} && wall_time + $request{seconds} };
+    my $paused = Regent::Operation::Manager::Maintenance::hold_of(%request);
     await $self->_store($request{ticket}, paused => $paused) if !$request{dry_run};
     return { paused => $paused };
 }
 
 async sub request_resume ($self, %request) {
-    await $self->_store($request{ticket}, paused => undef, last_failover => undef) if !$request{dry_run};
+    await $self->_store(
+        $request{ticket},
+        paused        => undef,
+        last_failover => undef,
+        $request{without_semisync} ? (strict => undef) : ()
+    ) if !$request{dry_run};
     return { paused => undef };
 }
 
@@ -205,10 +270,12 @@ async sub _run ($self, $operation) {
     await $self->before_switch->()                  if $self->before_switch && $operation->kind eq 'switch';
     my $record = await($operation->record->{step} ? $operation->resume : $operation->run);
     $self->has_journal($record->{outcome} eq 'interrupted');
-    $self->{generation}++ if $self->is_moving_primary;
+    $self->{generation}++ if $self->is_moving_primary || $record->{kind} =~ /\A(?:add|remove)\z/;
     $self->operation(undef);
+    $self->after_switch->($record) if $self->after_switch && $record->{kind} eq 'switch';
     $self->{reporting} = background($self->_report($record))
         if $record->{kind} =~ /failover|switch/ && $record->{replicas};
+    await $self->_alert_failover($record) if $record->{kind} eq 'failover' && $record->{opened};
     return $record;
 }
 
@@ -218,7 +285,19 @@ async sub _keep_in_order ($self, $record) {
 }
 
 # A command waits for this before it exits.
-sub when_reported ($self) { return $self->{reporting} // Future->done }
+sub when_reported ($self) { return settle_all($self->{reporting} // (), $self->cluster->alerts->when_sent) }
+
+# It is stored at once, since a command may exit before a monitor has seen the cluster whole again.
+sub _alert_failover ($self, $record) {
+    my $verdict = ($record->{verdict} // {})->{name} // 'unknown';
+    $self->cluster->alert(
+        "failover $record->{id}" => "$record->{primary} was replaced by $record->{winner}"
+            . ($record->{manual} ? ' on an order' : '')
+            . "; verdict: $verdict. See 'regent history $record->{id}'",
+        $verdict eq 'lossless' && !$record->{exit} ? 'warning' : 'error'
+    );
+    return failure_of($self->cluster->memory->save);
+}
 
 sub _report ($self, $record) {
     my $cluster = $self->cluster;

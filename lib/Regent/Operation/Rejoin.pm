@@ -81,6 +81,9 @@ sub _role ($self, $memory) {
     return $state && $state->{stage} ne 'attached' || $self->_is_rewind_ordered ? 'diverged replica' : 'replica';
 }
 
+# To order a rejoin is to vouch for the server's data; to order an undrain is not.
+sub _is_vouched_for ($self) { return $self->record->{manual} && !$self->record->{undrains} }
+
 sub _is_rewind_ordered ($self) { return $self->record->{manual} && $self->record->{rewind} }
 
 # For --dry-run.
@@ -192,7 +195,7 @@ async sub step_reset ($self) {
 async sub step_attach ($self) {
     my ($record, $memory) = ($self->record, $self->memory);
     await(($record->{role} eq 'replica' ? $self->straggler : $self->former_primary)->attach);
-    $memory->mark($_ => $record->{server}, undef) for qw(deposed behind), $record->{manual} ? 'doubted' : ();
+    $memory->mark($_ => $record->{server}, undef) for qw(deposed behind), $self->_is_vouched_for ? 'doubted' : ();
     $self->_note_attached;
     await $memory->save;
     await $self->save;
@@ -206,7 +209,7 @@ sub _note_attached ($self) {
 
 # On a verdict against a rewound server, a plain rejoin is the operator's word.
 sub _overruled_flaw ($self) {
-    return $self->record->{manual} && !$self->record->{rewind} && ($self->rewind->state // {})->{flaw};
+    return $self->_is_vouched_for && !$self->record->{rewind} && ($self->rewind->state // {})->{flaw};
 }
 
 # A monitor comes back to one that is far behind.

@@ -28,6 +28,7 @@ sub report_subject ($name, $record) {
           $record->{server} ? "of $record->{server}"
         : $record->{opened} ? "from $record->{primary} to $record->{winner}"
         :                     'of ' . ($record->{primary} // 'the primary');
+    return printable("$name: roll: $OUTCOME{$record->{outcome}}") if $record->{kind} eq 'roll';
     return printable("$name: $record->{kind} $what: $OUTCOME{$record->{outcome}}");
 }
 
@@ -59,7 +60,7 @@ sub summary_lines ($record) {
         defined $record->{blocked_for}
         ? _field(Outage => sprintf 'writes were blocked for %.3f s', $record->{blocked_for})
         : (),
-        $record->{opened} || $record->{on_word} ? warning_lines($record) : (),
+        $record->{opened} || $record->{on_word} || $record->{hold} && !$record->{error} ? warning_lines($record) : (),
         map({ _field(Attention => $_) } $record->{notes}->@*),
         $record->{error} ? _field(Cause => $record->{error}) : (),
     );

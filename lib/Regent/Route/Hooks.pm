@@ -108,11 +108,13 @@ sub report ($self, $record, $subject, $body) {
     );
 }
 
-sub alert ($self, $topic, $level, $text) {
+# What a script of the first release does not know comes in the environment.
+sub alert ($self, $message) {
+    my %env = map { ("REGENT_ALERT_\U$_" => $message->{$_} // '') } qw(key state next);
     return $self->_require(
         alert_script => $self->cluster->config->servers->[0],
-        {},
-        _flags(cluster => $self->cluster->name, event => $topic =~ s/ .*//r, severity => $level, message => $text)
+        { env => \%env },
+        _flags($message->%{qw(cluster event severity message)})
     );
 }
 
@@ -147,9 +149,9 @@ sub _run ($self, $name, $owner, $change, @arguments) {
         command   => $owner->{$name},
         arguments => \@arguments,
         seconds   => $owner->{hook_timeout},
-        abort     => $change->{abort},
-        log       => $cluster->log,
-        secrets   => [$cluster->config->secrets],
+        $change->%{qw(abort env)},
+        log     => $cluster->log,
+        secrets => [$cluster->config->secrets],
     );
 }
 

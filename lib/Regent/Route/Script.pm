@@ -14,14 +14,14 @@ use Regent::Util::Program 'run_program';
 
 our @EXPORT_OK = qw(run_script);
 
-# %script: name, command, arguments, seconds, log, secrets, abort. Resolves to the exit code.
+# %script: name, command, arguments, seconds, log, secrets, abort, env. Resolves to the exit code.
 sub run_script (%script) {
     my $excerpt   = Regent::Util::Excerpt->new(secrets => $script{secrets});
     my @libraries = grep { length } $ENV{PERL5LIB}, Regent::Node::Bundle::library();    # for MHA::DBHelper
     my $running   = run_program(
         %script{qw(name seconds abort)},
         command     => ['/bin/sh', '-c', qq{$script{command} "\$@"}, $script{name}, $script{arguments}->@*],
-        env         => { PERL5LIB => join ':', @libraries },
+        env         => { ($script{env} // {})->%*, PERL5LIB => join ':', @libraries },
         on_output   => sub ($piece) { $excerpt->add($piece) },
         with_stderr => 1,
         may_linger  => 1,

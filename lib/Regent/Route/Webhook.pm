@@ -7,7 +7,8 @@ use Future::AsyncAwait;
 
 # Posts each alert as JSON. `text` is what chat services show.
 
-use Regent::Util::Error 'fail';
+use Regent::Util::Async qw(delay failure_of);
+use Regent::Util::Error qw(error_kind fail);
 use Regent::Util::Http;
 
 use Class::Tiny 'cluster', {
@@ -20,13 +21,24 @@ use Class::Tiny 'cluster', {
     }
 };
 
-async sub alert ($self, $topic, $level, $text) {
-    my $name     = $self->cluster->name;
-    my $response = await $self->http->request(
-        POST => '',
-        { cluster => $name, event => $topic =~ s/ .*//r, severity => $level, message => $text, text => "$name: $text" }
-    );
-    return $response->is_success || fail(refused => 'the webhook answered ' . $response->status_line);
+use constant RETRY_SECONDS     => (0.5, 2, 8);
+use constant TOO_MANY_REQUESTS => 429;
+
+async sub alert ($self, $message) {
+    my $body = { %$message, text => "$message->{cluster}: $message->{message}" };
+    for my $pause (RETRY_SECONDS) {
+        my $error = (await failure_of($self->_post($body))) // return;
+        die $error if error_kind($error) ne 'unreachable';
+        await delay($pause);
+    }
+    return await $self->_post($body);
+}
+
+async sub _post ($self, $body) {
+    my $response = await $self->http->request(POST => '', $body);
+    return if $response->is_success;
+    return fail($response->code == TOO_MANY_REQUESTS ? 'unreachable' : 'refused',
+        'the webhook answered ' . $response->status_line);
 }
 
 1;

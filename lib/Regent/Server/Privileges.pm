@@ -48,9 +48,10 @@ my %NEEDED = (
         { privilege => 'TRANSACTION_GTID_TAG', from => 80_300, for => 'a repair of tagged GTIDs' },
         { privilege => 'SELECT',       on   => 'performance_schema.*' },
         { privilege => 'SELECT',       for  => 'a rewind' },
-        { privilege => 'BACKUP_ADMIN', from => 80_017, for => 'a reseed' },
-        { privilege => 'CLONE_ADMIN',  from => 80_017, for => 'a reseed' },
-        { privilege => 'BINLOG_ADMIN', from => 80_000, or  => 'SUPER', for => 'a rewind' },
+        { privilege => 'BACKUP_ADMIN', from => 80_017,         for => 'a reseed' },
+        { privilege => 'CLONE_ADMIN',  from => 80_017,         for => 'a reseed' },
+        { privilege => 'INSERT',       on   => 'mysql.plugin', for => 'loading plugins' },
+        { privilege => 'BINLOG_ADMIN', from => 80_000,         or  => 'SUPER', for => 'a rewind' },
     ],
 );
 
@@ -61,7 +62,7 @@ sub missing_from ($dialect, @grants) {
     for my $need ($NEEDED{ $dialect->flavor }->@*) {
         next if $dialect->release < ($need->{from} // 0) || $need->{until} && $dialect->release >= $need->{until};
         my $on   = $need->{on} // '*.*';
-        my %held = map { ($has{$_} // {})->%* } '*.*', $on;
+        my %held = map { ($has{$_} // {})->%* } '*.*', $on =~ s/\..*/.*/r, $on;
         next if any { $held{$_} } $need->{privilege}, $need->{or} // (), 'ALL PRIVILEGES';
         push @missing,
             {

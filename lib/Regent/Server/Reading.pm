@@ -236,6 +236,23 @@ async sub replica_ids ($self) {
     return [map { $_->{Server_id} // $_->{Server_Id} } (await $self->rows($self->dialect->replicas_sql))->@*];
 }
 
+# What it knows of its replicas' addresses: the hosts of the `readers` of its binlog, and those that it has `listed`.
+async sub replica_hints ($self) {
+    my $readers =
+        await $self->rows(q{SELECT host AS host FROM information_schema.processlist WHERE command LIKE 'Binlog Dump%'});
+    my $listed = await $self->rows($self->dialect->replicas_sql)->else_done(undef);
+    my $advice = !$listed
+        && 'To let Regent see their ports, run there: GRANT '
+        . $self->dialect->listing_privilege
+        . ' ON *.* TO '
+        . await $self->_account;
+    return {
+        readers        => [map { $_->{host} =~ s/:\d+\z//ar } @$readers],
+        listed         => [map { { host => $_->{Host}, port => $_->{Port} } } ($listed // [])->@*],
+        listing_advice => $advice || undef,
+    };
+}
+
 # The port from which the server sees this manager connect.
 async sub client_port ($self) {
     my $own = await $self->rows('SELECT host AS host FROM information_schema.processlist WHERE id = CONNECTION_ID()');
@@ -364,17 +381,18 @@ sub _absolute ($datadir, $path) { return $path =~ m{\A/} ? $path : $path eq '.' 
 sub _semisync ($value, $on) {
     my $source = sub ($name) { $value->{"rpl_semi_sync_master_$name"} };
     return {
-        available     => defined $source->('enabled') ? 1 : 0,
-        enabled       => $on->('rpl_semi_sync_master_enabled'),
-        active        => $on->('rpl_semi_sync_master_status'),
-        waits_alone   => $on->('rpl_semi_sync_master_wait_no_slave'),
-        acknowledges  => $on->('rpl_semi_sync_slave_enabled') || $on->('rpl_semi_sync_slave_status'),
-        acknowledging => $on->('rpl_semi_sync_slave_status'),
-        wait_point    => $source->('wait_point'),
-        timeout       => $source->('timeout'),
-        acks          => 0 + ($source->('wait_for_slave_count') // 1),
-        clients       => 0 + ($source->('clients')              // 0),
-        fallbacks     => 0 + ($source->('no_times')             // 0),
+        available       => defined $source->('enabled') ? 1 : 0,
+        enabled         => $on->('rpl_semi_sync_master_enabled'),
+        active          => $on->('rpl_semi_sync_master_status'),
+        waits_alone     => $on->('rpl_semi_sync_master_wait_no_slave'),
+        can_acknowledge => defined $value->{rpl_semi_sync_slave_enabled} ? 1 : 0,
+        acknowledges    => $on->('rpl_semi_sync_slave_enabled') || $on->('rpl_semi_sync_slave_status'),
+        acknowledging   => $on->('rpl_semi_sync_slave_status'),
+        wait_point      => $source->('wait_point'),
+        timeout         => $source->('timeout'),
+        acks            => 0 + ($source->('wait_for_slave_count') // 1),
+        clients         => 0 + ($source->('clients')              // 0),
+        fallbacks       => 0 + ($source->('no_times')             // 0),
     };
 }
 

@@ -38,7 +38,7 @@ sub announce_due ($self, $snapshot, $primary) {
     my $telling = $self->_announce($snapshot, $id, $is_certain);
     return background(
         failure_of($telling)->on_done(sub ($error) {
-            $cluster->alert(announce => $error && error_text($error), 'error');
+            $cluster->alert(announce => $error && error_text($error));
         })
     );
 }
@@ -55,7 +55,7 @@ sub mend_vip ($self, $snapshot, $primary) {
     $cluster->log->warning("the vip is not on $id alone, and is put right");
     my $mending = failure_of($self->_announce($snapshot, $id, 1, @strays));
     background($mending->on_done(sub ($error) {
-        $cluster->alert(announce => $error && error_text($error), 'error');
+        $cluster->alert(announce => $error && error_text($error));
     }));
     return 1;
 }
@@ -79,10 +79,7 @@ sub _publish ($self, $id) {
             $error ? min(LAST_RETRY_SECONDS, $self->{pause} ? 2 * $self->{pause} : FIRST_RETRY_SECONDS) : undef;
         $self->{retry_at} = now + ($self->{pause} // 0);
         @$self{qw(told was_certain)} = ($id, 1);
-        $cluster->alert(
-            announce => $error && "the address of $id is not published, and Regent keeps trying: $error",
-            'error'
-        );
+        $cluster->alert(announce => $error && "the address of $id is not published, and Regent keeps trying: $error");
     };
     my $operation = Regent::Operation::Publish->create($cluster, primary => $id);
     return background($self->manager->perform($operation)->on_done($note_outcome)->else_done);

@@ -87,18 +87,22 @@ async sub _acquire ($self) {
         await $self->_look_on if !$watcher->election && !$watcher->stopping;
         return 0;
     }
-    $cluster->alert(standby => undef);
     $cluster->log->is_news(watching => undef);
     $watcher->state('starting');
     await Regent::Act::Gate->new(cluster => $cluster)->claim(0);
-    await $self->_note_takeover if $was_standby;
-    return 1                    if !$watcher->election;
-
-    # Whoever held the locks until now may have written since the election.
-    await value_within(3, $watcher->election->store->reconcile);
-    await $cluster->memory->load;
-    $watcher->manager->has_journal(1);
+    await $self->_note_takeover     if $was_standby;
+    await $self->_read_shared_store if $watcher->election;
+    $cluster->alerts->adopt;
+    $cluster->alert(standby => undef);
+    $cluster->alert(reload  => undef) if !$self->{was_in_charge}++;
     return 1;
+}
+
+# Whoever held the locks until now may have written since the election.
+async sub _read_shared_store ($self) {
+    await value_within(3, $self->watcher->election->store->reconcile);
+    await $self->cluster->memory->load;
+    return $self->watcher->manager->has_journal(1);
 }
 
 # Without a shared store, a standby knows only what it has seen. It learns the cluster while the other manager is
@@ -116,8 +120,19 @@ async sub _look_on ($self) {
     return if !$rivals->{holds} || $rivals->{acts} || $primary->{read_only} && has_restarted($primary);
     $cluster->memory->set(took_over => undef, closed => undef, unpublished => undef);
     $cluster->learning->learn($snapshot, $primary);
+    $self->_doubt_what_the_other_may_change;
     return await $cluster->memory->save_if_due;
 }
+
+# It may drain another server than this manager once did; and beside a primary that is cut off, lower the count of ackers.
+sub _doubt_what_the_other_may_change ($self) {
+    my $memory  = $self->cluster->memory;
+    my $drained = $memory->data->{drained};
+    $memory->mark(drained => $_, { $drained->{$_}->%*, keeps_vote => 1 }) for keys %$drained;
+    return $self->_may_degrade && $self->cluster->watch->lapse;
+}
+
+sub _may_degrade ($self) { return $self->watcher->setting('semisync_degrade') ne 'off' }
 
 async sub _rivals ($self, $snapshot) {
     my @servers = map  { $self->cluster->server($_->{id}) } grep { is_up($_) } $snapshot->{servers}->@*;
@@ -174,7 +189,8 @@ sub _check_shared_memory ($self, $snapshot) {
     my ($now, $shared) =
         map { to_json([($_->{semisync} // {})->@{qw(active timeout waits_alone wait_point acks)}]) } $primary,
         $primary->{remembered} // {};
-    return $now eq $shared ? $watch->read_at($primary->{id}, $snapshot->@{qw(taken_at slowed_by)}) : $watch->lapse;
+    return $now eq $shared
+        && !$self->_may_degrade ? $watch->read_at($primary->{id}, $snapshot->@{qw(taken_at slowed_by)}) : $watch->lapse;
 }
 
 1;

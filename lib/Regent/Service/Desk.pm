@@ -7,7 +7,8 @@ use Future::AsyncAwait;
 
 # Answers what commands and the web ask of a watcher.
 
-use Regent::Decide::Status   qw(roles_during roles_in status_of);
+use Regent::Decide::Status qw(roles_during roles_in status_of);
+use Regent::Decide::Summary 'with_summary';
 use Regent::Decide::Topology qw(find_primary is_up);
 use Regent::Operation::Manager::Ticket;
 use Regent::Service::Storage qw(journal_blockers storage_blockers storage_warnings);
@@ -60,6 +61,8 @@ async sub status ($self, %request) {
     my ($store, $log) = ($watcher->cluster->store, $watcher->cluster->log);
     unshift $status->{blockers}->@*, await storage_blockers($store);
     unshift $status->{blockers}->@*, await journal_blockers($store) if $self->_is_stuck;
+    my $alerts = $watcher->cluster->alerts;
+    unshift $status->{blockers}->@*, map { { code => 'refused', text => $_ } } $alerts->text_of('refusal') // ();
     $status->{warnings} = [($status->{warnings} // [])->@*, storage_warnings($store), _about_log($log)];
 
     my $operation = $watcher->manager->operation;
@@ -69,8 +72,9 @@ async sub status ($self, %request) {
         && !$watcher->doubt
         && $status->{primary_healthy}
         && $status->{primary} eq ($watcher->primary // '');
-    return {
+    return with_summary({
         %$status,
+        alerts  => [$alerts->firing],
         cluster => $watcher->cluster->name,
         ok      => boolean($is_well && !$status->{blockers}->@*),
         monitor => {
@@ -81,9 +85,10 @@ async sub status ($self, %request) {
             dropped_log_lines => $log->dropped,
             step              => $operation         && $operation->record->{step},
             operation         => $operation         && $operation->standing,
-            leader            => $watcher->election && $watcher->election->leader
+            leader            => $watcher->election && $watcher->election->leader,
+            is_rolling        => boolean($watcher->manager->roll),
         },
-    };
+    });
 }
 
 sub _rehearse ($self, $snapshot) {

@@ -41,7 +41,7 @@ sub _when_due ($self, $name, $age, $start) {
     if (!$last || $last->{work}->is_ready && now - $last->{at} >= $age) {
         my $work = failure_of(Future->call($start))->on_done(
             sub ($error = undef) {
-                $self->cluster->alert("trial of $name" => $error && 'unexpected: ' . error_text($error), 'error');
+                $self->cluster->alert("trial $name" => $error && 'unexpected: ' . error_text($error));
             }
         );
         $last = $self->{trials}{$name} = { at => now, work => background($work) };

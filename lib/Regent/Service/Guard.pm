@@ -61,10 +61,7 @@ async sub _keep ($self, $primary, @voters) {
         );
     };
     my $error = $@;
-    $cluster->alert(
-        guard => $error ? "the guard could not be armed on $primary->{id}: " . error_text($error) : undef,
-        'error'
-    );
+    $cluster->alert(guard => $error ? "the guard could not be armed on $primary->{id}: " . error_text($error) : undef);
     return if $error;
     $self->{armed} = $signature;
     $cluster->memory->set(guard => $lease, guard_voters => [map { $_->{id} } @voters]);

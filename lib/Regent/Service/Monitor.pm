@@ -79,10 +79,8 @@ async sub reload ($self) {
     while (delete $self->{is_stale} && !$self->{stopping}) {
         my $error = await failure_of($self->_read_config);
         delete $self->{wanted} if $error;
-        $self->watcher->cluster->alert(
-            reload => $error && 'the old settings stay in force: ' . error_text($error),
-            'error'
-        ) if !$self->{stopping};
+        $self->watcher->cluster->alert(reload => $error && 'the old settings stay in force: ' . error_text($error))
+            if !$self->{stopping};
         $self->{changing} = background($self->_change_when_calm) if !$self->{changing} || $self->{changing}->is_ready;
     }
     $self->{is_reading} = 0;
@@ -121,8 +119,8 @@ async sub _change_when_calm ($self) {
 # What a change must wait for, '' if that is not worth a line, or nothing. A new watcher begins its diagnosis afresh.
 sub _obstacle_to_change ($self) {
     my ($watcher, $manager) = ($self->watcher, $self->watcher->manager);
-    return ''                                 if $watcher->stopping;
-    return 'the ' . $manager->operation->kind if $manager->operation;
+    return '' if $watcher->stopping;
+    return 'the ' . $_->kind for grep { defined } $manager->roll, $manager->operation;
 
     my $doubt = $watcher->doubt;
     if (!$doubt || $doubt->{name} eq 'alive') {

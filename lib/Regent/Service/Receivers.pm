@@ -11,12 +11,12 @@ use Future::AsyncAwait;
 
 use List::Util 'first';
 use Regent::Act::Gate;
-use Regent::Decide::Ackers  qw(has_applied_all spare_ackers);
+use Regent::Decide::Ackers 'spare_ackers';
 use Regent::Decide::Relapse qw(has_failed_to_start relapsed_replicas);
 use Regent::Observe::Account 'replication_password';
-use Regent::Decide::Topology              qw(followers is_deposed is_receiving source_of);
-use Regent::Decide::SemiSync              qw(never_falls_back waits_for_own_acks);
-use Regent::Operation::Part::Reconnection qw(reconnect reconnect_by_position);
+use Regent::Decide::Topology qw(followers is_deposed is_receiving source_of);
+use Regent::Decide::SemiSync qw(never_falls_back waits_for_own_acks);
+use Regent::Operation::Part::Reconnection 'enlist';
 use Regent::Operation::Part::Replica;
 use Regent::Util::Async qw(failure_of now);
 use Regent::Util::Error 'error_text';
@@ -28,7 +28,7 @@ use constant RETRY_SECONDS => 3;
 async sub put_right ($self, $snapshot, $primary) {
     my $cluster = $self->cluster;
     await $self->_stop_leftover($snapshot, $primary);
-    for my $row (grep { $_->{locked} && $_ != $primary } $snapshot->{servers}->@*) {
+    for my $row (grep { $_->{locked} && $_ != $primary && !$_->{drained} } $snapshot->{servers}->@*) {
         last                                        if $self->manager->operation;
         await $self->_free_applier($snapshot, $row) if _hangs_on_acks($row);
         my $work  = $self->_resume($row, $primary) // next;
@@ -45,8 +45,8 @@ async sub mend_relapses ($self, $snapshot, $primary) {
     my ($cluster, $count) = ($self->cluster, 0);
     return 0 if !$snapshot->{settings}{auto_rejoin} || $self->manager->operation;
     $cluster->memory->mark(behind => $_->{id}, {})
-        for grep { has_failed_to_start($_) } followers($snapshot, $primary->{id});
-    for my $row (relapsed_replicas($snapshot, $primary)) {
+        for grep { has_failed_to_start($_) && !$_->{drained} } followers($snapshot, $primary->{id});
+    for my $row (grep { !$_->{drained} } relapsed_replicas($snapshot, $primary)) {
         next if now < ($self->{retry_at}{ $row->{id} } // 0);
         $self->{retry_at}{ $row->{id} } = now + RETRY_SECONDS;
         my $error  = await failure_of($self->_point_again($snapshot, $row));
@@ -73,24 +73,12 @@ async sub find_acker ($self, $snapshot, $primary) {
     my $row     = first { now >= ($self->{retry_at}{ $_->{id} } // 0) } spare_ackers($snapshot, $primary);
     return if !$row || $self->manager->operation;
     $self->{retry_at}{ $row->{id} } = now + RETRY_SECONDS;
-    my $error = await failure_of($self->_enlist($row));
+    my $error = await failure_of(enlist($self->gate, $row, commits_wait => 1));
     return $cluster->alert(
           "acker $row->{id}" => $error
         ? "$row->{id} is not made an acker of the stalled $primary->{id}: " . error_text($error)
         : "$row->{id} was connected anew, as an acker of the stalled $primary->{id}"
     );
-}
-
-# It is remembered as an acker before it can be one, or a failover could overlook what it alone has.
-async sub _enlist ($self, $row) {
-    my ($id, $memory) = ($row->{id}, $self->cluster->memory);
-    await $self->gate->clear_to_receive($id, source_of($row));
-    my $before = $memory->server($id);
-    $memory->set_server($id, { %$before, semisync => { $before->{semisync}->%*, acknowledges => 1 } });
-    await $memory->save;
-    await $self->cluster->server($id)->become_acker;
-    my $has_the_commits = $row->{channel}{by_gtid} && is_receiving($row) && has_applied_all($row);
-    return await($has_the_commits ? reconnect_by_position($self->gate, $row) : reconnect($self->gate, $row));
 }
 
 sub _hangs_on_acks ($row) {

@@ -8,6 +8,7 @@ use Future::AsyncAwait;
 # What a monitor does by itself beside a healthy primary: rejoins, owed settings, and the scheduled switch.
 
 use List::Util 'any';
+use Regent::Decide::Ackers 'ready_ackers';
 use Regent::Decide::Relapse 'has_torn_relay_log';
 use Regent::Decide::Return 'why_not_adopt';
 use Regent::Decide::Topology qw(followers is_receiving is_up known row_of source_of);
@@ -27,7 +28,7 @@ async sub start_due ($self, $snapshot, $primary, $on_outcome) {
     $self->_clear_marks($snapshot, $primary);
     $self->_note_needed($snapshot, $primary);
     $self->_learn_password($snapshot, $primary);
-    await restore_semisync($self->cluster, $primary->{id}, $primary->{semisync}{clients});
+    await restore_semisync($self->cluster, $primary->{id}, ready_ackers($snapshot, $primary));
     await $self->_persist_read_only($snapshot);
     my $switch = await $self->_scheduled_switch($primary);
     return $switch ? $self->_start($switch, $on_outcome) : $self->start_rejoin($snapshot, $primary, $on_outcome);
@@ -47,7 +48,8 @@ sub _start ($self, $operation, $on_outcome) {
 # Someone has attached the server by hand, unless it had a channel all along, as in a ring of two.
 sub _clear_marks ($self, $snapshot, $primary) {
     my $memory = $self->cluster->memory;
-    $memory->mark($_ => $primary->{id}, undef) for qw(deposed behind rewinds);
+    $memory->mark($_      => $primary->{id}, undef) for qw(deposed behind rewinds);
+    $memory->mark(drained => $_, undef) for grep { !$memory->drain_of($_) } keys $memory->data->{drained}->%*;
     for my $row (grep { source_of($_) eq $primary->{id} && $_->{channel}{receiver} eq 'running' }
         $snapshot->{servers}->@*)
     {
@@ -94,7 +96,7 @@ sub _learn_password ($self, $snapshot, $primary) {
 
 async sub _persist_read_only ($self, $snapshot) {
     my ($cluster, $wanted) = ($self->cluster, $snapshot->{settings}{boot_read_only});
-    for my $row (grep { is_up($_) && $_->{locked} } $snapshot->{servers}->@*) {
+    for my $row (grep { is_up($_) && $_->{locked} && !$_->{drained} } $snapshot->{servers}->@*) {
         my $server = $cluster->server($row->{id});
         my $done   = $cluster->memory->data->{persisted}{ $row->{id} };
         next if ($wanted ? ($done // 0) == $row->{started_at} : !$done) || !$server->dialect->can_persist;
@@ -117,8 +119,9 @@ async sub _scheduled_switch ($self, $primary) {
     $cluster->memory->set(schedule => undef);
     await $cluster->memory->save;
     return $self->manager->create(switch => scheduled => 1, $schedule->%{qw(primary to kill_blockers wait)}) if !$why;
-    $cluster->alert(
-        schedule => 'the switch scheduled for ' . Regent::Util::Log::timestamp($schedule->{at}) . " is dropped: $why");
+    $cluster->alert("schedule ${\ int $schedule->{at}}" => 'the switch scheduled for '
+            . Regent::Util::Log::timestamp($schedule->{at})
+            . " is dropped: $why");
     return;
 }
 
@@ -150,8 +153,8 @@ sub _next_rejoin ($self, $snapshot, $primary) {
         next if any { $_ } ($memory->{deposed}{$id} // $memory->{behind}{$id} // {})->@{qw(reseeding spared)};
         my $row   = row_of($snapshot, $id) // next;
         my $tried = $self->{tried}{$id}    // { at => -RETRY_SECONDS };
-        next if $self->sentinel->is_watching($id) || $row->{obstacle};
-        next if !$row->{locked}                   || !$is_torn{$id} && _is_halted($row, $memory->{behind}{$id});
+        next if $self->sentinel->is_watching($id) || $row->{obstacle} || $row->{drained};
+        next if !$row->{locked} || !$is_torn{$id} && _is_halted($row, $memory->{behind}{$id});
         my $occasion = join ' ', $row->{started_at}, ($memory->{rewinds}{$id} // {})->{stage} // ();
         next
             if ($tried->{occasion} // '') eq $occasion
@@ -193,6 +196,7 @@ sub _orphans ($self, $snapshot, $primary) {
     {
         my $source = row_of($snapshot, source_of($row));
         next if $source == $primary || $source->{state} ne 'down' || $row->{channel}{receiver} ne 'connecting';
+        next if $source->{drained} || $row->{drained};
         $since{ $row->{id} } = $self->{orphaned_since}{ $row->{id} } // now;
         next if now < $since{ $row->{id} } + $snapshot->{settings}{failure_timeout};
         my $why = why_not_adopt($row, $source, $primary);
@@ -208,7 +212,8 @@ async sub _perform ($self, $operation) {
     my $record = await $self->manager->perform($operation);
     if ($record->{scheduled}) {
         $self->cluster->alert(
-            schedule => "the scheduled switch $record->{id} ended: " . ($record->{error} // $record->{outcome}),
+            "schedule $record->{id}" => "the scheduled switch $record->{id} ended: "
+                . ($record->{error} // $record->{outcome}),
             $record->{exit} ? 'warning' : 'info'
         );
         return $record;

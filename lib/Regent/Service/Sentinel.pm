@@ -70,11 +70,8 @@ async sub _watch ($self, $id, $watch) {
     while ($is_current->()) {
         if ((await $cluster->server($id)->probe(0.5))->{answer} eq 'alive' && $is_current->()) {
             my $error = await failure_of($self->_demote($id));
-            $cluster->alert(
-                "demote $id" => $error
-                    && "the deposed primary $id is back and could not be demoted: " . error_text($error),
-                'error'
-            );
+            $cluster->alert("demote $id" => $error
+                    && "the deposed primary $id is back and could not be demoted: " . error_text($error));
             last if !$error;
             await delay(0.5);
         }

@@ -5,16 +5,15 @@ use warnings;
 use experimental 'signatures';
 use Future::AsyncAwait;
 
-# Looks after a monitor's directory: keeps the reserve filled, tells of a full disk, a blocked log or an operation
-# that waits, and deals with a damaged state or journal.
+# Looks after a monitor's directory: keeps the reserve filled, tells of a full disk or a blocked log, and deals with a damaged state or journal.
 #
 # A damaged document is set aside, and never deleted, once it is known that nothing dangerous went with it. That is
 # so if this process still holds its content, or if the servers show a whole cluster: then no primary is deposed,
 # and no promotion is half done. Until then the cluster is not watched.
 
 use Regent::Decide::Topology qw(is_up source_of);
-use Regent::Operation::Report 'standing_text';
 use Regent::Service::Pruner;
+use Regent::Service::Reminders 'remind';
 use Regent::Service::Storage 'unreadable_documents';
 use Regent::State::Store;
 use Regent::Util::Async qw(delay failure_of now);
@@ -22,7 +21,7 @@ use Regent::Util::Error qw(error_code error_text);
 
 use Class::Tiny 'watcher';
 
-use constant { ROUND_SECONDS => 5, RETRY_SECONDS => 0.5, REFILL_SECONDS => 60, WAIT_SECONDS => 5 };
+use constant { ROUND_SECONDS => 5, RETRY_SECONDS => 0.5, REFILL_SECONDS => 60 };
 
 sub cluster ($self) { return $self->watcher->cluster }
 
@@ -47,20 +46,12 @@ async sub run ($self) {
     while (1) {
         await delay(ROUND_SECONDS);
         last if $watcher->stopping;
-        $self->_tell_of_waiting;
+        await remind($watcher->manager);
         next if $watcher->manager->is_moving_primary;
         $self->_keep_room;
         await $self->_prune if await $self->_mend_documents;
     }
     return;
-}
-
-# A reseed's copy is expected to be long, and shows its progress.
-sub _tell_of_waiting ($self) {
-    my $operation = $self->watcher->manager->operation;
-    my $standing  = $operation && $operation->standing;
-    my $is_long   = $standing  && $standing->{seconds} >= WAIT_SECONDS && $standing->{step} ne 'copy';
-    return $self->cluster->alert(waiting_operation => $is_long ? standing_text($standing) : undef);
 }
 
 async sub _prune ($self) {
@@ -71,8 +62,9 @@ async sub _prune ($self) {
 sub _keep_room ($self) {
     my ($cluster, $store) = ($self->cluster, $self->cluster->store);
     my $trouble = $store->write_trouble;
-    $cluster->alert(store => $trouble, 'error');
+    $cluster->alert(store => $trouble);
     $cluster->alert(log   => scalar $cluster->log->trouble);
+    $cluster->alerts->set_all('set_aside') if !$store->files_set_aside;
 
     # Trying takes all of a small disk for a moment.
     return                                    if $trouble || now < ($self->{refill_at} // 0);
@@ -88,7 +80,7 @@ async sub _mend_documents ($self) {
             await $self->_mend(@$document{qw(name error)})->else(sub ($error, @) { Future->done(error_text($error)) });
         $obstacle{ $document->{name} } = $obstacle if $obstacle;
     }
-    $self->cluster->alert("damaged $_" => $obstacle{$_}, 'error') for qw(state journal);
+    $self->cluster->alert("damaged $_" => $obstacle{$_}) for qw(state journal);
     return !%obstacle;
 }
 
@@ -127,8 +119,7 @@ async sub _set_aside ($self, $name) {
 
 sub _tell ($self, $name, $outcome) {
     my $cluster = $self->cluster;
-    $cluster->alert("set_aside $name" => $cluster->store->file_of($name) . " was damaged, and $outcome", 'error');
-    $cluster->alert("set_aside $name" => undef);
+    $cluster->alert("set_aside $name" => $cluster->store->file_of($name) . " was damaged, and $outcome");
     return;
 }
 

@@ -20,6 +20,7 @@ use Regent::Service::Drift;
 use Regent::Service::Guard;
 use Regent::Service::Receivers;
 use Regent::Service::Repairs;
+use Regent::Service::SemiSync;
 use Regent::Service::Sentinel;
 use Regent::Service::Stall;
 use Regent::Service::Troubles;
@@ -31,6 +32,7 @@ use Class::Tiny qw(watcher), {
     announcer =>
         sub ($self) { Regent::Service::Announcer->new(cluster => $self->cluster, manager => $self->watcher->manager) },
     drift => sub ($self) { Regent::Service::Drift->new(cluster => $self->cluster, manager => $self->watcher->manager) },
+    semisync  => sub ($self) { Regent::Service::SemiSync->new(watcher => $self->watcher) },
     troubles  => sub ($self) { Regent::Service::Troubles->new(cluster => $self->cluster) },
     guard     => sub ($self) { Regent::Service::Guard->new(cluster => $self->cluster) },
     sentinel  => sub ($self) { Regent::Service::Sentinel->new(cluster => $self->cluster) },
@@ -134,7 +136,7 @@ async sub _check_for_stall ($self, $snapshot, $primary) {
     return if $watcher->doubt && $watcher->doubt->{name} ne 'stalled';
     $watcher->doubt($stall && { $stall->%{qw(name reason)} });
     $self->{lacks_acker} = $stall && $stall->{for_ack};
-    $self->cluster->alert(stall => $stall && "$primary->{id}: stalled: $stall->{reason}. See 'regent status'", 'error');
+    $self->cluster->alert(stall => $stall && "$primary->{id}: stalled: $stall->{reason}. See 'regent status'");
     return $stall && $stall->{fail_over} && await $watcher->replace_live_primary($snapshot, $primary, $stall);
 }
 
@@ -201,9 +203,11 @@ sub _learn ($self, $snapshot, $primary) {
     my $cluster = $self->cluster;
     my $former  = $cluster->memory->data->{primary} // $primary->{id};
     $cluster->learning->learn($snapshot, $primary);
-    $cluster->alert(adoption => "$primary->{id} has been made the primary in place of $former, and not by this manager")
+    $cluster->alert("adoption $primary->{id}" =>
+            "$primary->{id} has been made the primary in place of $former, and not by this manager")
         if $former ne $primary->{id};
-    return $self->troubles->review($snapshot, $primary);
+    $self->semisync->tell_trouble($snapshot, $primary);
+    return $self->troubles->review($snapshot, $primary, is_calm => !$self->watcher->doubt);
 }
 
 # A primary that is stalled may only be waiting for the receivers that a manager had stopped.
@@ -211,6 +215,7 @@ async sub _mend ($self, $snapshot, $primary) {
     my $doubt = $self->watcher->doubt;
     return if $doubt && $doubt->{name} ne 'stalled';
     await $self->receivers->put_right($snapshot, $primary);
+    $self->semisync->keep($snapshot, $primary);
     return await $self->_relieve($snapshot, $primary) if $doubt;
     return                                            if $primary->{is_blocked};
     $self->drift->forget_vip                          if $self->announcer->mend_vip($snapshot, $primary);

@@ -38,6 +38,9 @@ async sub run ($self) {
     await $cluster->memory->load if !$self->has_memory;
     $cluster->watch->inherit($cluster->memory->data->{alarm}, $cluster->memory->data->{primary} // '');
     $self->manager->before_switch(sub { $self->upkeep->guard->disarm });
+    $self->manager->after_switch(sub ($record) {
+        $self->_follow_winner($record);
+    });
     await value_within(1, $cluster->start_nodes);
     my $upkeep = background($self->_repeat(sub {
         $self->upkeep->round->then(sub { $self->_rest($self->setting('ping_interval')) });
@@ -53,6 +56,7 @@ async sub run ($self) {
 sub stop ($self, $exit = undef) {
     $self->{exit} //= $exit;
     $self->stopping(1);
+    $self->manager->roll->cancel('the monitor is stopping') if $self->manager->roll;
     my $operation = $self->manager->operation;
     $operation->cancel('the monitor is stopping') if $operation && $operation->kind ne 'failover';
     return $self->wake;
@@ -64,11 +68,16 @@ sub wake ($self) {
 }
 
 sub note_outcome ($self, $record) {
-    if ($record->{opened} || $record->{winner_lost}) {
-        $self->primary($record->{winner});
-        $self->doubt(undef);
-    }
+    $self->_follow_winner($record);
     $self->cluster->policy->{on_outcome}->($self, $record) if $self->cluster->policy->{on_outcome};
+    return $self->wake;
+}
+
+sub _follow_winner ($self, $record) {
+    return if !$record->{opened} && !$record->{winner_lost};
+    $self->primary($record->{winner});
+    $self->doubt(undef);
+    $self->cluster->alert($_ => undef) for qw(diagnosis ping), $record->{opened} ? 'refusal' : ();
     return $self->wake;
 }
 
@@ -96,10 +105,7 @@ async sub fail_over ($self, $examination, $diagnosis) {
     my $record  = await $self->manager->perform($operation);
     my $is_lost = $record->{winner_lost};
     my $trouble = $is_lost ? "$record->{winner} failed before it could be opened" : $record->{error};
-    $cluster->alert(refusal => $record->{opened} ? undef : "no failover of $id: $trouble", 'error');
-    $cluster->alert(
-        failover => "$id was replaced by $record->{winner}; verdict: " . ($record->{verdict}{name} // 'unknown'))
-        if $record->{opened};
+    $cluster->alert(refusal => $record->{opened} ? undef : "no failover of $id: $trouble");
     $self->{retry_at} = now + RETRY_SECONDS if $record->{winner} && !$record->{opened} && !$is_lost;
     $self->note_outcome($record);
     return !!$record->{opened};
@@ -114,7 +120,7 @@ sub _say_what_would_happen ($self, $operation, $diagnosis) {
     my $plan = $operation->plan($diagnosis->{snapshot});
     my $what =
         $plan->{refusals}->@* ? 'refuse: ' . $plan->{refusals}[0]{text} : "promote $plan->{winner} ($plan->{reason})";
-    $self->cluster->alert(refusal => "observing only; a failover of $plan->{primary} would $what");
+    $self->cluster->alert(refusal => "observing only; a failover of $plan->{primary} would $what", 'warning');
     return 0;
 }
 
@@ -122,8 +128,8 @@ sub _say_what_would_happen ($self, $operation, $diagnosis) {
 async sub _repeat ($self, $round) {
     until ($self->stopping) {
         my $error = await failure_of(Future->call($round));
-        $self->cluster->alert(internal => $error && 'unexpected: ' . error_text($error), 'error') if $error;
-        await $self->_rest(1)                                                                     if $error;
+        $self->cluster->alert(internal => 'unexpected: ' . error_text($error)) if $error;
+        await $self->_rest(1)                                                  if $error;
     }
     return;
 }
@@ -228,7 +234,7 @@ sub _diagnosed ($self, $id, $diagnosis) {
     my $text = "$id: $diagnosis->{name}: $diagnosis->{reason}" . ($diagnosis->{name} eq 'alive' ? '; no failover' : '');
     return $self->cluster->log->is_news(diagnosis => $text) && $self->cluster->log->warning($text)
         if $diagnosis->{name} eq 'suspect' || $diagnosis->{fail_over};
-    return $self->cluster->alert(diagnosis => $text);
+    return $self->cluster->alert(diagnosis => $text, $diagnosis->{name} eq 'alive' ? 'warning' : 'error');
 }
 
 1;

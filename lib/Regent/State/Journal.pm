@@ -14,7 +14,7 @@ my @FIELDS = (
 
     # Any operation.
     id         => [create => 'its name: the time in UTC'],
-    kind       => [create => 'failover, switch, rejoin, reopen, reseed, repair or publish'],
+    kind       => [create => 'the name of its class under Regent::Operation, in lower case'],
     started    => [create => 'the wall time'],
     phase      => [any    => 'how far it has gone; see @PHASES'],
     step       => [any    => 'the step that was running at the last save'],
@@ -43,10 +43,13 @@ my @FIELDS = (
     blocker_age   => [create => 'seconds after which a write counts as one'],
     detach_old    => [create => 'do not make the old primary a replica'],
     skip_lock     => [create => 'block writes without the global read lock'],
-    server        => [create => 'the server to rejoin or reseed'],
+    server        => [create => 'the server that it is about, if that is not the primary'],
     rewind        => [create => 'take back what only that server has: on an order, or if no client was told'],
     upto          => [create => 'the end of its binlog in the plan to which the operator has agreed'],
     on_word       => [create => 'an operator takes the risk of what cannot be proved'],
+    hold          => [create => 'who drains the server, why, since and until when'],
+    force         => [create => 'go on in spite of the refusals that say so'],
+    undrains      => [create => 'the rejoin is part of an undrain'],
     orphan        => [create => 'its own source, a replica, has died'],
 
     # A failover or a switch.
@@ -140,6 +143,11 @@ my @FIELDS = (
     kept       => [keep    => q{the file with the reseeded server's own transactions}],
     errant     => [lock    => q{each replica's errant transactions}],
     stuck      => [lock    => 'replicas on which gtid_strict_mode is lifted meanwhile'],
+
+    # The other operations.
+    was_drained => [lock => 'the drain that was in force before'],
+    unsealed    => [lock => 'servers on which super_read_only is lifted meanwhile'],
+    restarted   => [any  => 'the servers that a roll has finished'],
 );
 
 # preparing   nothing has happened that an undo does not take back

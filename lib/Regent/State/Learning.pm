@@ -9,8 +9,8 @@ use experimental 'signatures';
 
 use List::Util                  qw(any max min);
 use Regent::Decide::Containment qw(mark_of progress_of);
-use Regent::Decide::SemiSync 'has_lost_relay_log';
-use Regent::Decide::Topology qw(has_restarted is_receiving is_up known row_of source_of usurpers);
+use Regent::Decide::SemiSync    qw(has_lost_relay_log never_falls_back);
+use Regent::Decide::Topology    qw(has_restarted is_receiving is_up known row_of source_of usurpers);
 use Regent::Decide::Writers 'writes_own';
 use Regent::Position::File qw(compare_positions reaches);
 use Regent::Util::Json 'to_json';
@@ -44,7 +44,8 @@ sub learn ($self, $snapshot, $primary) {
     $memory->set(was_open    => $primary->{read_only} ? 0 : 1) if !$primary->{read_only} || !$memory->data->{guard};
     $memory->set(may_be_open => undef)
         if !$primary->{read_only} && is_up(row_of($snapshot, $memory->data->{may_be_open} // $id) // $primary);
-    $memory->set(alarm => undef, contested => undef, took_over => undef);
+    $memory->set(strict => 1) if never_falls_back($primary->{semisync});
+    $memory->set(alarm  => undef, contested => undef, took_over => undef);
     return $self->watch->read_at($id, $snapshot->@{qw(taken_at slowed_by)});
 }
 

@@ -13,11 +13,14 @@ use Class::Tiny qw(store), { data => sub { _blank() } };
 # Positions change all the time; they alone are worth a synced write only this often.
 use constant POSITION_SECONDS => 30;
 
+# Lists of servers.
+use constant MARKS => qw(deposed behind persisted witnessing stranded doubted unsettled rewinds drained);
+
 sub _blank () {
     return {
         number  => 0,
         samples => [],
-        map { $_ => {} } qw(servers processes deposed behind persisted witnessing stranded doubted unsettled rewinds)
+        map { $_ => {} } qw(servers processes alerts), MARKS
     };
 }
 
@@ -29,9 +32,18 @@ sub process_of ($self, $id) {
     return (process => $self->data->{processes}{$id}, $known->%{qw(pid_file datadir)});
 }
 
-sub is_paused ($self) {
-    my $paused = $self->data->{paused};
-    return $paused && (!$paused->{until} || $paused->{until} > wall_time);
+sub is_paused ($self) { return _if_in_force($self->data->{paused}) }
+
+# To promote a drained server by hand ends its drain.
+sub drain_of ($self, $id) {
+    return _if_in_force($id eq ($self->data->{primary} // '') ? undef : $self->data->{drained}{$id});
+}
+
+sub _if_in_force ($hold) { return $hold && (!$hold->{until} || $hold->{until} > wall_time) ? $hold : undef }
+
+sub forget_server ($self, $id) {
+    $self->mark($_ => $id, undef) for qw(servers processes), MARKS;
+    return;
 }
 
 async sub load ($self) {
@@ -103,6 +115,10 @@ The C<state> document. It holds no secret.
     guard                 the lease of the armed guard
     witnessing            replicas whose receiver is being restarted to test the primary
     persisted             servers on which Regent persisted read-only
-    paused, last_failover, schedule
+    strict                a primary has had strict semi-sync, and nobody has said that it may do without
+    alerts                those that have been sent and not cleared; see Regent::State::Alerts
+    paused, drained       { by, reason, since, until }; the latter by server
+    roll                  one that is unfinished; see Regent::Operation::Roll
+    last_failover, schedule
 
 =cut

@@ -15,6 +15,7 @@ our @EXPORT_OK = qw(flaw_in);
 # A field may be missing or null, unless its name ends in '!'. With '?' it may be missing, but not null.
 my $POSITION = { 'file!' => 'text', 'pos!' => 'number' };
 my $MARKS    = { '*!'    => { operation => 'text' } };
+my $HOLD     = { by      => 'text', reason => 'text', since => 'number', until => 'number' };
 my $FINDING  = { 'name!' => 'text', reason => 'text' };
 
 my %OPERATION = (
@@ -52,7 +53,10 @@ my %SHAPE = (
         'witnessing?' => {},
         primary       => 'text',
         may_be_open   => 'text',
-        paused        => { until => 'number', reason => 'text' },
+        paused        => $HOLD,
+        'drained?'    => { '*!'  => $HOLD },
+        'alerts?'     => { '*!'  => { 'text!' => 'text', 'severity!' => 'text', 'since!' => 'number' } },
+        roll          => { 'id!' => 'text', 'done!' => ['text'] },
         schedule      => { 'at!' => 'number' },
         closed        => {},
         owed          => {},

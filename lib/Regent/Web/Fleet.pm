@@ -9,7 +9,8 @@ use experimental 'signatures';
 use List::Util 'max';
 use Mojo::IOLoop;
 use Mojo::Promise;
-use Regent::Decide::Status qw(trouble_first trouble_of unknown_status);
+use Regent::Decide::Status 'unknown_status';
+use Regent::Decide::Summary 'trouble_first';
 use Regent::Service::Control;
 use Regent::State::History;
 use Regent::State::Store;
@@ -50,8 +51,6 @@ sub ask ($self, $name, $request, $seconds = ANSWER_SECONDS) {
 sub status ($self, $name) {
     return $self->_ask_with_others($name, { action => 'status', recent => 1 })->catch(sub ($error) {
         unknown_status($name, 'not running', $error->[1]);
-    })->then(sub ($status) {
-        +{ %$status, trouble => scalar trouble_of($status) };
     });
 }
 

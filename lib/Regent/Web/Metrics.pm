@@ -40,6 +40,32 @@ my @METRICS = (
         log_lines_dropped => 'Lines that this watcher dropped because its log was not read.',
         sub ($status) { [] => $status->{monitor}{dropped_log_lines} }
     ],
+    [
+        hold => 'A pause, cooldown, drain or roll is in force.',
+        sub ($status) {
+            my %kinds = map { $_->{kind} => 1 } $status->{holds}->@*;
+            map { [kind => $_] => $kinds{$_} // 0 } qw(pause cooldown drain roll);
+        }
+    ],
+    [
+        guarantee => 'The safeguard is in force.',
+        sub ($status) {
+            map { [name => $_] => $status->{guarantees} && exists $status->{guarantees}{$_} }
+                qw(rescue semisync fence guard);
+        }
+    ],
+    [
+        alert => 'An alert that has been sent, and not cleared.',
+        sub ($status) {
+            map { [$_->%{qw(key event severity)}] => 1 } ($status->{alerts} // [])->@*;
+        }
+    ],
+    [
+        operation_step_seconds => 'How long the running operation has been at its step.',
+        sub ($status) {
+            map { [$_->%{qw(kind step)}] => $_->{seconds} } $status->{monitor}{operation} // ();
+        }
+    ],
     [promotion_number => 'Rises with each operation.', sub ($status) { [] => $status->{promotion} }],
     [
         last_failover_timestamp_seconds => 'When the last automatic failover opened its primary.',
@@ -49,6 +75,12 @@ my @METRICS = (
         server_up => 'The server answers.',
         _per_server(sub ($row) {
             $row->{state} !~ /\A(?:down|error)\z/;
+        })
+    ],
+    [
+        server_drained => 'The server is drained.',
+        _per_server(sub ($row) {
+            $row->{drained};
         })
     ],
     [

@@ -19,8 +19,12 @@ use constant { END_SECONDS => 60, WHY => 'aborted by the operator' };
 sub cluster ($self) { return $self->manager->cluster }
 
 async sub _operation ($self) {
+    my $advice =
+        $self->cluster->memory->data->{roll}
+        ? q{'regent roll --cancel' ends the roll}
+        : q{'regent status' says how things stand};
     return $self->manager->operation // (await $self->manager->unfinished)
-        // fail(refused => q{no operation is running or unfinished. 'regent status' says how things stand});
+        // fail(refused => "no operation is running or unfinished. $advice");
 }
 
 async sub plan ($self) {

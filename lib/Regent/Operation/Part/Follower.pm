@@ -22,6 +22,7 @@ our @EXPORT_OK = qw(follow level move_up points_at);
 use constant STILL_SECONDS => 10;
 
 # By the record of the promotion. Fails with `deferred` for a replica that only needs more time; it is tried again later.
+# `verify` gets its row once it has stopped, and may die.
 sub follow ($replica, $rescue, %limit) {
     return _off_feed_if_failing($replica, $rescue->record, _follow($replica, $rescue, %limit));
 }
@@ -83,7 +84,9 @@ async sub _follow ($replica, $rescue, %limit) {
             && ((await $replica->goal) // {})->{fragment};
         await $replica->drain(await($replica->goal), %limit) if $must_drain && !$channel->{delay};
         await $server->stop_replication($channel);
-        $grounds = _grounds_for(await(_look($replica)), $replica->saved, $record, $limit{ordered});
+        my $stopped = await _look($replica);
+        $limit{verify}->($stopped) if $limit{verify};
+        $grounds = _grounds_for($stopped, $replica->saved, $record, $limit{ordered});
     }
     else { await _bring_level($replica, $rescue, $channel, %limit) }
     return await $replica->attach($record->{winner}, $grounds, by_gtid => $by_gtid, position => $record->{position});

@@ -9,15 +9,18 @@ use Future::AsyncAwait;
 
 use Exporter 'import';
 
-our @EXPORT_OK = qw(owe_semisync restore_semisync);
+our @EXPORT_OK = qw(note_lowering owe_semisync restore_semisync);
 
 # Gives the lowered settings. The memory must be saved before they take effect, so that no proof rests on the old count.
 sub owe_semisync ($cluster, $id, $wanted, $lacking) {
     my ($memory, $acks) = ($cluster->memory, $wanted->{acks} - $lacking);
-    my $lowered = $acks ? { %$wanted, acks => $acks } : { %$wanted, enabled => 0, active => 0 };
-    my $before  = $memory->server($id);
     $memory->set(owed => $memory->data->{owed} // $wanted);
-    $memory->set_server($id, { %$before, semisync => $lowered }) if $before;
+    return note_lowering($cluster, $id, $acks ? { %$wanted, acks => $acks } : { %$wanted, enabled => 0, active => 0 });
+}
+
+sub note_lowering ($cluster, $id, $lowered) {
+    my $before = $cluster->memory->server($id);
+    $cluster->memory->set_server($id, { %$before, semisync => { $before->{semisync}->%*, %$lowered } }) if $before;
     $cluster->watch->lapse;
     return $lowered;
 }

@@ -9,14 +9,29 @@ use Future::AsyncAwait;
 # an acker only when it connects. The mark has the next manager start a receiver that this one has stopped.
 
 use Exporter 'import';
+use Regent::Decide::Ackers 'has_applied_all';
+use Regent::Decide::Topology qw(is_receiving source_of);
 use Regent::Operation::Part::Replica;
 use Regent::Position::File 'reaches';
 use Regent::Util::Async qw(now poll);
 use Regent::Util::Error 'fail';
 
-our @EXPORT_OK = qw(reconnect reconnect_by_position);
+our @EXPORT_OK = qw(enlist reconnect);
 
 use constant { DRAIN_SECONDS => 3, RELEASE_SECONDS => 2, ADVANCES => 4 };
+
+# Makes it an acker. It is remembered as one before it can be, or a failover could overlook what it alone has.
+async sub enlist ($gate, $row, %options) {
+    my ($id, $cluster) = ($row->{id}, $gate->cluster);
+    await $gate->clear_to_receive($id, source_of($row));
+    my $before = $cluster->memory->server($id) // $cluster->learning->remember($row);
+    $cluster->memory->set_server($id, { %$before, semisync => { $before->{semisync}->%*, acknowledges => 1 } });
+    await $cluster->memory->save;
+    await $cluster->server($id)->become_acker(for_good => $cluster->config->get('semisync'));
+    my $has_the_commits =
+        $options{commits_wait} && $row->{channel}{by_gtid} && is_receiving($row) && has_applied_all($row);
+    return await($has_the_commits ? reconnect_by_position($gate, $row) : reconnect($gate, $row));
+}
 
 async sub reconnect ($gate, $row) {
     my ($id, $channel) = @$row{qw(id channel)};

@@ -58,6 +58,7 @@ async sub attach ($self) {
     my $error = await failure_of(follow(
         $replica, $rescue,
         ordered  => $record->{manual},
+        verify   => sub ($stopped) { die $_ for $self->_divergence($stopped) },
         check    => $self->operation->checker,
         patience => $self->returned->config->{catch_up_timeout}
     ));
@@ -75,11 +76,9 @@ async sub _promotion_by_gtid ($self, $saved) {
                 "$row->{id} follows ${\ source_of($row)}, and without GTIDs no position on $primary->{id} is known for it."
                 . " $next");
     }
-    my $gtids   = await $self->server($primary->{id})->current_gtids;
-    my $deposed = $self->_deposed_source($gtids);
-    $self->_give_up(
-        Regent::Util::Error->new(diverged => "it has transactions of $deposed->{id} that the primary lacks"))
-        if $deposed;
+    my $gtids = $self->{primary_gtids} = await $self->server($primary->{id})->current_gtids;
+    my $error = $self->_divergence($row);
+    $self->_give_up($error) if $error;
     return { winner => $primary->{id}, winner_logs_updates => 1, flavor => $primary->{flavor}, gtids => $gtids };
 }
 
@@ -114,13 +113,16 @@ async sub _fetch_anew ($self, $replica) {
     return $self->log->warning("$row->{id} had a damaged relay log, and fetches it again");
 }
 
-# A replica of the second tier has them through its own source, of which the promotion's record says nothing.
-sub _deposed_source ($self, $gtids) {
+# A replica of the second tier may have a deposed primary's transactions through its own source, of which no promotion's
+# record says anything. It may apply them at any moment until it is stopped.
+sub _divergence ($self, $row) {
     my ($snapshot, $primary) = ($self->operation->snapshot, $self->operation->primary);
-    return if !$primary->{log_updates};
-    my ($cluster, $own) = map { +{ $primary->%{'flavor'}, gtids => $_, complete => 1 } } $gtids, $self->row->{gtids};
+    return if !$primary->{log_updates} || !defined $self->{primary_gtids};
+    my ($cluster, $own) = map { +{ $primary->%{'flavor'}, gtids => $_, complete => 1 } } $self->{primary_gtids},
+        $row->{gtids};
     my @deposed = grep { is_deposed($snapshot, $_->{id}) && known($_)->{server_id} } $snapshot->{servers}->@*;
-    return first { containment($cluster, $own, known($_))->{answer} eq 'no' } @deposed;
+    my $writer  = (first { containment($cluster, $own, known($_))->{answer} eq 'no' } @deposed) // return;
+    return Regent::Util::Error->new(diverged => "it has transactions of $writer->{id} that the primary lacks");
 }
 
 sub _give_up ($self, $error) {

@@ -8,13 +8,14 @@ use parent 'Regent::Server::Dialect';
 
 use Regent::Position 'gtids';
 
-sub flavor        ($self)        { return 'mariadb' }
-sub status_schema ($self)        { return 'information_schema' }
-sub channels_sql  ($self)        { return 'SHOW ALL SLAVES STATUS' }
-sub binlog_sql    ($self)        { return 'SHOW MASTER STATUS' }
-sub replicas_sql  ($self)        { return 'SHOW SLAVE HOSTS' }
-sub option_name   ($self, $name) { return $name =~ /_DOMAIN_IDS\z/ ? $name : "MASTER_$name" }
-sub can_persist   ($self)        { return 0 }
+sub flavor            ($self)        { return 'mariadb' }
+sub status_schema     ($self)        { return 'information_schema' }
+sub channels_sql      ($self)        { return 'SHOW ALL SLAVES STATUS' }
+sub binlog_sql        ($self)        { return 'SHOW MASTER STATUS' }
+sub replicas_sql      ($self)        { return 'SHOW SLAVE HOSTS' }
+sub option_name       ($self, $name) { return $name =~ /_DOMAIN_IDS\z/ ? $name : "MASTER_$name" }
+sub listing_privilege ($self)        { return 'REPLICATION MASTER ADMIN' }
+sub can_persist       ($self)        { return 0 }
 
 sub progress_sql ($self) {
     return

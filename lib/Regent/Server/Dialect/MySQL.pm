@@ -19,12 +19,13 @@ my %HIDDEN_OPTION = (
     REQUIRE_TABLE_PRIMARY_KEY_CHECK => [REQUIRE_TABLE_PRIMARY_KEY_CHECK => 'STREAM'],
 );
 
-sub flavor        ($self) { return 'mysql' }
-sub status_schema ($self) { return 'performance_schema' }
-sub channels_sql  ($self) { return 'SHOW ' . $self->_replica . ' STATUS' }
-sub binlog_sql    ($self) { return $self->release >= 80_200 ? 'SHOW BINARY LOG STATUS' : 'SHOW MASTER STATUS' }
-sub replicas_sql  ($self) { return $self->_has_new_words    ? 'SHOW REPLICAS'          : 'SHOW SLAVE HOSTS' }
-sub can_persist   ($self) { return $self->release >= 80_000 }
+sub flavor            ($self) { return 'mysql' }
+sub status_schema     ($self) { return 'performance_schema' }
+sub channels_sql      ($self) { return 'SHOW ' . $self->_replica . ' STATUS' }
+sub binlog_sql        ($self) { return $self->release >= 80_200 ? 'SHOW BINARY LOG STATUS' : 'SHOW MASTER STATUS' }
+sub replicas_sql      ($self) { return $self->_has_new_words    ? 'SHOW REPLICAS'          : 'SHOW SLAVE HOSTS' }
+sub listing_privilege ($self) { return 'REPLICATION SLAVE' }
+sub can_persist       ($self) { return $self->release >= 80_000 }
 
 sub option_name ($self, $name) {
     return $name if $name =~ /\A(?:GTID_ONLY|NETWORK_NAMESPACE|PRIVILEGE_CHECKS_USER|REQUIRE_\w+)\z/;
@@ -119,6 +120,11 @@ sub set_gtids_sql    ($self, $gtids) { return ['SET GLOBAL gtid_purged = ?', $gt
 
 sub foreign_keys_table ($self) {
     return 'information_schema.innodb_' . ($self->release < 80_000 ? 'sys_' : '') . 'foreign';
+}
+
+sub semisync_plugin_sql ($self, $side) {
+    my $name = $self->release >= 80_026 ? $side : Regent::Server::Dialect::old_name($side);
+    return "INSTALL PLUGIN rpl_semi_sync_$name SONAME 'semisync_$name.so'";
 }
 
 sub keep_relay_log_sql ($self, $channel) { return }

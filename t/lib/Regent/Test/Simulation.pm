@@ -122,7 +122,7 @@ sub _new_world ($self) {
     return $world;
 }
 
-sub _config_of ($self, $host) {
+sub config_of ($self, $host) {
     return {
         defaults()->%*, $host->%{qw(id ip)},
         hostname                       => $host->{ip},
@@ -145,21 +145,21 @@ sub _config_of ($self, $host) {
 }
 
 sub start_manager ($self, $home) {
-    my $world   = $self->world;
-    my $actor   = { id => "manager $home", home => $home };
-    my @own     = (world => $world, actor => $actor);
-    my @configs = map { $self->_config_of($_) } $self->members;
-    my @parts   = map { [@own, config => $_, host => $world->host($_->{id})] } @configs;
-    my @servers = map { Regent::Test::Model::Server->new(@$_) } @parts;
-    my @nodes   = map { Regent::Test::Model::Node->new(@$_, servers => \@servers) } @parts;
-    my $cluster = Regent::Cluster->new(
-        config      => Regent::Config->new(name => $home, servers => \@configs, binlog_servers => []),
-        policy      => { $self->is_mha ? (%MHA, publishes_first => 1) : () },
-        server_list => \@servers,
-        nodes       => { map { $_->config->{id} => $_ } @nodes },
-        routes      => Regent::Test::Model::Routes->new(@own),
-        store       => Regent::Test::Model::Store->new(@own, documents => $self->homes->{$home} //= {}),
-        log         => $self->log(Regent::Util::Log->new(silent => !$self->verbose, name => $home)),
+    my $world      = $self->world;
+    my $actor      = { id => "manager $home", home => $home };
+    my @own        = (world => $world, actor => $actor);
+    my @configs    = map { $self->config_of($_) } $self->members;
+    my $parts      = sub ($config) { (@own, config => $config, host => $world->host($config->{id})) };
+    my $new_server = sub ($config) { Regent::Test::Model::Server->new($parts->($config)) };
+    my @probed     = map { $new_server->($self->config_of($_)) } $world->hosts->@*;
+    my $cluster    = Regent::Cluster->new(
+        config     => Regent::Config->new(name => $home, servers => \@configs, binlog_servers => []),
+        policy     => { $self->is_mha ? (%MHA, publishes_first => 1) : () },
+        new_server => $new_server,
+        new_node   => sub ($config) { Regent::Test::Model::Node->new($parts->($config), servers => \@probed) },
+        routes     => Regent::Test::Model::Routes->new(@own),
+        store      => Regent::Test::Model::Store->new(@own, documents => $self->homes->{$home} //= {}),
+        log        => $self->log(Regent::Util::Log->new(silent => !$self->verbose, name => $home)),
     );
     $cluster->log->add_listener(
         sub ($level, $text) { $world->violate('no bug', $text) if $text =~ /\Aunexpected| at \S+ line \d/ });

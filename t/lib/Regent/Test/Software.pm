@@ -106,6 +106,7 @@ sub grants ($self) {
             : 'SUPER'
             )
             . ' ON *.*',
+        'INSERT ON mysql.plugin',
     );
 }
 
