@@ -25,6 +25,12 @@ if (!$ENV{SEEDS}) {
         map({ "failover $_" } qw(lock freeze fence collect catch_up park confirm promote open repoint)),
         map({ "switch $_" } qw(lock prepare withdraw block catch_up promote open retire repoint)),
         map({ "rejoin $_" } qw(lock compare take_back reset attach check_rows)),
+        map({ "drain $_" } qw(lock mark)),
+        map({ "undrain $_" } qw(lock catch_up release)),
+        map({ "add $_" } qw(lock admit)),
+        map({ "remove $_" } qw(lock drain secure detach)),
+        map({ "semisync $_" } qw(lock enlist require)),
+        map({ "degrade $_" } qw(lock lower)),
     );
     ok $seen{$_}, "a history had $_" for sort(keys %plot), second_faults;
     ok $seen{$_}, "a fault struck in $_" for @steps;

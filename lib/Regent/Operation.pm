@@ -159,6 +159,13 @@ async sub take_locks ($self, $snapshot, @ids) {
     return;
 }
 
+# For an operation that takes no action lock, and changes only what this manager knows: nobody else is in charge.
+async sub confirm_charge ($self) {
+    my $lock = $self->cluster->lock;
+    fail(lock => $lock->rival) if $lock->rival;
+    return await $lock->confirm(1, $self->cluster->servers);
+}
+
 async sub step_take_over ($self) {
     my $record = $self->record;
     await $self->gate->claim(0);

@@ -40,7 +40,7 @@ for my $software (qw(mariadb 8.4)) {
         like $init->json->{check}{outlook}{power_cut}, qr/are lost.*semisync=1/, 'and check says what is missing';
 
         $box->config->edit(sub { s/^#semisync=/semisync=/m });
-        my $writer = $box->writer(2, pause => 0.01);
+        my $writer = $box->writers_everywhere(pause => 0.01);
         $box->start_regent('monitor');
         await_strict($box);
         is $_->value('SELECT @@super_read_only'), 1, "$_ is as closed as it was"
@@ -54,7 +54,6 @@ for my $software (qw(mariadb 8.4)) {
         await_strict($box);
         $box->lab->cut_power($primary);
         my $record = is_replaced($box, $primary, \@replicas, writer => $writer);
-        diag $box->logs if $ENV{DBG};
         is $record->{verdict}{name}, 'lossless', 'the verdict says so too';
         ok waits($box->database($record->{winner})), 'and the new primary waits for its replica';
     };

@@ -95,7 +95,10 @@ subtest 'Prometheus' => sub {
     $metrics->spew_raw($fleet->http(GET => '/metrics')->{content});
     like $metrics->slurp, qr/^regent_failover_blocked\{cluster="one",reason="cooldown"\} 1$/m, 'a metric';
     is run_or_die('sh', '-c', "promtool check metrics < '$metrics'"), '', 'promtool accepts them';
-    like run_or_die(qw(promtool check rules), checkout . '/samples/prometheus-rules.yml'), qr/SUCCESS/, 'and the rules';
+    like $metrics->slurp, qr/^regent_hold\{cluster="one",kind="cooldown"\} 1$/m, 'a hold';
+    like $metrics->slurp, qr/^regent_alert\{cluster="one",.*event="failover"/m,  'an alert';
+    like run_or_die(qw(promtool test rules), checkout . '/t/fixtures/prometheus-rules-test.yml'), qr/SUCCESS/,
+        'the rules fire as they should';
 };
 
 subtest 'the page' => sub {

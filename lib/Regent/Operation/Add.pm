@@ -76,6 +76,7 @@ async sub step_lock ($self) {
 
 async sub step_admit ($self) {
     my ($id, $memory) = ($self->record->{server}, $self->memory);
+    await $self->confirm_charge;
     $memory->forget_server($id);
     $memory->mark(drained => $id, { $self->record->{hold}->%*, was_read_only => $self->{row}{read_only} });
     await $memory->save;

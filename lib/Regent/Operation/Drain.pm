@@ -53,6 +53,7 @@ async sub step_mark ($self) {
     my $semisync = row_of($self->{snapshot}, $record->{primary})->{semisync};
     my $lowered  = $self->{lacking} && owe_semisync($self->cluster, $record->{primary}, $semisync, $self->{lacking});
     await $memory->save;
+    await $self->confirm_charge;
     await $self->server($record->{primary})->set_semisync($lowered) if $lowered;
     return "$id is drained";
 }

@@ -50,6 +50,7 @@ async sub step_lock ($self) {
 }
 
 async sub step_drain ($self) {
+    await $self->confirm_charge;
     $self->memory->mark(drained => $self->record->@{qw(server hold)});
     await $self->memory->save;
     return;

@@ -103,6 +103,7 @@ async sub _await_position ($self, $goal) {
 
 async sub step_release ($self) {
     my ($id, $primary) = $self->record->@{qw(server primary)};
+    await $self->confirm_charge;
     $self->enter('open');
     await $self->save;
     $self->memory->mark(drained => $id, undef);

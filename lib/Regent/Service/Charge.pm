@@ -71,10 +71,12 @@ sub _is_in_order ($snapshot, $primary) {
     return all { is_receiving($_) && $_->{channel}{applier} eq 'running' } @others;
 }
 
-# A primary that this manager was about to reopen, or one that it has deposed and not yet attached.
+# A primary that this manager was about to reopen, one that it has deposed and not yet attached, or a receiver that
+# it has stopped for a moment.
 sub _has_work_left ($snapshot, $primary) {
     return 1 if $snapshot->{memory}{closed} && $primary && $primary->{read_only};
-    return any { is_up($_) && !is_receiving($_) && is_deposed($snapshot, $_->{id}) } $snapshot->{servers}->@*;
+    my @idle = grep { is_up($_) && !is_receiving($_) } $snapshot->{servers}->@*;
+    return any { is_deposed($snapshot, $_->{id}) || $snapshot->{memory}{witnessing}{ $_->{id} } } @idle;
 }
 
 async sub _acquire ($self) {

@@ -26,7 +26,8 @@ sub raise ($self, $topic, $text, $severity = undef) {
     $self->log->$severity($text) if $self->log->is_news($topic, $text);
 
     my $is_new = !$self->open->{$topic};
-    my $alert  = $self->open->{$topic} //= { topic => $topic, since => wall_time };
+    $self->_forget_old_relapses if $is_new;
+    my $alert = $self->open->{$topic} //= { topic => $topic, since => wall_time };
     @$alert{qw(text severity is_over)} = ($text, $severity, 0);
     $self->_later($alert, $kind->{after}, sub { $self->_send($alert) }) if $is_new;
     return                                                              if !$alert->{sent};
@@ -118,8 +119,14 @@ sub _is_worth_repeating ($alert) {
 
 sub _hold ($self, $topic) {
     my $last = $self->relapses->{$topic};
-    return 0 if !$last || now > $last->{at} + RELAPSE_SECONDS;
+    return 0 if !$last;
     return min LONGEST_HOLD, FIRST_HOLD * 2**($last->{count} - 1);
+}
+
+sub _forget_old_relapses ($self) {
+    my $relapses = $self->relapses;
+    return
+        delete @$relapses{ grep { !$self->open->{$_} && now > $relapses->{$_}{at} + RELAPSE_SECONDS } keys %$relapses };
 }
 
 sub _send ($self, $alert) {
@@ -132,7 +139,6 @@ sub _close ($self, $alert) {
     my ($topic, $relapses) = ($alert->{topic}, $self->relapses);
     delete $self->open->{$topic};
     return if !$alert->{sent};
-    delete @$relapses{ grep { now > $relapses->{$_}{at} + RELAPSE_SECONDS } keys %$relapses };
     $relapses->{$topic} = { at => now, count => 1 + ($relapses->{$topic}{count} // 0) };
     $self->memory->mark(alerts => $topic, undef);
     return $self->_deliver({ %$alert, $alert->{sent}->%* }, 'resolved');

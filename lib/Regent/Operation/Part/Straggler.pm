@@ -17,6 +17,7 @@ use Regent::Decide::Topology          qw(is_deposed known row_of source_of);
 use Regent::Operation::Part::Follower qw(follow move_up);
 use Regent::Operation::Part::Replica;
 use Regent::Operation::Part::Rescue;
+use Regent::Position 'gtids';
 use Regent::Util::Async qw(failure_of settle_all);
 use Regent::Util::Error qw(error_code error_kind error_text fail);
 
@@ -113,15 +114,20 @@ async sub _fetch_anew ($self, $replica) {
     return $self->log->warning("$row->{id} had a damaged relay log, and fetches it again");
 }
 
-# A replica of the second tier may have a deposed primary's transactions through its own source, of which no promotion's
+# A replica of the second tier may have a former primary's transactions through its own source, of which no promotion's
 # record says anything. It may apply them at any moment until it is stopped.
 sub _divergence ($self, $row) {
     my ($snapshot, $primary) = ($self->operation->snapshot, $self->operation->primary);
     return if !$primary->{log_updates} || !defined $self->{primary_gtids};
     my ($cluster, $own) = map { +{ $primary->%{'flavor'}, gtids => $_, complete => 1 } } $self->{primary_gtids},
         $row->{gtids};
-    my @deposed = grep { is_deposed($snapshot, $_->{id}) && known($_)->{server_id} } $snapshot->{servers}->@*;
-    my $writer  = (first { containment($cluster, $own, known($_))->{answer} eq 'no' } @deposed) // return;
+    my $has_led = sub ($other) {
+        is_deposed($snapshot, $other->{id})
+            || !gtids($primary, $self->{primary_gtids})->written_by(known($other))->is_empty;
+    };
+    my @formers = grep { $_ != $primary && $_ != $self->row && known($_)->{server_id} && $has_led->($_) }
+        $snapshot->{servers}->@*;
+    my $writer = (first { containment($cluster, $own, known($_))->{answer} eq 'no' } @formers) // return;
     return Regent::Util::Error->new(diverged => "it has transactions of $writer->{id} that the primary lacks");
 }
 

@@ -47,11 +47,13 @@ sub run ($self) {
         $world->violate('no bug', "Perl warns: $warning") if $warning !~ /lost (?:its returning|a sequence) future/i;
     };
 
+    $self->log(Regent::Util::Log->new(silent => !$self->verbose));
+    $self->_play if $self->traits->{starts_at_once};
     $self->start_manager('first');
     $world->run_for(0.1);
     $self->start_manager('second') if $self->second_fault =~ /standby/;
     $world->run_for(($self->second_fault =~ /standby/ ? 2.5 : 1) + rand);
-    $self->_play;
+    $self->_play if !$self->traits->{starts_at_once};
     $world->after(2 + rand(3) + ($self->traits->{lasts} // 0), sub { $self->_heal });
     Regent::Test::Simulation::Invariants->new(simulation => $self)->check;
     $_->{dead} = 1 for $self->managers->@*;
@@ -141,6 +143,7 @@ sub config_of ($self, $host) {
 
         # An asynchronous primary that is cut off but alive can only be replaced unfenced, which the promises exclude.
         require_fence => $self->traits->{lives_on} ? 1 : 0,
+        ($self->traits->{settings} // {})->%*,
     };
 }
 
@@ -153,7 +156,7 @@ sub start_manager ($self, $home) {
     my $new_server = sub ($config) { Regent::Test::Model::Server->new($parts->($config)) };
     my @probed     = map { $new_server->($self->config_of($_)) } $world->hosts->@*;
     my $cluster    = Regent::Cluster->new(
-        config     => Regent::Config->new(name => $home, servers => \@configs, binlog_servers => []),
+        config     => Regent::Config->new(name => $home, file => $home, servers => \@configs, binlog_servers => []),
         policy     => { $self->is_mha ? (%MHA, publishes_first => 1) : () },
         new_server => $new_server,
         new_node   => sub ($config) { Regent::Test::Model::Node->new($parts->($config), servers => \@probed) },
@@ -181,7 +184,7 @@ sub _play ($self) {
 sub _count_call ($self, $actor) {
     my $operation = defined $self->{countdown} && $actor->{watcher} && $actor->{watcher}->manager->operation;
     my $kind      = $self->traits->{strikes_in};
-    return if !$operation || $kind && $operation->kind ne $kind || $self->{countdown}--;
+    return if !$operation || $kind && $operation->kind !~ /\A(?:$kind)\z/ || $self->{countdown}--;
     delete $self->{countdown};
     return if $self->is_healed && !$kind;
     $self->struck_in(join ' ', $operation->kind, $operation->record->{step} // 'lock');

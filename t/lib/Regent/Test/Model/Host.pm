@@ -91,8 +91,11 @@ sub is_flowing ($self, $source) {
 }
 
 sub ackers ($self) {
-    return grep { $_->{acknowledges} && $_->is_flowing($self) } $self->{world}->hosts->@*;
+    return grep { $_->is_acknowledging && $_->is_flowing($self) } $self->{world}->hosts->@*;
 }
+
+# The setting counts from when the receiver connects.
+sub is_acknowledging ($self) { return $self->{acknowledges} && ($self->{channel} // {})->{connected_as_acker} ? 1 : 0 }
 
 sub commit ($self, $transaction) {
     return
@@ -160,8 +163,8 @@ sub _connect ($self, $source) {
         my $start = (first { !$self->{executed}{ $binlog->[$_]{gtid} } } 0 .. $#$binlog) // @$binlog;
         @$channel{qw(first received executed relay)} = (($start) x 3, []);
     }
-    @$channel{qw(file ends)} = (1, {}) if $channel->{by_gtid};
-    $channel->{session} = $source->{started_at};
+    @$channel{qw(file ends)}                  = (1, {}) if $channel->{by_gtid};
+    @$channel{qw(session connected_as_acker)} = ($source->{started_at}, $self->{acknowledges});
     $self->_follow_rotations($source);
     delete @$channel{qw(is_adrift error hides_received)};
     return 1;
@@ -227,6 +230,7 @@ sub start ($self) {
     $self->{state} = 'up' if $self->{state} eq 'frozen';
     return                if $self->{state} ne 'dead';
     @$self{qw(state read_only semisync)} = ('up', $self->{boots_writable} ? 0 : 1, 0);
+    $self->{acknowledges}                = 0                       if $self->{forgets_acking};
     $self->{clients_from}                = $self->{world}->now + 4 if $self->{boots_writable};
     $self->{started_at}                  = max $self->{started_at} + 1, int $self->{world}->now;
     $self->{files}[-1]{end}              = $self->{binlog}->@*;

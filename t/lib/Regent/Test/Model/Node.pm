@@ -92,10 +92,18 @@ my %VERB = (
     relay_end => sub ($self, $host, %) {
         +{ whole => place($self->{held}->@{qw(file received)}) };
     },
-    feed_listen => sub ($self, $host, %args) { $self->{skips_known} = defined $args{applied}; +{ port => 1 } },
-    feed_accept => sub (@) { +{ wanted => 1 } },
-    try_login   => sub (@) { +{ grants => ['GRANT REPLICATION SLAVE ON *.* TO repl'] } },
-    feed_finish => sub ($self, $host, %args) {
+
+    # Every command restarts the server.
+    program_start => sub ($self, $host, %) {
+        $host->stop(cleanly => 1);
+        $self->{world}->after(rand 1.5, sub { $host->start });
+        +{};
+    },
+    program_wait => sub ($self, $host, %) { +{ ended => $host->{state} ne 'dead' } },
+    feed_listen  => sub ($self, $host, %args) { $self->{skips_known} = defined $args{applied}; +{ port => 1 } },
+    feed_accept  => sub (@) { +{ wanted => 1 } },
+    try_login    => sub (@) { +{ grants => ['GRANT REPLICATION SLAVE ON *.* TO repl'] } },
+    feed_finish  => sub ($self, $host, %args) {
         fail(unreachable => 'the replica hung up') if !($host->{channel} // {})->{on_feed};
         $host->{channel}{file} = file($args{to});
         +{ sent_to => place($host->{channel}->@{qw(file received)}) };

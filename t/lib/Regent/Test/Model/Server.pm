@@ -17,11 +17,14 @@ use Class::Tiny qw(world actor host config failure),
 *place = \&Regent::Test::Model::Host::place;
 *count = \&Regent::Test::Model::Host::count;
 
-sub id                  ($self)    { return $self->{host}{id} }
-sub is_local            ($self)    { return 0 }
-sub is_silent           ($self)    { return $self->{silent} }
-sub is_connected        ($self)    { return ($self->{session} // -1) == $self->{host}{sessions} }
-sub is_locked           ($self)    { return $self->is_connected && ($self->{host}{lock} // 0) == $self->{actor} }
+sub id           ($self) { return $self->{host}{id} }
+sub is_local     ($self) { return 0 }
+sub is_silent    ($self) { return $self->{silent} }
+sub is_connected ($self) { return ($self->{session} // -1) == $self->{host}{sessions} }
+
+sub is_locked ($self) {
+    return $self->{locks_taken} && $self->is_connected && ($self->{host}{lock} // 0) == $self->{actor};
+}
 sub busy_for            ($self)    { return $self->{busy_since} ? $self->{world}->now - $self->{busy_since} : 0 }
 sub silent_for          ($self)    { return $self->busy_for }
 sub lock_session        ($self)    { return $self->is_locked ? $self->{locks_taken} : 0 }
@@ -193,17 +196,18 @@ sub observe ($self, %) {
             sync_binlog     => 1,
             channels        => $self->_channels,
             semisync        => {
-                available     => 1,
-                waits_alone   => 1,
-                timeout       => 2**32,
-                wait_point    => 'AFTER_SYNC',
-                acks          => 1,
-                fallbacks     => 0,
-                enabled       => $host->{semisync},
-                active        => $host->{semisync},
-                acknowledges  => $host->{acknowledges},
-                acknowledging => $host->{acknowledges},
-                clients       => scalar $host->ackers,
+                available       => 1,
+                waits_alone     => 1,
+                timeout         => 2**32,
+                wait_point      => 'AFTER_SYNC',
+                acks            => 1,
+                fallbacks       => 0,
+                enabled         => $host->{semisync},
+                active          => $host->{semisync},
+                can_acknowledge => 1,
+                acknowledges    => $host->{acknowledges},
+                acknowledging   => $host->is_acknowledging,
+                clients         => scalar $host->ackers,
             },
         };
     });
@@ -369,12 +373,16 @@ sub set_semisync ($self, $wanted) {
     return $self->changing(sub ($host, $) { $host->{semisync} = $wanted->{enabled} });
 }
 
+sub become_acker ($self, %) {
+    return $self->changing(sub ($host, $) { $host->{acknowledges} = 1 });
+}
+
 sub commit_rewind ($self)         { return $self->rewinding->commit }
 sub reset_gtids   ($self, $gtids) { return $self->rewinding->reset_gtids($gtids) }
 
 # These have no effect that the model keeps, beyond needing the lock.
 for my $name (
-    qw(confirm_lock hold_write_lock prepare_write_lock adopt_own_gtids let_applier_write newest_session unseal become_acker flush_logs)
+    qw(confirm_lock hold_write_lock prepare_write_lock adopt_own_gtids let_applier_write newest_session unseal flush_logs)
     )
 {
     no strict 'refs';    ## no critic (ProhibitNoStrict)

@@ -30,7 +30,8 @@ sub check ($self) {
     $world->run_for(SETTLE_SECONDS, sub { $run->is_healed && $self->_is_settled });
     $world->run_for(REPAIR_SECONDS, sub { $self->_is_repaired });
     $self->_order_rewinds;
-    return if $world->violations->@*;
+    $self->_await_chore if $run->traits->{is_done};
+    return              if $world->violations->@*;
 
     my $primary = $self->_primary
         // return $world->violate('a primary in the end', 'no server, or more than one, can commit');
@@ -39,6 +40,16 @@ sub check ($self) {
         for $self->_idle_servers;
     $self->_check_data($primary);
     return $world->violations->@* || rand() > 0.3 || $self->_check_readiness($primary);
+}
+
+sub _await_chore ($self) {
+    my ($run, $world) = ($self->simulation, $self->world);
+    my $is_done = sub { $run->traits->{is_done}->($run) };
+    $world->run_for(SETTLE_SECONDS, sub { $is_done->() && $self->_is_repaired });
+    return
+           $is_done->()
+        || $self->_idle_servers
+        || $world->violate('full strength in the end', 'the ' . $run->plot . ' was never finished');
 }
 
 sub _primary ($self) {

@@ -7,6 +7,7 @@ use experimental 'signatures';
 # What happens in a simulated history: machines that fail, and the people and programs that work on a cluster.
 
 use Exporter 'import';
+use Regent::Test::Simulation::Chores;
 
 our @EXPORT_OK = qw(pick plots second_faults);
 
@@ -19,10 +20,11 @@ sub second_faults () { return (@MANAGERS, @MACHINES, qw(primary_returns split)) 
 
 # play     what happens, given the simulation, the primary and the replicas; `prepare` and `heal` come before and after
 # then     the second faults that may follow; by default, any
-# calls    among how many of the manager's actions the second fault falls; strikes_in: only of this kind of operation
+# calls    among how many of the manager's actions the second fault falls; strikes_in: only of these kinds of operation
 # lasts    further seconds until all is healed
+# starts_at_once: it is the manager's start that sets it off
 # lives_on the old primary may still be running, so a failover needs a fence
-# semisync, gtid, size: fixed, where the plot needs that
+# semisync, gtid, size, settings: fixed, where the plot needs that
 my %PLOT = (
     crash     => { weight   => 3, suits_mha => 1, play => sub ($,    $primary, @) { $primary->stop } },
     power_cut => { weight   => 2, suits_mha => 1, play => sub ($run, $primary, @) { _cut_power($run, $primary) } },
@@ -89,7 +91,7 @@ my %PLOT = (
     },
 );
 
-sub plots () { return %PLOT }
+sub plots () { return (%PLOT, Regent::Test::Simulation::Chores::plots(@MANAGERS, @MACHINES)) }
 
 sub _cut_power ($run, $host) {
     $host->stop;
@@ -260,10 +262,11 @@ my %FAULT = (
         _suspend($run->world, $actor);
         $run->world->after(1.1, sub { $run->start_manager('second') }) if rand() < 0.7;
     },
-    replica_dies => sub ($run, @) { pick(_replicas($run))->stop },
-    winner_dies  => sub ($run, $, $record) { $run->world->host($record->{winner} // return)->stop },
-    primary_dies => sub ($run, @) { ($run->members)[0]->stop },
-    replica_cut  => sub ($run, @) {
+    replica_dies        => sub ($run, @) { pick(_replicas($run))->stop },
+    winner_dies         => sub ($run, $, $record) { $run->world->host($record->{winner} // return)->stop },
+    primary_loses_power => sub ($run, @) { _cut_power($run, ($run->members)[0]) },
+    primary_dies        => sub ($run, @) { ($run->members)[0]->stop },
+    replica_cut         => sub ($run, @) {
         $run->world->cuts->{ (pick(grep { $_->{read_only} } _replicas($run)) // return)->{id} } = 1;
     },
     ssh_lost          => sub ($run, @) { pick($run->members)->{ssh}            = 0 },
