@@ -31,8 +31,9 @@ my @DANGERS = (
     qr/['"]START (?:SLAVE|REPLICA|ALL)|['"]RESET /                             => \@DIALECTS,
     qr/['"]CHANGE (?:MASTER|REPLICATION)/                                      => [@DIALECTS, 'Compat/Run'],
     qr/routes\s*->\s*(?:publish|announce|withdraw|remove_address|power_off)\b/ => ['Act/Gate'],
+    qr/->\s*arrange\([^;]*\bwriter\s*=>/                                       => [qw(Act/Gate Route/Proxy)],
     qr/cluster->routes\s*[;,)]/                                                => [],
-    qr/Regent::Route::(?:Consul|Etcd|Hooks|Vip)\s*->/                          => ['Route'],
+    qr/Regent::Route::(?:Consul|Etcd|HAProxy|Hooks|ProxySQL|Vip)\s*->/         => ['Route'],
     qr/\bterminate\b/ => [qw(Act/Gate Node/Helper Node/Process)],
     qr/\bvip_add\b/   => [qw(Route/Vip Node/Helper)],
 );
@@ -73,7 +74,7 @@ path('lib/Regent')
 is_deeply [map { layering_faults($_, $code{$_}) } sort keys %code], [], 'each layer uses only those below it';
 is_deeply [map { gate_faults($_, $code{$_}) } sort keys %code],     [], 'only the gate reaches a dangerous statement';
 
-my @acts = grep { $_ =~ /_dangerous\(|routes->|terminate/ && !/\Asub _dangerous/ }
+my @acts = grep { $_ =~ /_dangerous\(|routes->|terminate|->arrange/ && !/\Asub _dangerous/ }
     split /^(?:async )?(?=sub )/m, $code{'Act/Gate'};
 cmp_ok scalar @acts, '>', 10, 'the gate has its acts';
 is_deeply [map { /\Asub (\w+)/ } grep { !/\$self->(?:_ask|_check_number|confirm|_?clear_to_\w+)\b/ } @acts], [],
@@ -100,6 +101,7 @@ subtest 'these checks can fail' => sub {
         '$cluster->routes->publish($change)',
         'my $routes = $self->cluster->routes;',
         'Regent::Route::Vip->new->publish($change)',
+        '$proxy->arrange({ writer => $id })',
         '$node->call(terminate => %process)',
         '$node->call(vip_add => %address)',
         );

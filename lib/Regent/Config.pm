@@ -13,7 +13,8 @@ use List::Util qw(all first uniq);
 use Regent::Config::Edit 'section_text';
 use Regent::Config::File;
 use Regent::Config::Parameters qw(defaults parameter);
-use Regent::Util::Error        qw(error_text fail);
+use Regent::Config::Validation 'validate';
+use Regent::Util::Error qw(error_text fail);
 use Regent::Util::Json 'to_json';
 use Regent::Util::Program 'output_of';
 use Socket   qw(NI_NUMERICHOST NIx_NOSERV SOCK_STREAM getaddrinfo getnameinfo);
@@ -25,7 +26,7 @@ use constant GLOBAL_FILE => '/etc/masterha_default.cnf';
 use constant { LOAD_SECONDS => 30, LARGEST_SECRET => 64 * 1024, LARGEST_RESULT => 64 * 1024 * 1024 };
 
 # Each may come from a file instead, named by NAME_file.
-my @SECRETS = qw(password repl_password etcd_password consul_token webhook_url);
+my @SECRETS = qw(password repl_password etcd_password proxysql_password consul_token webhook_url);
 
 # %options: global (a file), text (instead of the file's), defaults and overrides (hashes of parameters; a default may be a sub of the others).
 sub load ($class, $file, %options) { return $class->loading($file, %options)->get }
@@ -157,7 +158,7 @@ sub _resolve ($self, $sections) {
 sub _adopt ($self, $resolved) {
     $self->$_($resolved->{$_}) for qw(servers binlog_servers);
     $self->{fingerprint} = to_json([map { _meaning_of($_) } $self->servers->@*, $self->binlog_servers->@*]);
-    $self->_validate;
+    validate($self);
     return $self;
 }
 
@@ -242,30 +243,6 @@ sub _secret_from_file ($server, $name) {
     fail(usage => "$server->{places}{$name}: $server->{$name} must hold the value alone, on one line")
         if $text =~ /[\r\n\0]/;
     return $text;
-}
-
-sub _validate ($self) {
-    my @servers = $self->servers->@*;
-    fail(usage => $self->file
-            . ': a cluster needs two servers or more. Add sections such as [server1] with hostname=HOST.')
-        if @servers < 2;
-    my %at;
-    for my $server (@servers) {
-        my $twin = $at{"$server->{ip} $server->{port}"} //= $server;
-        fail(usage =>
-                "$server->{where}: [$server->{section}] has the address and port of [$twin->{section}]. Correct or remove one."
-        ) if $twin != $server;
-        fail(usage => "$server->{places}{vip}: vip needs vip_interface, such as vip_interface=eth0")
-            if $server->{vip} && !$server->{vip_interface};
-    }
-    fail(usage =>
-            "$servers[0]{places}{self_fence}: self_fence needs three servers or more: in a pair, losing the replica would close the primary"
-    ) if $self->get('self_fence') && (grep { !$_->{ignore_fail} } @servers) < 3;
-    my $acks = $self->get('semisync') // 0;
-    fail(usage =>
-            "$servers[0]{places}{semisync}: semisync=$acks needs as many replicas, and there would be $#servers. Lower it"
-    ) if $acks > $#servers;
-    return;
 }
 
 1;

@@ -9,19 +9,24 @@ use List::Util qw(first max);
 use Regent::Act::Gate;
 use Regent::Decide::Recovery 'recovery';
 use Regent::Decide::Topology 'is_up';
+use Regent::Operation::Part::Traffic;
 use Regent::State::Journal;
 use Regent::Util::Async qw(background failure_of now settle_all wall_time within);
 use Regent::Util::Error qw(error_kind error_text fail);
 use POSIX 'strftime';
 
 use Class::Tiny qw(cluster record),
-    { gate => sub ($self) { Regent::Act::Gate->new(cluster => $self->cluster, record => $self->record) } };
+    {
+    gate    => sub ($self) { Regent::Act::Gate->new(cluster => $self->cluster, record => $self->record) },
+    traffic => sub ($self) { Regent::Operation::Part::Traffic->new(operation => $self) },
+    };
 
 # What a step that takes long is waiting for, unless it says so itself.
 my %WAITS_FOR = (
     take_over  => 'the servers, to finish or undo it',
     prepare    => 'sessions on the primary to end, and the replicas to catch up',
     fence      => 'the hooks, and the old primary to close',
+    hold       => 'transactions to end',
     withdraw   => 'the hooks',
     collect    => 'the logs to be copied',
     power_off  => q{shutdown_script, or the end of the guard's lease},

@@ -29,13 +29,24 @@ my %OPTIONAL = (
     webhook_url    => 'Regent::Route::Webhook',
 );
 
+my %PROXY = (publish_haproxy => 'Regent::Route::HAProxy', publish_proxysql => 'Regent::Route::ProxySQL');
+
 sub for_cluster ($class, $cluster) {
     my @classes = ('Regent::Route::Hooks', map { $cluster->config->get($_) ? $OPTIONAL{$_} : () } sort keys %OPTIONAL);
     load $_ for @classes;
-    my @routes = map { $_->new(cluster => $cluster) } @classes;
+    my @proxies = map { _proxies($cluster, $PROXY{$_}, $cluster->config->get($_)) } sort keys %PROXY;
+    my @routes  = (map({ $_->new(cluster => $cluster) } @classes), @proxies);
     weaken $_->{cluster} for @routes;
-    return bless { routes => \@routes, log => $cluster->log }, $class;
+    return bless { routes => \@routes, proxies => \@proxies, log => $cluster->log }, $class;
 }
+
+sub _proxies ($cluster, $class, $addresses) {
+    load $class if $addresses;
+    return map { $class->new(cluster => $cluster, address => $_) } split /,/, $addresses // '';
+}
+
+# See Regent::Route::Proxy.
+sub proxies ($self) { return $self->{proxies}->@* }
 
 sub withdraw       ($self, $change) { return $self->_all_must(withdraw       => $change) }
 sub publish        ($self, $change) { return $self->_all_must(publish        => $change) }

@@ -11,8 +11,10 @@ use IO::Socket::UNIX;
 use Mojo::DOM;
 use Test::More;
 use Regent::Test;
+use Regent::Test::Case 'holds_for';
 use Regent::Test::Fleet;
-use Regent::Test::Util qw(checkout end_process free_port program run_or_die spawn);
+use Regent::Test::HAProxy;
+use Regent::Test::Util qw(checkout program run_or_die);
 
 needs($_, program($_)) for qw(chromium haproxy promtool);
 
@@ -128,18 +130,10 @@ subtest 'a client behind HAProxy follows a switch and a failover, and outlives R
     $service->signal('HUP');
     $fleet->await_ok(3);
     $box->await_memory;
-    my ($writes, $reads) = (free_port(), free_port());
-    my $config = $box->directory->child('haproxy.cfg');
-    $config->spew(
-        checkout->child('samples/haproxy.cfg')->slurp =~ s/192\.0\.2\.1(\d):3306/($box->databases)[$1 - 1]/ger =~
-            s/192\.0\.2\.5/127.0.0.1/gr =~ s/8080/$fleet->port/ger =~ s/bind :3306/bind 127.0.0.1:$writes/r =~
-            s/bind :3307/bind 127.0.0.1:$reads/r);
-    my $haproxy = spawn([program('haproxy'), '-db', '-f', $config], log => $box->directory . '/haproxy.log');
-    my $reaches = sub ($port) {
-        DBI->connect("dbi:mysql:host=127.0.0.1;port=$port", 'app', 'app', { RaiseError => 1, PrintError => 0 })
-            ->selectrow_array('SELECT @@server_id');
-    };
-    my $writer = Regent::Test::Writer->start($box->directory, [["127.0.0.1:$writes"]], retry => 0.02);
+    my $haproxy = Regent::Test::HAProxy->start($box, sample => 'haproxy.cfg', agent_port => $fleet->port);
+    my ($writes, $reads) = ($haproxy->address, $haproxy->read_address);
+    my $reaches = sub ($address) { $haproxy->client($address)->selectrow_array('SELECT @@server_id') };
+    my $writer  = Regent::Test::Writer->start($box->directory, [[$writes]], retry => 0.02);
     $writer->await_acks(10);
     isnt wait_until('a replica serves reads', sub { $reaches->($reads) }), 1, 'reads go to a replica';
 
@@ -150,11 +144,23 @@ subtest 'a client behind HAProxy follows a switch and a failover, and outlives R
     $second->crash;
     my $winner = $box->database($box->await_operation('failover')->{winner});
     $writer->await_acks(10);
-    is $service->stop->exit_code, 0, 'the service stops';
-    $winner->value('SELECT SLEEP(1)');
-    is $reaches->($writes),                        $winner->options->{server_id}, 'and HAProxy keeps the primary';
-    is scalar($writer->stop->missing_on($winner)), 0,                             'no acknowledged write is missing';
-    end_process($haproxy);
+    is scalar($writer->stop->missing_on($winner)), 0, 'no acknowledged write is missing';
+
+    my $id     = $winner->options->{server_id};
+    my $serves = sub {
+        holds_for(1, sub { $reaches->($writes) == $id });
+    };
+    kill STOP => my $watcher = watcher_of('app');
+    ok $serves->(), 'HAProxy keeps the primary while the watcher hangs';
+    kill CONT => $watcher;
+    unlike $service->stop->output, qr/\bweb: /, 'the checks that it gave up on are not logged';
+    ok $serves->(), 'it keeps it while Regent is down';
+    $haproxy->file('state')->spew($haproxy->admin('show servers state'));
+    $haproxy->restart;
+    ok $serves->(), 'also after its own restart';
+    my $next = $fleet->regent('monitor', '--listen', '127.0.0.1:' . $fleet->port)->await_output(qr/app: watching/);
+    ok $serves->(), 'and while Regent starts again';
+    $next->stop;
 };
 
 done_testing;

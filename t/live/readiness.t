@@ -71,11 +71,14 @@ scenario 'what drifts turns status red, until it is mended' => sub {
 };
 
 scenario 'a guarantee that goes is alerted on' => sub {
-    my ($box, $monitor, $primary) = watched_cluster(semisync => 1);
+    my ($box, $monitor, $primary, $replica) = watched_cluster(semisync => 1);
     wait_until 'semi-sync is shown', sub { status_of($box)->{guarantees}{semisync} };
     await_rounds($primary, 15);
+    $replica->crash;
+    $monitor->await_output(qr/no longer true of \Q$primary\E that .*semi-sync keeps every/);
+    $replica->start;
     $primary->sql('SET GLOBAL rpl_semi_sync_master_timeout = 1000');
-    $monitor->await_output(qr/no longer true of \Q$primary\E that semi-sync keeps every/);
+    $monitor->await_output(qr/strict semi-sync was in force, and is not now/);
     is_deeply [keys status_of($box)->{guarantees}->%*], ['rescue'], 'status shows what is left';
 };
 

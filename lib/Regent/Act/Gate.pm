@@ -137,6 +137,17 @@ async sub announce ($self, $change) {
     return await $self->cluster->routes->announce($change);
 }
 
+# For a proxy that is not as it should be. $arrangement gives how that is now, or nothing if an operation has begun.
+async sub steer ($self, $proxy, $id, $arrangement) {
+    await $self->_clear_to_publish($id);
+    return await $proxy->arrange({ ($arrangement->() // return)->%*, writer => $id });
+}
+
+async sub hold ($self, @proxies) {
+    await $self->confirm;
+    return map { $_->arrange({ writer => $self->record->{primary}, held => 1 }) } @proxies;
+}
+
 async sub _clear_to_publish ($self, $id) {
     my $snapshot = await $self->look;
     await $self->cluster->lock->confirm(1, $self->cluster->server($id));

@@ -13,6 +13,7 @@ use Regent::Decide::Reseed 'rehearse_reseeds';
 use Regent::Decide::Status 'rehearse';
 use Regent::Decide::Topology qw(find_primary is_up);
 use Regent::Observe::Survey 'survey';
+use Regent::Service::Proxies 'look_at_proxies';
 use Regent::Service::Storage qw(load_memory_if_whole storage_blockers storage_warnings);
 use Regent::Util::Json 'boolean';
 
@@ -42,7 +43,8 @@ sub examine ($cluster) {
             outlook    => is_up($primary) ? outlook($survey, $primary, \%plans) : undef,
         );
     }
-    push $result{findings}->@*, _about_storage($cluster->store), _about_config($cluster->config);
+    push $result{findings}->@*, _about_proxies($cluster, $survey), _about_storage($cluster->store),
+        _about_config($cluster->config);
     return { %result, ok => boolean(!grep { $_->{severity} eq 'error' } $result{findings}->@*) };
 }
 
@@ -61,6 +63,27 @@ sub _without_primary ($survey, $why) {
         text     => "it cannot be reached: $_->{error}",
         remedy   => 'Check hostname, port, user and password.'
         } } grep { !is_up($_) } $survey->{servers}->@*;
+}
+
+sub _about_proxies ($cluster, $survey) {
+    my %remedy =
+        (wrong => 'A monitor puts right what it can.', down => 'Start it, or correct its address.', failing => '');
+    my @troubles = map { {
+        severity => 'error',
+        code     => "proxy_$_->{state}",
+        server   => undef,
+        text     => $_->{text},
+        remedy   => $remedy{ $_->{state} }
+    } }
+        grep { $_->{text} } look_at_proxies($cluster, $survey)->get;
+    return @troubles, map { {
+        severity => 'note',
+        code     => 'proxy_hold',
+        server   => undef,
+        text     => $_->name . ': ' . $_->caveat,
+        remedy   => 'Upgrade it to 2.6.20, 2.8.12, 3.0.6 or later, or set hold_timeout=0 to hold nobody.'
+    } }
+        grep { $_->caveat && $cluster->config->get('hold_timeout') } $cluster->routes->proxies;
 }
 
 sub _about_storage ($store) {

@@ -15,6 +15,7 @@ use Regent::Decide::Status    qw(status_of unknown_status);
 use Regent::Decide::Summary   qw(trouble_first with_summary);
 use Regent::Operation::Report qw(standing_text table);
 use Regent::Service::Control;
+use Regent::Service::Proxies qw(look_at_proxies with_proxies);
 use Regent::Service::Storage qw(journal_blockers load_memory_if_whole storage_blockers storage_warnings);
 use Regent::Util::Async 'value_within';
 use Regent::Util::Error qw(error_text fail);
@@ -55,7 +56,8 @@ async sub status ($self, $config) {
 
     my $cluster = Regent::Cluster->new(config => $config);
     await load_memory_if_whole($cluster);
-    $status = status_of(await $cluster->snapshot(patience => 3));
+    my $snapshot = await $cluster->snapshot(patience => 3);
+    $status = with_proxies(status_of($snapshot), await look_at_proxies($cluster, $snapshot));
     unshift $status->{blockers}->@*, await journal_blockers($cluster->store);
     unshift $status->{blockers}->@*, await storage_blockers($cluster->store);
     $status->{warnings} = [($status->{warnings} // [])->@*, storage_warnings($cluster->store)];
@@ -97,6 +99,7 @@ sub _lines ($status) {
         ? ()
         : "Failover:  would promote $status->{candidate}" . ($monitor->{pid} ? '' : ', if a monitor were running'),
         map({ "Safeguard: $status->{guarantees}{$_}" } sort keys(($status->{guarantees} // {})->%*)),
+        map({ "Proxy:     $_->{kind} at $_->{address}: $_->{state}" } ($status->{proxies} // [])->@*),
         map({ "Blocked:   $_->{text}" } $status->{blockers}->@*),
         map({ "Blocked if the primary's host is lost: $_->{text}" } $status->{host_loss_blockers}->@*),
         map({ _hold_line($_) } $status->{holds}->@*),

@@ -35,6 +35,7 @@ my %KIND = (
     orphan            => { severity => 'warning', ends => 'whole' },
     paused            => { severity => 'warning' },
     ping              => { severity => 'warning' },
+    proxy             => { severity => 'error', after => 3, next => 'regent check' },
     pruning           => { severity => 'warning' },
     receiver          => { severity => 'warning', ends => 'whole' },
     refusal           => { severity => 'error',   ends => 'whole' },

@@ -7,9 +7,9 @@ use experimental 'signatures';
 # Every config parameter: its type, its default, and how a typed value is read.
 
 use Exporter 'import';
-use List::Util 'pairmap';
+use List::Util qw(all pairmap uniq);
 
-our @EXPORT_OK = qw(parameter parameter_names defaults read_value seconds_in);
+our @EXPORT_OK = qw(parameter parameter_names defaults is_plain_name read_value seconds_in);
 
 my %UNIT = (ms => 0.001, s => 1, m => 60, min => 60, h => 3600, d => 86_400);
 my %FLAG = (map({ $_ => 1 } qw(1 on yes true)), map { $_ => 0 } qw(0 off no false));
@@ -22,6 +22,18 @@ sub seconds_in ($text) {
 sub _one_of (@words) {
     my %word = map { lc() => $_ } @words;
     return ['one of ' . join(', ', @words), sub ($text) { $word{ lc $text } }];
+}
+
+# What can stand on HAProxy's socket without meaning anything there.
+sub is_plain_name ($text) { return $text =~ /\A[\w.:-]+\z/a }
+
+my $ADDRESS = qr/(?:\w[\w.-]*|\[[\da-f:.]+\]):[1-9]\d{0,4}/ai;
+
+sub _list_of ($item) {
+    return sub ($text) {
+        my @items = split /\s*,\s*/, $text;
+        return @items && (all { /\A(?:$item)\z/ } @items) ? join ',', uniq @items : undef;
+    };
 }
 
 # What a value must be, and a reader that gives undef for anything else.
@@ -46,8 +58,12 @@ my %TYPE = (
         'http:// or https:// URLs, separated by commas',
         sub ($text) { $text =~ m{\Ahttps?://[^\s,@]+(?:\s*,\s*https?://[^\s,@]+)*\z} ? $text : undef }
     ],
-    count => ['a number above 0, or all', sub ($text) { $text =~ /\A(?:[1-9]\d{0,8}|all)\z/ai ? lc $text : undef }],
-    acks  => [
+    count     => ['a number above 0, or all', sub ($text) { $text =~ /\A(?:[1-9]\d{0,8}|all)\z/ai ? lc $text : undef }],
+    hostgroup => ['a number such as 10',      sub ($text) { $text =~ /\A\d{1,9}\z/a ? 0 + $text              : undef }],
+    name      => ['a name of letters, digits and - _ . :', sub ($text) { is_plain_name($text) ? $text : undef }],
+    addresses => ['HOST:PORT, or several separated by commas',          _list_of($ADDRESS)],
+    sockets   => ['HOST:PORT or /PATH, or several separated by commas', _list_of(qr{$ADDRESS|/[^\s,]{1,100}})],
+    acks      => [
         'a number of replicas, such as 1',
         sub ($text) { $text =~ /\A(?:\d{1,2}|off)\z/ai ? 0 + ($text =~ s/off/0/ir) : undef }
     ],
@@ -76,79 +92,90 @@ my %PARAMETER = (
     ),
     (
         pairmap { $a => { type => $b->[0], default => $b->[1] } } (
-            port                   => [port => 3306],
-            user                   => [text => 'root'],
-            password               => ['secret'],
-            password_file          => ['text'],
-            repl_user              => ['text'],
-            repl_password          => ['secret'],
-            repl_password_file     => ['text'],
-            ssl                    => ['flag'],
-            ssl_ca                 => ['text'],
-            ssl_cert               => ['text'],
-            ssl_key                => ['text'],
-            ssl_verify_server_cert => [flag => 1],
-            ssh                    => [flag => 1],
-            ssh_user               => ['text'],
-            ssh_port               => ['port'],
-            ssh_options            => ['command'],
-            ssh_sudo               => [flag   => 0],
-            ssh_connection_timeout => [period => 5],
-            master_binlog_dir      => ['text'],
-            master_pid_file        => ['text'],
-            remote_workdir         => [text => '/var/tmp'],
-            client_bindir          => ['text'],
-            manager_workdir        => ['text'],
-            manager_log            => ['text'],
-            log_level              => [level  => 'info'],
-            history_keep           => [count  => 'all'],
-            ping_interval          => [period => 1],
-            ping_type              => [ping   => 'SELECT'],
-            failure_timeout        => ['period'],
-            failover_grace         => [seconds => 0],
-            failover_cooldown      => [seconds => 3600],
-            shutdown_timeout       => [period  => 300],
-            catch_up_timeout       => [period  => 600],
-            repoint_timeout        => [period  => 30],
-            hook_timeout           => [period  => 30],
-            lock_timeout           => [period  => 10],
-            switch_timeout         => [period  => 2],
-            max_loss               => [limit   => 10],
-            require_fence          => [flag    => 0],
-            auto_rejoin            => [flag    => 1],
-            auto_rewind            => ['flag'],
-            semisync               => ['acks'],
-            semisync_degrade       => [limit  => 'off'],
-            max_lag                => [period => 30],
-            remind_after           => [period => 3600],
-            self_fence             => [flag   => 0],
-            boot_read_only         => [flag   => 0],
-            vip                    => ['vip'],
-            vip_interface          => ['text'],
-            publish_etcd           => ['urls'],
-            publish_consul         => ['urls'],
-            webhook_url            => ['secret'],
-            webhook_url_file       => ['text'],
-            consul_token           => ['secret'],
-            consul_token_file      => ['text'],
-            consul_ca              => ['text'],
-            etcd_ca                => ['text'],
-            etcd_cert              => ['text'],
-            etcd_key               => ['text'],
-            etcd_user              => ['text'],
-            etcd_password          => ['secret'],
-            etcd_password_file     => ['text'],
-            etcd_prefix            => [text => '/regent'],
-            heartbeat_table        => ['table'],
-            stop_command           => ['command'],
-            start_command          => ['command'],
-            site                   => ['text'],
-            cross_site             => [flag => 0],
-            check_repl_delay       => [flag => 1],
-            check_repl_filter      => [flag => 1],
-            latest_priority        => [flag => 1],
-            multi_tier_slave       => [flag => 0],
-            skip_reset_slave       => [flag => 0],
+            port                      => [port => 3306],
+            user                      => [text => 'root'],
+            password                  => ['secret'],
+            password_file             => ['text'],
+            repl_user                 => ['text'],
+            repl_password             => ['secret'],
+            repl_password_file        => ['text'],
+            ssl                       => ['flag'],
+            ssl_ca                    => ['text'],
+            ssl_cert                  => ['text'],
+            ssl_key                   => ['text'],
+            ssl_verify_server_cert    => [flag => 1],
+            ssh                       => [flag => 1],
+            ssh_user                  => ['text'],
+            ssh_port                  => ['port'],
+            ssh_options               => ['command'],
+            ssh_sudo                  => [flag   => 0],
+            ssh_connection_timeout    => [period => 5],
+            master_binlog_dir         => ['text'],
+            master_pid_file           => ['text'],
+            remote_workdir            => [text => '/var/tmp'],
+            client_bindir             => ['text'],
+            manager_workdir           => ['text'],
+            manager_log               => ['text'],
+            log_level                 => [level  => 'info'],
+            history_keep              => [count  => 'all'],
+            ping_interval             => [period => 1],
+            ping_type                 => [ping   => 'SELECT'],
+            failure_timeout           => ['period'],
+            failover_grace            => [seconds => 0],
+            failover_cooldown         => [seconds => 3600],
+            shutdown_timeout          => [period  => 300],
+            catch_up_timeout          => [period  => 600],
+            repoint_timeout           => [period  => 30],
+            hook_timeout              => [period  => 30],
+            lock_timeout              => [period  => 10],
+            switch_timeout            => [period  => 2],
+            max_loss                  => [limit   => 10],
+            require_fence             => [flag    => 0],
+            auto_rejoin               => [flag    => 1],
+            auto_rewind               => ['flag'],
+            semisync                  => ['acks'],
+            semisync_degrade          => [limit  => 'off'],
+            max_lag                   => [period => 30],
+            remind_after              => [period => 3600],
+            self_fence                => [flag   => 0],
+            boot_read_only            => [flag   => 0],
+            vip                       => ['vip'],
+            vip_interface             => ['text'],
+            publish_etcd              => ['urls'],
+            publish_consul            => ['urls'],
+            publish_proxysql          => ['addresses'],
+            proxysql_user             => ['text'],
+            proxysql_password         => ['secret'],
+            proxysql_password_file    => ['text'],
+            proxysql_writer_hostgroup => ['hostgroup'],
+            proxysql_reader_hostgroup => ['hostgroup'],
+            publish_haproxy           => ['sockets'],
+            haproxy_backend           => ['name'],
+            haproxy_frontend          => ['name'],
+            haproxy_reader_backend    => ['name'],
+            hold_timeout              => [seconds => 1],
+            webhook_url               => ['secret'],
+            webhook_url_file          => ['text'],
+            consul_token              => ['secret'],
+            consul_token_file         => ['text'],
+            consul_ca                 => ['text'],
+            etcd_ca                   => ['text'],
+            etcd_cert                 => ['text'],
+            etcd_key                  => ['text'],
+            etcd_user                 => ['text'],
+            etcd_password             => ['secret'],
+            etcd_password_file        => ['text'],
+            etcd_prefix               => [text => '/regent'],
+            heartbeat_table           => ['table'],
+            stop_command              => ['command'],
+            start_command             => ['command'],
+            site                      => ['text'],
+            cross_site                => [flag => 0],
+            check_repl_delay          => [flag => 1],
+            check_repl_filter         => [flag => 1],
+            latest_priority           => [flag => 1],
+            multi_tier_slave          => [flag => 0],
+            skip_reset_slave          => [flag => 0],
             map { $_ => ['command'] }
                 qw(
                 master_ip_failover_script master_ip_online_change_script shutdown_script report_script

@@ -72,6 +72,8 @@ sub _why_no_primary ($status, $diagnosis) {
 sub _judge_ready ($status) {
     my $unwell = first { $_->{trouble} } $status->{servers}->@*;
     return (notice => 'ready, but look', "$unwell->{id} $unwell->{trouble}", 'regent check') if $unwell;
+    my $warning = ($status->{warnings} // [])->[0];
+    return (notice => 'ready, but look', $warning->{text}, 'regent check') if $warning;
     my $roll = first { $_->{kind} eq 'roll' } $status->{holds}->@*;
     return (notice => 'rolling', $roll->{reason}) if $roll && $status->{monitor}{is_rolling};
     return (notice => 'ready, but look', "a roll has stopped: $roll->{reason}", 'regent roll') if $roll;

@@ -75,8 +75,11 @@ sub _refusals ($snapshot, $primary, $plan, $request) {
 }
 
 # $activity comes from Regent::Server::activity. Work younger than $seconds is expected to finish by itself.
-sub blockers ($activity, $seconds) {
+# With `readers_too`, a transaction counts even if it has written nothing.
+sub blockers ($activity, $seconds, %options) {
     my @blockers;
+    my $is_stuck =
+        sub ($open) { $options{readers_too} ? $open->{age} >= $seconds : $open->{writes} && $open->{age} > $seconds };
     for my $session ($activity->{sessions}->@*) {
         my $transaction = $activity->{transactions}{ $session->{id} };
         my $statement   = $session->{command} eq 'Sleep' ? undef : $session->{info};
@@ -86,9 +89,8 @@ sub blockers ($activity, $seconds) {
             ? ("lock on $activity->{locks}{$session->{id}}", $session->{time})
             : $statement && $session->{time} >= $seconds && _writes($statement)
             ? ($is_waiting ? 'waiting write' : 'long write', $session->{time})
-            : $transaction && $transaction->{writes} && $transaction->{age} > $seconds
-            ? ('open transaction', $transaction->{age})
-            : next;
+            : $transaction && $is_stuck->($transaction) ? ('open transaction', $transaction->{age})
+            :                                             next;
         push @blockers,
             {
             id   => 0 + $session->{id},

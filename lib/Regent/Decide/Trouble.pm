@@ -37,7 +37,7 @@ sub trouble_with ($snapshot, $row, $primary) {
     return "may lack rows that it counts as applied: 'regent check'" if $memory->{doubted}{$id};
     my %measured = lag_of($snapshot, $row, $primary);
     my $lag      = ($measured{lag} // 0) - $row->{channel}{delay};
-    return $lag > $snapshot->{settings}{max_lag} ? "is $measured{lag} s behind" : undef;
+    return $lag && $lag > $snapshot->{settings}{max_lag} ? "is $measured{lag} s behind" : undef;
 }
 
 # For a server that is out of service: the command that brings it back, or says what would.

@@ -16,7 +16,7 @@ use Regent::Operation::Part::Owed 'owe_semisync';
 use Regent::Util::Error 'fail';
 
 sub kind          ($self) { return 'drain' }
-sub steps         ($self) { return qw(lock mark) }
+sub steps         ($self) { return qw(lock mark proxies) }
 sub moves_primary ($self) { return 0 }
 
 async sub plan ($self) {
@@ -57,6 +57,8 @@ async sub step_mark ($self) {
     await $self->server($record->{primary})->set_semisync($lowered) if $lowered;
     return "$id is drained";
 }
+
+sub step_proxies ($self) { return $self->traffic->take_reads_off($self->record->{server}) }
 
 sub undo ($self, $error) {
     $self->memory->mark(drained => $self->record->@{qw(server was_drained)});

@@ -49,7 +49,7 @@ use Class::Tiny 'snapshot', {
 sub kind ($self) { return 'failover' }
 
 sub steps ($self) {
-    return qw(lock freeze decide fence collect power_off catch_up park confirm promote open repoint events);
+    return qw(lock freeze decide fence collect power_off catch_up park confirm promote open repoint events proxies);
 }
 
 async sub for_diagnosis ($class, $examination, $diagnosis, %request) {
@@ -273,7 +273,8 @@ async sub _start_cooldown ($self) {
     return $found && $found->{is_so} && $memory->set(last_failover => $earlier);
 }
 
-sub step_events ($self) { return $self->promotion->move_events }
+sub step_events  ($self) { return $self->promotion->move_events }
+sub step_proxies ($self) { return $self->traffic->finish }
 
 async sub take_over ($self, $snapshot, $recovery) {
     my ($record, $cluster) = ($self->record, $self->cluster);

@@ -269,6 +269,7 @@ async sub _run ($self, $operation) {
     await $self->_keep_in_order($operation->record) if !$operation->record->{step};
     await $self->before_switch->()                  if $self->before_switch && $operation->kind eq 'switch';
     my $record = await($operation->record->{step} ? $operation->resume : $operation->run);
+    $operation->traffic->release if $record->{held};
     $self->has_journal($record->{outcome} eq 'interrupted');
     $self->{generation}++ if $self->is_moving_primary || $record->{kind} =~ /\A(?:add|remove)\z/;
     $self->operation(undef);
@@ -285,7 +286,14 @@ async sub _keep_in_order ($self, $record) {
 }
 
 # A command waits for this before it exits.
-sub when_reported ($self) { return settle_all($self->{reporting} // (), $self->cluster->alerts->when_sent) }
+sub when_reported ($self) {
+    my $cluster = $self->cluster;
+    return settle_all(
+        $self->{reporting} // (),
+        $cluster->alerts->when_sent,
+        map { $_->when_idle } $cluster->routes->proxies
+    );
+}
 
 # It is stored at once, since a command may exit before a monitor has seen the cluster whole again.
 sub _alert_failover ($self, $record) {

@@ -53,7 +53,7 @@ async sub step_drain ($self) {
     await $self->confirm_charge;
     $self->memory->mark(drained => $self->record->@{qw(server hold)});
     await $self->memory->save;
-    return;
+    return await $self->traffic->take_reads_off($self->record->{server});
 }
 
 # It may be the only replica that has some acknowledged writes.

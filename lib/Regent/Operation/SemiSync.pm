@@ -6,7 +6,7 @@ use experimental 'signatures';
 use Future::AsyncAwait;
 
 # Sets up strict semi-sync, in an order that holds no commit up: the plugins, the ackers, and only then the primary.
-# It takes no action lock, since that would make a stalled MariaDB primary block the connection that frees it.
+# It takes no action lock on the primary, since a stalled MariaDB would then block the connection that frees it.
 
 use parent 'Regent::Operation';
 
@@ -34,6 +34,7 @@ async sub _look ($self) {
 async sub step_lock ($self) {
     my $due = await $self->_look;
     $self->record->{unsealed} = [map { $_->{id} } grep { $_->{sealed} } $due->{plugins}->@*];
+    await $self->take_locks($self->{snapshot}, map { $_->{id} } $due->{ackers}->@*) if $due->{ackers}->@*;
     await $self->save;
     return;
 }

@@ -48,7 +48,7 @@ use Class::Tiny qw(snapshot password), {
 use constant LOOK_SECONDS => 0.2;
 
 sub kind  ($self) { return 'switch' }
-sub steps ($self) { return qw(lock prepare withdraw block catch_up promote open retire repoint events) }
+sub steps ($self) { return qw(lock prepare hold withdraw block catch_up promote open retire repoint events proxies) }
 
 sub old    ($self) { return $self->server($self->record->{primary}) }
 sub winner ($self) { return $self->server($self->record->{winner}) }
@@ -106,6 +106,7 @@ async sub step_lock ($self) {
 async sub step_prepare ($self) {
     await Future->needs_all(map { $self->cluster->node($_)->start } $self->record->@{qw(primary winner)})
         if $self->old->config->{vip};
+    await $self->traffic->try_proxies;
     await $self->memory->save_if_due;
     await $self->readiness->await_readiness;
     await $self->old->prepare_write_lock(seal => $self->policy->{seals});
@@ -114,13 +115,25 @@ async sub step_prepare ($self) {
     return 'nothing holds the switch up';
 }
 
+async sub step_hold ($self) {
+    return if !$self->traffic->proxies || !$self->old->config->{hold_timeout};
+    $self->record->{held} = 1;
+    await $self->_begin_closing;
+    $self->{blocked_at} = now;
+    return await $self->traffic->hold;
+}
+
+async sub _begin_closing ($self) {
+    $self->enter('closing');
+    $self->record->{newest_session} = await $self->old->newest_session;
+    return await $self->save;
+}
+
 async sub step_withdraw ($self) {
     my $record = $self->record;
-    $self->enter('closing');
-    $record->{newest_session} = await $self->old->newest_session;
-    await $self->save;
-    return if !$self->old->config->{master_ip_online_change_script};
-    $self->{blocked_at} = now;
+    await $self->_begin_closing if !$record->{held};
+    return                      if !$self->old->config->{master_ip_online_change_script};
+    $self->{blocked_at} //= now;
     await $self->gate->withdraw($self->promotion->change(abort => $self->abort));
     return "clients are told to leave $record->{primary}";
 }
@@ -199,6 +212,7 @@ async sub step_retire ($self) {
 
 sub step_repoint ($self) { return $self->replicas->repoint }
 sub step_events  ($self) { return $self->promotion->move_events }
+sub step_proxies ($self) { return $self->traffic->finish }
 
 async sub take_over ($self, $snapshot, $recovery) {
     my $record = $self->record;

@@ -107,6 +107,7 @@ async sub step_release ($self) {
     $self->enter('open');
     await $self->save;
     $self->memory->mark(drained => $id, undef);
+    $self->traffic->give_reads_to($id) if $self->{row} && !$self->{row}{channel}{delay};
     await restore_semisync($self->cluster, $primary, await $self->server($primary)->semisync_clients)
         if $self->{row} && $self->memory->data->{owed} && !$self->memory->data->{drained}->%*;
     return "$id is in service again";

@@ -5,7 +5,7 @@ use warnings;
 use experimental 'signatures';
 
 # Logs in to a database server, with the same outcome whether DBD::mysql is built on MariaDB's client library or on
-# Oracle's. It blocks.
+# Oracle's. It blocks. The admin port of ProxySQL, which `is_proxy`, has no session settings.
 
 use DBI;
 use DBD::mysql;
@@ -93,7 +93,7 @@ sub _connect ($account, $host, %more) {
         mysql_connect_timeout => SECONDS,
         mysql_read_timeout    => SECONDS,
         mysql_write_timeout   => SECONDS,
-        mysql_init_command    => $SESSION_SQL,
+        $account->{is_proxy} ? () : (mysql_init_command => $SESSION_SQL),
         %more,
     );
     my $connect = sub () { DBI->connect($source, $account->{user}, $account->{password} // '', \%attributes) };

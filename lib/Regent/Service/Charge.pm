@@ -25,7 +25,9 @@ async sub take ($self) {
     return 0 if !await $self->_is_elected;
     return 0 if !$cluster->lock->is_wanted && !await $self->_acquire;
 
-    my $record = (await $watcher->manager->finish_journal) // return 1;
+    my $record = await $watcher->manager->finish_journal;
+    $self->upkeep->proxies->lift_holds if delete $self->{is_new} && !$watcher->manager->is_moving_primary;
+    return 1                           if !$record;
     $cluster->memory->set(took_over => undef);
     $watcher->note_outcome($record)        if $record->{outcome} ne 'interrupted';
     $watcher->stop(20)                     if $record->{mismatch};
@@ -95,6 +97,7 @@ async sub _acquire ($self) {
     await $self->_note_takeover     if $was_standby;
     await $self->_read_shared_store if $watcher->election;
     $cluster->alerts->adopt;
+    $self->{is_new} = 1;
     $cluster->alert(standby => undef);
     $cluster->alert(reload  => undef) if !$self->{was_in_charge}++;
     return 1;

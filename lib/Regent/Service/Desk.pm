@@ -11,6 +11,7 @@ use Regent::Decide::Status qw(roles_during roles_in status_of);
 use Regent::Decide::Summary 'with_summary';
 use Regent::Decide::Topology qw(find_primary is_up);
 use Regent::Operation::Manager::Ticket;
+use Regent::Service::Proxies qw(look_at_proxies proxy_states with_proxies);
 use Regent::Service::Storage qw(journal_blockers storage_blockers storage_warnings);
 use Regent::Util::Async      qw(background value_within);
 use Regent::Util::Error 'fail';
@@ -57,7 +58,9 @@ async sub status ($self, %request) {
         ? $watcher->upkeep->recent_snapshot // await $watcher->upkeep->fresh_snapshot
         : await $watcher->cluster->snapshot;
     await $self->_rehearse($snapshot) if !$request{recent};
-    my $status = status_of($snapshot);
+    my $is_still = !$request{recent} && !$watcher->manager->is_moving_primary;
+    my @proxies  = $is_still ? await look_at_proxies($watcher->cluster, $snapshot) : proxy_states($watcher->cluster);
+    my $status   = with_proxies(status_of($snapshot), @proxies);
     my ($store, $log) = ($watcher->cluster->store, $watcher->cluster->log);
     unshift $status->{blockers}->@*, await storage_blockers($store);
     unshift $status->{blockers}->@*, await journal_blockers($store) if $self->_is_stuck;

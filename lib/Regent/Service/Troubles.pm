@@ -7,7 +7,7 @@ use experimental 'signatures';
 # Alerts on what a round has seen: a server that is unwell, readiness that is lost, and a guarantee that has gone.
 
 use List::Util                qw(any first);
-use Regent::Decide::Readiness qw(guarantees hazard_text hazards);
+use Regent::Decide::Readiness qw(guarantees hazard_text hazards semisync_hazard);
 use Regent::Decide::Status 'rehearse';
 use Regent::Decide::Trouble 'outage_of';
 use Regent::Util::Async 'now';
@@ -51,11 +51,13 @@ sub _about_server ($snapshot, $row, $primary) {
 }
 
 # A pause disarms the guard on purpose, and whoever drains a server has been told what its absence costs.
+# Semi-sync that is turned off has an alert of its own.
 sub _lost_guarantees ($self, $snapshot, $primary, $plans) {
     my $holding = guarantees($snapshot, $primary, $plans);
     my $held    = $self->held({ $self->held->%*, %$holding });
-    delete $held->{guard}             if $self->cluster->memory->is_paused;
-    delete @$held{qw(semisync fence)} if !$snapshot->{memory}{strict} || any { $_->{drained} } $snapshot->{servers}->@*;
+    delete $held->{guard} if $self->cluster->memory->is_paused;
+    my $is_told = semisync_hazard($snapshot, $primary) || any { $_->{drained} } $snapshot->{servers}->@*;
+    delete @$held{qw(semisync fence)} if $is_told      || !$snapshot->{memory}{strict};
     my @lost = map { $held->{$_} } sort grep { !$holding->{$_} } keys %$held or return;
     return (guarantee => "it is no longer true of $primary->{id} that " . join ', nor that ', @lost);
 }

@@ -18,6 +18,7 @@ use Regent::Service::Charge;
 use Regent::Service::Comeback;
 use Regent::Service::Drift;
 use Regent::Service::Guard;
+use Regent::Service::Proxies;
 use Regent::Service::Receivers;
 use Regent::Service::Repairs;
 use Regent::Service::SemiSync;
@@ -39,6 +40,8 @@ use Class::Tiny qw(watcher), {
     stall     => sub ($self) { Regent::Service::Stall->new(cluster => $self->cluster) },
     receivers =>
         sub ($self) { Regent::Service::Receivers->new(cluster => $self->cluster, manager => $self->watcher->manager) },
+    proxies =>
+        sub ($self) { Regent::Service::Proxies->new(cluster => $self->cluster, manager => $self->watcher->manager) },
     repairs => sub ($self) {
         Regent::Service::Repairs->new(
             cluster  => $self->cluster,
@@ -84,6 +87,7 @@ async sub round ($self) {
     return if $is_stale->();
     background($self->drift->refresh($snapshot, $primary));
     $self->_learn($snapshot, $primary);
+    $self->proxies->keep($snapshot, $primary, may_act => $self->_may_act);
     return if $cluster->policy->{observe};
     await($self->_may_act ? $self->_mend($snapshot, $primary) : $self->guard->disarm);
     return await $cluster->memory->save_if_due;

@@ -14,7 +14,7 @@ my @FIELDS = (
 
     # Any operation.
     id         => [create => 'its name: the time in UTC'],
-    kind       => [create => 'the name of its class under Regent::Operation, in lower case'],
+    kind       => [create => 'the name of its class, in lower case'],
     started    => [create => 'the wall time'],
     phase      => [any    => 'how far it has gone; see @PHASES'],
     step       => [any    => 'the step that was running at the last save'],
@@ -127,6 +127,7 @@ my @FIELDS = (
     writable_replicas => [lock     => 'replicas that were writable, and replicating, beside it'],
     was_sealed        => [lock     => 'it stopped privileged accounts'],
     old_channel       => [lock     => 'its own channel, in a ring'],
+    held              => [hold     => 'the proxies may be holding their clients'],
     newest_session    => [withdraw => 'sessions after this one began under the seal'],
     late_acker        => [promote  => 'the old primary is needed as an acker, and is attached after the opening'],
     opening           => [promote  => 'the phase has been promoting'],

@@ -20,7 +20,7 @@ sub _blank () {
     return {
         number  => 0,
         samples => [],
-        map { $_ => {} } qw(servers processes alerts), MARKS
+        map { $_ => {} } qw(servers processes alerts limits), MARKS
     };
 }
 
@@ -117,6 +117,7 @@ The C<state> document. It holds no secret.
     persisted             servers on which Regent persisted read-only
     strict                a primary has had strict semi-sync, and nobody has said that it may do without
     alerts                those that have been sent and not cleared; see Regent::State::Alerts
+    limits                each HAProxy's own limit, to give back after a hold
     paused, drained       { by, reason, since, until }; the latter by server
     roll                  one that is unfinished; see Regent::Operation::Roll
     last_failover, schedule

@@ -56,6 +56,7 @@ my %SHAPE = (
         paused        => $HOLD,
         'drained?'    => { '*!'  => $HOLD },
         'alerts?'     => { '*!'  => { 'text!' => 'text', 'severity!' => 'text', 'since!' => 'number' } },
+        'limits?'     => { '*!'  => 'number' },
         roll          => { 'id!' => 'text', 'done!' => ['text'] },
         schedule      => { 'at!' => 'number' },
         closed        => {},

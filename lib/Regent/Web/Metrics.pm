@@ -66,6 +66,12 @@ my @METRICS = (
             map { [$_->%{qw(kind step)}] => $_->{seconds} } $status->{monitor}{operation} // ();
         }
     ],
+    [
+        proxy_ok => 'The proxy answers, and sends writes to the primary alone.',
+        sub ($status) {
+            map { [proxy => $_->{address}] => $_->{state} eq 'ok' } ($status->{proxies} // [])->@*;
+        }
+    ],
     [promotion_number => 'Rises with each operation.', sub ($status) { [] => $status->{promotion} }],
     [
         last_failover_timestamp_seconds => 'When the last automatic failover opened its primary.',

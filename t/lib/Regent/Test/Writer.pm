@@ -7,14 +7,15 @@ use experimental 'signatures';
 # Clients that insert numbered rows wherever they are let, and record every acknowledgement.
 
 use DBI;
-use List::Util qw(first max);
+use List::Util qw(all first max);
 use Path::Tiny 'path';
 use POSIX '_exit';
 use Time::HiRes        qw(sleep time);
 use Regent::Test::Util qw(end_process has_ended wait_until);
 
 # Each client has a list of servers, and tries them in turn. %options: user, and the pauses between writes (pause),
-# after a failure (retry), and after a failed login (redial, if that differs).
+# after a failure (retry), and after a failed login (redial, if that differs). With `reconnect` it logs in for each write;
+# with `transactions` each write is one of several statements; with `reads`, an address, it also reads there.
 sub start ($class, $directory, $clients, %options) {
     state $count = 0;
     my $self = bless { pause => 0.002, retry => 0.002, user => 'app', %options, parent => $$ }, $class;
@@ -108,12 +109,13 @@ sub _write ($self, $client, @servers) {
         my %timeouts = map { ("mysql_${_}_timeout" => $self->{timeout} // 30) } qw(connect read);
         DBI->connect("dbi:mysql:host=$host;port=$port", $self->{user}, 'app', { PrintError => 0, %timeouts });
     };
-    $connection{$_} = $connect->($_) for @servers;
+    $connection{$_} = $connect->($_) for $self->{reconnect} ? () : @servers;
     while (!$stopping && getppid == $self->{parent}) {
         my $server = $self->{address_file} ? path($self->{address_file})->slurp : $servers[0];
         my $dbh    = $connection{$server} //= $connect->($server);
         my ($id, $sent) = ($client * 10_000_000 + ++$sequence, time);
-        if ($dbh && $dbh->do("INSERT INTO app.writes VALUES ($id, 'written by a test')")) {
+        $self->_read($self->{reconnect} ? $connect->($self->{reads}) : $dbh) if $self->{reads};
+        if ($self->_insert($dbh, $id)) {
             syswrite $log, sprintf "%d %s %.6f %.6f\n", $id, $server, $sent, time;
             delete $connection{$server} if $self->{reconnect};
             sleep $self->{pause}        if $self->{pause};
@@ -125,6 +127,26 @@ sub _write ($self, $client, @servers) {
     }
     return;
 }
+
+sub _insert ($self, $dbh, $id) {
+    my @statements = "INSERT INTO app.writes VALUES ($id, 'written by a test')";
+    @statements = (
+        'BEGIN', @statements,
+        'DO SLEEP(0.005)',
+        "UPDATE app.writes SET body = 'and changed' WHERE id = $id", 'COMMIT'
+    ) if $self->{transactions};
+    return $dbh && (all { $dbh->do($_) } @statements) || $self->_note_failure;
+}
+
+sub _read ($self, $dbh) { return $dbh && $dbh->selectall_arrayref('SELECT 1') || $self->_note_failure }
+
+sub _note_failure ($self) {
+    path("$self->{log}.failures")->append(DBI->err . "\n") if $self->{counts_failures};
+    return 0;
+}
+
+# With `counts_failures`: the error code of each statement or login that failed.
+sub failures ($self) { return path("$self->{log}.failures")->touch->lines({ chomp => 1 }) }
 
 sub DESTROY ($self) { return $$ == $self->{parent} && $self->stop }
 

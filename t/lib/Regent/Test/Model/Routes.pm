@@ -16,6 +16,7 @@ sub announce ($self, $change) { return $change->{is_certain} ? $self->publish($c
 
 sub remove_address ($self, $) { return Future->done }
 sub alert          ($self, @) { return Future->done }
+sub proxies        ($self)    { return }
 sub report         ($self, @) { return Future->done }
 
 # A hook cannot check the lock, so a manager is not suspended between its own check and the call.

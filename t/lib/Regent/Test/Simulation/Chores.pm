@@ -44,11 +44,14 @@ sub plots (@faults) {
             { %chore, size => 4, strikes_in => 'remove', calls => 30, play => \&_remove, is_done => \&_has_members },
         semisync_setup => {
             %chore,
-            gtid           => undef,
-            semisync       => 0,
-            size           => 3,
-            strikes_in     => 'semisync',
-            calls          => 38,
+            gtid       => undef,
+            semisync   => 0,
+            size       => 3,
+            strikes_in => 'semisync',
+            calls      => 42,
+
+            # A standby that has never seen the cluster idle cannot know who has stopped a receiver.
+            then           => [grep { $_ ne 'standby_takes_over' } $chore{then}->@*],
             settings       => { semisync => 1 },
             starts_at_once => 1,
             prepare        => sub (@hosts) { $_->{forgets_acking} = 1 for @hosts },

@@ -1,0 +1,58 @@
+package Regent::Config::Validation;
+
+use v5.26;
+use warnings;
+use experimental 'signatures';
+
+# Settings that are each well formed, and do not go together.
+
+use Exporter 'import';
+use Regent::Config::Parameters 'is_plain_name';
+use Regent::Util::Error 'fail';
+
+our @EXPORT_OK = 'validate';
+
+sub validate ($config) {
+    my @servers = $config->servers->@*;
+    fail(usage => $config->file
+            . ': a cluster needs two servers or more. Add sections such as [server1] with hostname=HOST.')
+        if @servers < 2;
+    my %at;
+    for my $server (@servers) {
+        my $twin = $at{"$server->{ip} $server->{port}"} //= $server;
+        fail(usage =>
+                "$server->{where}: [$server->{section}] has the address and port of [$twin->{section}]. Correct or remove one."
+        ) if $twin != $server;
+        fail(usage => "$server->{places}{vip}: vip needs vip_interface, such as vip_interface=eth0")
+            if $server->{vip} && !$server->{vip_interface};
+    }
+    fail(usage =>
+            "$servers[0]{places}{self_fence}: self_fence needs three servers or more: in a pair, losing the replica would close the primary"
+    ) if $config->get('self_fence') && (grep { !$_->{ignore_fail} } @servers) < 3;
+    my $acks = $config->get('semisync') // 0;
+    fail(usage =>
+            "$servers[0]{places}{semisync}: semisync=$acks needs as many replicas, and there would be $#servers. Lower it"
+    ) if $acks > $#servers;
+    _validate_proxysql($servers[0]) if $config->get('publish_proxysql');
+    _validate_haproxy($config)      if $config->get('publish_haproxy');
+    return;
+}
+
+sub _validate_proxysql ($settings) {
+    my $place = $settings->{places}{publish_proxysql};
+    fail(usage => "$place: publish_proxysql needs $_. Set it")
+        for grep { !defined $settings->{$_} } qw(proxysql_user proxysql_writer_hostgroup);
+    fail(usage => "$place: the writer and the reader hostgroup are the same. Leave proxysql_reader_hostgroup out")
+        if $settings->{proxysql_writer_hostgroup} == ($settings->{proxysql_reader_hostgroup} // -1);
+    return;
+}
+
+sub _validate_haproxy ($config) {
+    fail(usage => $config->file . ': its name is none that HAProxy could give a backend. Set haproxy_backend')
+        if !$config->get('haproxy_backend') && !is_plain_name($config->name);
+    fail(usage => "$_->{where}: HAProxy's servers are named as the sections, and cannot have this name. Rename it")
+        for grep { !is_plain_name($_->{section}) } $config->servers->@*;
+    return;
+}
+
+1;
