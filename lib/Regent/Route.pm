@@ -4,6 +4,7 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 use Future::AsyncAwait;
+use List::Util 'any';
 
 # How clients and people learn what has happened. A route has any of these methods, each of which returns a Future:
 #
@@ -47,6 +48,10 @@ sub _proxies ($cluster, $class, $addresses) {
 
 # See Regent::Route::Proxy.
 sub proxies ($self) { return $self->{proxies}->@* }
+
+sub can_withdraw ($self, $server) {
+    return any { $server->{$_} } qw(vip master_ip_failover_script master_ip_online_change_script);
+}
 
 sub withdraw       ($self, $change) { return $self->_all_must(withdraw       => $change) }
 sub publish        ($self, $change) { return $self->_all_must(publish        => $change) }

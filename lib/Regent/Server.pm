@@ -146,15 +146,13 @@ async sub let_applier_write ($self) {
 # accounts too.
 async sub forbid_writes ($self, %options) {
     return await $self->change('SET GLOBAL read_only = 1') if !$options{seal};
-    my @seal = $self->dialect->seal_sql;
-    await $self->change(@seal) if @seal;
-    return await $self->change($self->dialect->read_only_sql);
+    return await $self->change($self->dialect->close_sql);
 }
 
-# For sessions that were open before forbid_writes and that MariaDB lets through.
+# For sessions that were open before forbid_writes and that MariaDB lets through. It must follow that at once, since
+# its own connection does not show that Regent holds the lock.
 async sub hold_write_lock ($self, %options) {
     return if !$self->dialect->needs_lock_to_block && $options{seal};
-    await $self->confirm_lock;
     my $blocker = await $self->extra_connection('blocker');
     return await $blocker->query('FLUSH TABLES WITH READ LOCK');
 }
@@ -260,7 +258,7 @@ sub guard_statements ($self) {
     my $dialect = $self->dialect;
     return {
         status_sql  => $dialect->channels_sql,
-        close_sql   => join(';', $dialect->seal_sql, $dialect->read_only_sql),
+        close_sql   => $dialect->close_sql,
         clients_sql => $dialect->clients_sql(q{IFNULL(info, '') NOT LIKE 'SET GLOBAL %read_only = %'}),
     };
 }

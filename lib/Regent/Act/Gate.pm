@@ -116,6 +116,7 @@ async sub power_off ($self, $change) {
 }
 
 async sub withdraw ($self, $change) {
+    return if !$self->cluster->routes->can_withdraw($change->{from});
     await $self->confirm;
     return await $self->cluster->routes->withdraw($change);
 }

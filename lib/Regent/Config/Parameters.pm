@@ -121,6 +121,7 @@ my %PARAMETER = (
             ping_interval             => [period => 1],
             ping_type                 => [ping   => 'SELECT'],
             failure_timeout           => ['period'],
+            host_timeout              => ['period'],
             failover_grace            => [seconds => 0],
             failover_cooldown         => [seconds => 3600],
             shutdown_timeout          => [period  => 300],

@@ -12,6 +12,9 @@ use Regent::Util::Error 'fail';
 
 our @EXPORT_OK = 'validate';
 
+# TCP takes 0.2 s to repeat one lost packet.
+use constant SHORTEST_HOST_TIMEOUT => 0.4;
+
 sub validate ($config) {
     my @servers = $config->servers->@*;
     fail(usage => $config->file
@@ -33,8 +36,19 @@ sub validate ($config) {
     fail(usage =>
             "$servers[0]{places}{semisync}: semisync=$acks needs as many replicas, and there would be $#servers. Lower it"
     ) if $acks > $#servers;
-    _validate_proxysql($servers[0]) if $config->get('publish_proxysql');
-    _validate_haproxy($config)      if $config->get('publish_haproxy');
+    _validate_host_timeout($servers[0]) if $config->get('host_timeout');
+    _validate_proxysql($servers[0])     if $config->get('publish_proxysql');
+    _validate_haproxy($config)          if $config->get('publish_haproxy');
+    return;
+}
+
+sub _validate_host_timeout ($settings) {
+    my ($place, $seconds) = ($settings->{places}{host_timeout}, $settings->{host_timeout});
+    fail(usage => "$place: with so short a host_timeout, one lost packet would cause a failover. Use 0.5 or more")
+        if $seconds < SHORTEST_HOST_TIMEOUT;
+    fail(usage =>
+            "$place: host_timeout is longer than failure_timeout, which would then decide. Lower it, or raise that")
+        if $seconds > $settings->{failure_timeout};
     return;
 }
 

@@ -10,16 +10,17 @@ use Exporter 'import';
 use List::Util                  qw(any first);
 use Regent::Decide::Containment qw(containment holding_of progress_of);
 use Regent::Decide::Evidence 'may_have_holes';
-use Regent::Decide::Topology qw(followers has_restarted is_deposed is_receiving is_up source_of);
+use Regent::Decide::Topology qw(followers has_restarted is_deposed is_receiving is_up source_of voters);
 
 our @EXPORT_OK = qw(diagnose diagnose_restart diagnose_stall waits_for_lock);
 
 # $evidence:
 #   probe       the manager's own: { answer => alive, refused, silent or untested, detail }
 #   process     gone, present or unknown, from the helper on the primary's host
-#   witnesses   [{ id, answer, beside_manager }]
+#   witnesses   [{ id, answer, host_is_silent, beside_manager }]
 #   receiving   ids of replicas that got events or heartbeats since the last look
 #   quiet_for   seconds since the primary last answered
+#   host_quiet_for  seconds since anybody had a sign of life from its host; see Regent::Observe::Silence
 #   local       the primary is on the manager's host
 sub diagnose ($snapshot, $primary, $evidence) {
     my $verdict = _without_grace($snapshot, $primary, $evidence);
@@ -59,8 +60,22 @@ sub _without_grace ($snapshot, $primary, $evidence) {
     return _wait(unknown => 'only the manager has lost it, as far as can be told: no second observer could test it')
         if !@observers || $answer eq 'untested';
     my $timeout = $snapshot->{settings}{failure_timeout};
+    my @bereft  = _who_have_lost_its_host($snapshot, $primary, $evidence);
+    return _act(
+        silent => "nothing from its host for $snapshot->{settings}{host_timeout} s, to the manager or to " . join ', ',
+        @bereft
+    ) if @bereft;
     return _wait(suspect => 'it does not answer') if $evidence->{quiet_for} < $timeout;
     return _act(silent => "no answer for $timeout s, to the manager or to " . join ', ', map { $_->{id} } @observers);
+}
+
+# Silence is believed sooner if it is the whole host's, and more than half of the voters find it so.
+sub _who_have_lost_its_host ($snapshot, $primary, $evidence) {
+    my $timeout = $snapshot->{settings}{host_timeout} // return;
+    return if $evidence->{host_quiet_for} < $timeout || !$evidence->{probe}{host_is_silent};
+    my %is_voter = map  { $_->{id} => 1 } voters($snapshot, $primary->{id});
+    my @bereft   = grep { $is_voter{$_} } map { $_->{id} } grep { $_->{host_is_silent} } $evidence->{witnesses}->@*;
+    return 2 * @bereft > keys %is_voter ? @bereft : ();
 }
 
 # A witness on the manager's host shares the manager's network trouble, unless the primary is on that host too.

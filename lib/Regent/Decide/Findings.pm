@@ -15,6 +15,7 @@ use Regent::Decide::Fitness 'why_not_follow';
 use Regent::Decide::Readiness qw(grant_remedy hazards);
 use Regent::Decide::Reseed 'rehearse_reseeds';
 use Regent::Decide::SemiSync 'never_falls_back';
+use Regent::Decide::Silences 'about_silences';
 use Regent::Decide::Switch 'blocker_text';
 use Regent::Decide::Topology qw(errant_transactions followers is_deposed is_up source_of);
 
@@ -68,6 +69,7 @@ my %ABILITY = (
 sub findings ($survey, $primary, $plans) {
     my @rows     = grep { !$_->{drained} } $survey->{servers}->@*;
     my @findings = (
+        about_silences($survey->@{qw(settings memory)}),
         map({ _finding(error => $_->{code}, undef, "a failover would be refused: $_->{text}", '') }
             $plans->{crash}{refusals}->@*),
         map({ _finding(

@@ -7,6 +7,7 @@ use experimental 'signatures';
 # In plain words, what this cluster would lose in each kind of failure, and what to change.
 
 use Exporter 'import';
+use List::Util 'max';
 use Regent::Decide::Topology 'voters';
 
 our @EXPORT_OK = qw(outlook);
@@ -17,7 +18,7 @@ sub outlook ($survey, $primary, $plans) {
     my ($settings, $semisync) = ($survey->{settings}, $plans->{host_loss}{semisync});
     my $reads_tail = $primary->{helper} && !($primary->{abilities} // {})->{binlog};
     my $grace      = $settings->{failover_grace};
-    my $silence    = $grace > $settings->{failure_timeout} ? $grace : $settings->{failure_timeout};
+    my $silence    = max $grace, $settings->{failure_timeout};
     my $unsent     = 'commits that no replica had received are lost'
         . (
         $settings->{max_loss} eq 'off'
@@ -27,7 +28,10 @@ sub outlook ($survey, $primary, $plans) {
     my $nothing = 'no acknowledged write is lost, thanks to semi-sync';
     return {
         detection => ($grace ? "a crash is acted on after $grace s" : 'a crash is seen at once')
-            . ", a silent primary after $silence s",
+            . ", a silent primary after $silence s"
+            . (
+            $settings->{host_timeout} ? ', a silent host after ' . max($grace, $settings->{host_timeout}) . ' s' : ''
+            ),
         crash => $reads_tail ? q{nothing is lost: the rest of the primary's binlog is read over SSH}
         : $semisync->{proves_nothing_lost} ? $nothing
         : "$unsent. To prevent that, let Regent read the primary's binlog over SSH",

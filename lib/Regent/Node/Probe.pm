@@ -7,7 +7,8 @@ use experimental 'signatures';
 # Asks whether a database server answers at an address, without an account. It never blocks, so the manager
 # drives it from its event loop and a witness from select().
 #
-# The answers: alive (any protocol reply), refused, silent, or untested (the question could not be put).
+# The answers: alive (any protocol reply), refused, silent, or untested (the question could not be put). With silent
+# comes `host_is_silent`, if not even the kernel there has answered.
 
 use Errno qw(ECONNREFUSED ECONNRESET EHOSTDOWN EHOSTUNREACH EINPROGRESS ENETUNREACH ETIMEDOUT);
 use IO::Handle;
@@ -43,7 +44,7 @@ sub ask ($class, %args) {
 sub _read_greeting ($self) {
     my $socket = $self->{socket};
     my $length = sysread $socket, my $greeting, 1024;
-    return $self->_conclude(silent => 'no greeting in time')        if !defined $length && $!{EAGAIN};
+    return $self->_conclude_silence                                 if !defined $length && $!{EAGAIN};
     return $self->_failed($! + 0)                                   if !defined $length;
     return $self->_conclude(refused => 'closed without a greeting') if !$length;
 
@@ -55,16 +56,21 @@ sub _read_greeting ($self) {
     return $self->_conclude(alive => 'it sent a greeting');
 }
 
+sub _conclude_silence ($self) {
+    return $self->_conclude(silent => 'no greeting in time') if getpeername $self->{socket};
+    return $self->_conclude(silent => 'no handshake in time', host_is_silent => 1);
+}
+
 sub _plugin ($greeting) { return $greeting =~ /(\w+_password)\0?\z/ ? $1 : 'mysql_native_password' }
 
 sub _failed ($self, $errno) {
     my $answer = $errno == ECONNREFUSED || $errno == ECONNRESET ? 'refused' : $NO_ROUTE{$errno} ? 'silent' : 'untested';
     local $! = $errno;
-    return $self->_conclude($answer => "$!");
+    return $self->_conclude($answer => "$!", $answer eq 'silent' ? (host_is_silent => 1) : ());
 }
 
-sub _conclude ($self, $answer, $detail) {
-    $self->{result} = { answer => $answer, detail => $detail };
+sub _conclude ($self, $answer, $detail, %more) {
+    $self->{result} = { answer => $answer, detail => $detail, %more };
     return $self;
 }
 

@@ -18,8 +18,10 @@ use Regent::Position::File qw(furthest position_text);
 use Regent::Util::Async    qw(background delay now value_within);
 use Regent::Util::Error 'fail';
 
-# `witness` tests the primary from a replica that has no helper.
-use Class::Tiny qw(cluster id quiet_since witness);
+# `witness` tests the primary from a replica that has no helper. `was_cut`: it has ended a connection, as in a crash.
+use Class::Tiny qw(cluster id quiet_since witness was_cut),
+    { silence => sub ($self) { Regent::Observe::Silence->new(node => $self->node, began => $self->quiet_since) } };
+use Regent::Observe::Silence;
 
 use constant { LAST_LOOK_SECONDS => 0.1, EXIT_SECONDS => 0.25 };
 
@@ -38,10 +40,10 @@ async sub look ($self, $seconds) {
     my $deadline   = now + $seconds;
     my $was_paused = $cluster->memory->is_paused;
     $cluster->watch->missed($self->id);
-    my $probe   = background($self->server->probe($seconds));
-    my $process = background($self->_process($probe, $seconds));
-    my $snapshot =
-        await $cluster->snapshot(quick => 1, heartbeats => !$probe->is_ready, skip => $self->id, patience => 1);
+    my $probe      = background($self->server->probe($seconds));
+    my $process    = background($self->_process($probe, $seconds));
+    my $is_hanging = !$probe->is_ready && !$self->was_cut;
+    my $snapshot   = await $cluster->snapshot(quick => 1, heartbeats => $is_hanging, skip => $self->id, patience => 1);
 
     my %evidence = (witnesses => [], receiving => [$self->_receiving($snapshot)], local => $self->server->is_local);
     my $is_clear = $probe->is_ready
@@ -58,7 +60,10 @@ async sub look ($self, $seconds) {
     $evidence{probe}     = await $probe;
     $evidence{process}   = $evidence{probe}{answer} eq 'refused' ? await $process : 'unknown';
     $evidence{quiet_for} = now - $self->quiet_since;
-    $self->{refused}     = $evidence{probe}{answer} eq 'refused';
+    $self->silence->note_look($evidence{probe}, $evidence{witnesses}->@*);
+    $evidence{host_quiet_for} = min $evidence{quiet_for}, $self->silence->host_quiet_for;
+    $self->{refused}          = $evidence{probe}{answer} eq 'refused';
+    $self->was_cut($self->{refused});
 
     my $diagnosis = diagnose($snapshot, row_of($snapshot, $self->id), \%evidence);
     $self->quiet_since(now) if $diagnosis->{name} eq 'alive';
@@ -99,16 +104,13 @@ async sub host_facts ($self, $snapshot, %known) {
     my @replicas   = followers($snapshot, $self->id);
     my $newest     = furthest(map { progress_of($_) } @replicas) // $remembered->{binlog};
     my $server_id  = $remembered->{server_id} // first { $_ } map { $_->{channel}{source_id} } @replicas;
-    my $binlog     = $newest && await value_within(
-        2,
-        $node->call(
-            try_binlog => directories => $host{directories},
-            from       => { %$newest, pos => 4 },
-            server_id  => $server_id
-        )
-    );
-    my $inspection = (await value_within(2, $self->_inspect(0, $self->{refused}, $binlog && $binlog->{directory})))
-        // return \%host;
+    my @where = (directories => $host{directories}, from => { ($newest // {})->%*, pos => 4 }, server_id => $server_id);
+    my $finding = $newest ? value_within(2, $node->call(try_binlog => @where)) : Future->done(undef);
+
+    # Only a server that was never seen alive is looked for by its binlog.
+    my $directory    = $process ? undef : ((await $finding) // {})->{directory};
+    my $inspection   = (await value_within(2, $self->_inspect(0, $self->{refused}, $directory))) // return \%host;
+    my $binlog       = await $finding;
     my $is_same_boot = $process && $process->{boot_id} eq $inspection->{boot_id};
     my $can_kill     = $is_same_boot && $process->{can_kill} && $process->{proved};
     return {
@@ -144,11 +146,13 @@ async sub _process ($self, $probe, $seconds) {
     background($node->start->else_done);
     return 'unknown' if !$node->is_ready || $node->is_working && $self->{inspecting};
 
-    my $is_refused = ((await value_within(0.02, $probe)) // { answer => '' })->{answer} eq 'refused';
+    my $early      = $self->was_cut && !$probe->is_ready ? undef : await value_within(0.02, $probe);
+    my $is_refused = $early         && $early->{answer} eq 'refused';
     $self->{inspecting} = 1;
     my $inspection =
-        background(
-        $self->_inspect($is_refused ? EXIT_SECONDS : 0, $is_refused)->on_ready(sub (@) { $self->{inspecting} = 0 }));
+        background($self->_inspect($is_refused || !$early && $self->was_cut ? EXIT_SECONDS : 0, $is_refused)
+            ->on_ready(sub (@) { $self->{inspecting} = 0 }));
+    $self->silence->note_question($inspection);
     my $result = await value_within($seconds + EXIT_SECONDS, $inspection->without_cancel);
     return $result ? $result->{state} : 'unknown';
 }
@@ -192,13 +196,16 @@ async sub _witness ($self, $row, $seconds) {
         $channel->{on_feed}
         ? (host => $self->server->config->{ip}, port => $self->server->config->{port})
         : $channel->%{qw(host port)};
+    my $has_helper = $node->is_ready;
     my $result =
-        $node->is_ready
+        $has_helper
         ? await value_within($seconds + 1, $node->call(probe => %address, seconds => $seconds))
         : await value_within($seconds + 3, $self->witness->test($row, $seconds));
     return {
         id             => $row->{id},
         answer         => $result ? $result->{answer} : 'untested',
+        host_is_silent => $result && $result->{host_is_silent},
+        is_by_replica  => !$has_helper,
         beside_manager => $self->cluster->server($row->{id})->is_local
     };
 }

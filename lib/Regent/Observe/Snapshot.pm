@@ -24,13 +24,12 @@ my @PREFERENCES = qw(id section candidate_master no_master ignore_fail site mult
 my @SETTINGS    = qw(
     ping_interval ping_type failure_timeout failover_grace failover_cooldown shutdown_timeout max_loss require_fence
     self_fence boot_read_only auto_rejoin auto_rewind cross_site check_repl_delay check_repl_filter latest_priority vip
-    semisync semisync_degrade max_lag
+    semisync semisync_degrade max_lag host_timeout
 );
 
 use constant { MOST_PATIENCE => 5, ANSWERS_TO_WAIT_FOR => 4 };
 
-# %options: patience (seconds), skip (a server's id), obstacles (look for them even if `quick`), and those of
-# Regent::Server::observe.
+# %options: patience (seconds), skip (a server's id), and those of Regent::Server::observe.
 async sub take ($class, $cluster, %options) {
     my @servers = $cluster->servers;
     my $began   = now;
@@ -103,8 +102,9 @@ sub _observe ($cluster, $server, %options) {
 
 async sub _observe_fully ($server, %options) {
     my $row = await $server->observe(%options);
-    $row->{obstacle} = await $server->obstacle if $row->{channels}->@* && (!$options{quick} || $options{obstacles});
-    $row->{missing_privileges} = await $server->missing_privileges if !$options{quick};
+    return $row if $options{quick};
+    $row->{obstacle}           = await $server->obstacle if $row->{channels}->@*;
+    $row->{missing_privileges} = await $server->missing_privileges;
     return $row;
 }
 

@@ -53,6 +53,8 @@ sub steps ($self) {
 }
 
 async sub for_diagnosis ($class, $examination, $diagnosis, %request) {
+    my $obstacles = Regent::Operation::Part::Freeze::search_for_obstacles($examination->cluster, $diagnosis->{snapshot},
+        $examination->id);
     my $host = await $examination->host_facts($diagnosis->{snapshot}, answers => $diagnosis->{answers} ? 1 : 0);
     my $self = $class->create(
         $examination->cluster, %request,
@@ -63,6 +65,7 @@ async sub for_diagnosis ($class, $examination, $diagnosis, %request) {
     );
     $self->snapshot($diagnosis->{snapshot});
     $self->examination($examination);
+    $self->freeze->obstacles($obstacles);
     return $self;
 }
 
@@ -181,6 +184,7 @@ async sub step_fence ($self) {
 }
 
 async sub step_collect ($self) {
+    $self->catch_up->look_at_winner;
     return ($self->record->{winner} . ' follows an earlier history of the binlog', 'decide')
         if await $self->freeze->find_stranded;
     return await $self->catch_up->collect;
@@ -212,14 +216,25 @@ async sub step_park ($self) {
     return ($text, 'decide');
 }
 
-sub step_confirm ($self) { return $self->confirmation->before_promotion }
+sub step_confirm ($self) {
+    $self->{last_look} = $self->_take_last_look;
+    return $self->confirmation->before_promotion;
+}
+
+# The locks and the winner's position are read while the old primary is being confirmed dead.
+sub _take_last_look ($self) {
+    my $reading = Future->needs_all($self->gate->confirm->then_done, $self->promotion->winner->observe_beside);
+    return { at => now, winner => background($reading) };
+}
 
 async sub step_promote ($self) {
     my ($record, $promotion, $ackers) = ($self->record, $self->promotion, $self->ackers);
     if ($self->can_be_undone) {
-        await Future->needs_all($self->gate->confirm, $self->gate->clear_to_open($record->{winner}));
+        my $look = delete $self->{last_look};
+        $look = $self->_take_last_look if !$look || now > $look->{at} + Regent::Act::Gate::FRESH_SECONDS;
+        my ($winner) = await Future->needs_all($look->{winner}, $self->gate->clear_to_open($record->{winner}));
         return (undef, 'confirm') if $self->confirmation->is_stale && !$self->{was_reconfirmed}++;
-        await $promotion->record_position;
+        await $promotion->record_position($winner);
         $self->enter('promoting');
         await $self->save;
         $self->{is_unopened} = 1;

@@ -25,7 +25,7 @@ use Regent::Operation::Part::Replicas;
 use Regent::Operation::Part::Rescue;
 use Regent::Operation::Part::Retirement;
 use Regent::Position::File qw(position_text reaches);
-use Regent::Util::Async    qw(background failure_of now poll);
+use Regent::Util::Async    qw(background failure_of now poll value_within);
 use Regent::Util::Error    qw(error_kind error_text fail);
 
 # `password` is the replication account's, for the old primary.
@@ -153,6 +153,7 @@ async sub step_block ($self) {
         if $self->promotion->moves_scheduler;
     await $self->_in_time($old->forbid_writes(@seal),   'running writes did not finish');
     await $self->_in_time($old->hold_write_lock(@seal), 'running writes did not finish') if !$record->{skip_lock};
+    $self->{glimpse} = value_within(1, $self->replicas->get($record->{winner})->glimpse);
     my $final = await $self->_in_time($old->progress, "$record->{primary} did not answer");
     $self->rescue->restart_at($final->{binlog});
     $self->{final_gtids} = $final->{gtids};
@@ -160,14 +161,15 @@ async sub step_block ($self) {
 }
 
 async sub step_catch_up ($self) {
-    my $winner    = $self->record->{winner};
-    my $levelling = $self->replicas->moves->{$winner} = background($self->_level_winner);
-    my $final     = await $self->_in_time($levelling, "$winner did not catch up");
-    my $read_at   = now;
-    my $readings  = Future->needs_all($self->retirement->confirm_end, $self->promotion->record_position);
-    await $self->_in_time($readings, 'the servers did not answer');
-    $self->_confirm_contained($final);
-    $self->{confirmed_at} = $read_at;
+    my ($winner, $end) = $self->record->@{qw(winner end)};
+    my $reading = (await $self->_level($self->_stop_if_level)) && await $self->_read_both;
+    if (!$reading || !reaches($reading->{channel}{executed}, $end)) {
+        await $self->_level($self->_level_winner($end));
+        $reading = await $self->_read_both;
+    }
+    await $self->_in_time($self->promotion->record_position($reading->{row}), "$winner did not answer");
+    $self->_confirm_contained($reading->{channel}, $end);
+    $self->{confirmed_at} = $reading->{at};
     return "$winner has applied everything";
 }
 
@@ -266,8 +268,33 @@ sub _show_replicas ($self, $snapshot) {
     return;
 }
 
-async sub _level_winner ($self) {
-    my ($winner, $end) = $self->record->@{qw(winner end)};
+# An undo waits for this work, as for any replica's move.
+sub _level ($self, $work) {
+    my $winner = $self->record->{winner};
+    return $self->_in_time($self->replicas->moves->{$winner} = background($work), "$winner did not catch up");
+}
+
+async sub _stop_if_level ($self) {
+    my $applied = await $self->{glimpse};
+    return 0 if !$applied || !reaches($applied, $self->record->{end}) || $self->replicas->is_undoing;
+    await $self->replicas->get($self->record->{winner})->stop_level;
+    return 1;
+}
+
+# Both stand still by now.
+async sub _read_both ($self) {
+    my $began    = now;
+    my @readings = (
+        $self->replicas->get($self->record->{winner})->channel,
+        $self->winner->observe_beside,
+        $self->retirement->confirm_end
+    );
+    my ($channel, $row) = await $self->_in_time(Future->needs_all(@readings), 'the servers did not answer');
+    return { at => $began, channel => $channel, row => $row };
+}
+
+async sub _level_winner ($self, $end) {
+    my $winner  = $self->record->{winner};
     my $replica = $self->replicas->get($winner);
     my $check   = sub {
         $self->check_cancelled;
@@ -278,15 +305,16 @@ async sub _level_winner ($self) {
     return await $replica->drain({ whole => $end }, check => $check, patience => 60);
 }
 
-# A winner that stands past the end follows another history of the old primary's binlog.
-sub _confirm_contained ($self, $channel) {
+# A winner that stands past the end follows another history of the old primary's binlog. That may have rotated
+# since $last_write.
+sub _confirm_contained ($self, $channel, $last_write) {
     my $record = $self->record;
     my $old    = { $record->{last_seen}->%*, gtids => $self->{final_gtids} };
     my $has    = { $record->%{qw(flavor gtids)}, position => $channel->{executed}, complete => $channel->{by_gtid} };
-    my $ends   = { $old->%{qw(flavor gtids)},    position => $record->{end} };
+    my $ends   = { $old->%{qw(flavor gtids)},    position => $last_write };
     my $lacks  = containment($has, $ends, $old)->{missing};
     fail(diverged => "$record->{winner} lacks $lacks") if $lacks;
-    return contains({ $ends->%{'position'} }, { $has->%{'position'} })
+    return contains({ position => $record->{end} }, { $has->%{'position'} })
         || fail(diverged =>
             "$record->{winner} is past the end of the binlog of $record->{primary}, which was reset or restored");
 }

@@ -16,7 +16,7 @@ use Regent::Node::ReadOnly 'means_read_only';
 use Regent::Position::File qw(file_number next_file position);
 use Regent::Server::Dialect;
 use Regent::Server::Privileges 'missing_from';
-use Regent::Util::Async qw(delay failure_of now readable within);
+use Regent::Util::Async qw(background delay failure_of now readable within);
 use Regent::Util::Error qw(error_code error_kind fail);
 use Socket              qw(SOCK_DGRAM getaddrinfo);
 
@@ -42,22 +42,45 @@ sub is_local ($self) {
     return substr(getsockname $socket, 4) eq substr getpeername($socket), 4;
 }
 
-# With `quick`, settings are those last read on this connection: the server cannot have restarted since.
+# Ordinarily the channels are read first, so that the binlog and the GTIDs hold at least what those show as applied.
+# With `quick`, all is read at once, and settings are those last read on this connection: the server cannot have
+# restarted since.
 async sub observe ($self, %options) {
-    await $self->read_settings if !$options{quick} || !$self->{settings};
-    my $settings = $self->{settings};
-    my $channels = await $self->channels(extras => !$options{quick} || $options{heartbeats});
+    await $self->read_settings                     if !$options{quick} || !$self->{settings};
+    return await $self->_observe_at_once(%options) if $options{quick};
+    my $channels = await $self->channels(extras => 1);
     my $binlog   = await $self->_binlog_within($options{binlog_patience});
     my $standing = await $self->_standing;
-    my $beat     = !$options{quick} && $self->config->{heartbeat_table} ? await $self->_heartbeat : undef;
-    return { %$settings, %$binlog, %$standing, channels => $channels, heartbeat => $beat };
+    my $beat     = $self->config->{heartbeat_table} ? await $self->_heartbeat : undef;
+    return { $self->{settings}->%*, %$binlog, %$standing, channels => $channels, heartbeat => $beat };
+}
+
+async sub _observe_at_once ($self, %options) {
+    my $settings = $self->{settings};
+    my ($channels, $binlog, $standing) = await Future->needs_all(
+        $self->channels(extras => $options{heartbeats}),
+        $self->_binlog_within($options{binlog_patience}),
+        $self->_standing(beside => 1)
+    );
+    return { %$settings, %$binlog, %$standing, channels => $channels };
+}
+
+# All but the channels, for a server that stands still. See rows_beside.
+async sub observe_beside ($self) {
+    await $self->read_settings if !$self->{settings};
+    my $settings = $self->{settings};
+    my ($binlog, $standing) = await Future->needs_all($self->_binlog, $self->_standing(beside => 1));
+    return { %$settings, %$binlog, %$standing };
 }
 
 async sub is_writable ($self) {
     return !means_read_only((await $self->rows('SELECT @@global.read_only AS closed'))->[0]{closed});
 }
 
-async sub progress ($self) { return { (await $self->_binlog)->%*, (await $self->_standing)->%* } }
+async sub progress ($self) {
+    my ($binlog, $standing) = await Future->needs_all($self->_binlog, $self->_standing);
+    return { %$binlog, %$standing };
+}
 
 async sub _binlog ($self) {
     my $status  = (await $self->rows_that_may_stall($self->dialect->binlog_sql))->[0] // {};
@@ -79,8 +102,9 @@ async sub _binlog_within ($self, $seconds) {
     return $error && error_kind($error) eq 'timeout' ? $blocked : await $reading;
 }
 
-async sub _standing ($self) {
-    my $row = (await $self->rows($self->dialect->progress_sql))->[0];
+async sub _standing ($self, %options) {
+    my $sql = $self->dialect->progress_sql;
+    my $row = (await($options{beside} ? $self->rows_beside(side => $sql) : $self->rows($sql)))->[0];
     return {
         read_only    => means_read_only($row->{read_only}),
         sealed       => 0 + $row->{sealed},
@@ -116,10 +140,12 @@ async sub channel ($self, $name) {
 # What keeps a replica from applying anything now, if something does.
 async sub obstacle ($self) {
     my $dialect = $self->dialect;
-    my $found   = (await $self->rows($dialect->obstacle_sql)->else_done([]))->[0] // {};
+    my $trial =
+        $dialect->can('try_write_lock_sql') && background(failure_of($self->rows($dialect->try_write_lock_sql)));
+    my $found = (await $self->rows_beside(side => $dialect->obstacle_sql)->else_done([]))->[0] // {};
     return "session $found->{holder} holds the global read lock or the backup lock" if $found->{holder};
     return 'its applier is ' . lcfirst $found->{state}                              if $found->{state};
-    my $error = $dialect->can('try_write_lock_sql') && await failure_of($self->rows($dialect->try_write_lock_sql));
+    my $error = $trial && await $trial;
     return $error
         && error_code($error) == LOCK_WAIT_TIMEOUT ? 'a session holds the global read lock, as a backup does' : '';
 }

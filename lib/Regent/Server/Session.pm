@@ -78,8 +78,18 @@ sub rows ($self, @statement) {
 # On a full disk, reading the binlog position blocks, and not even KILL ends the session. That must not be the
 # session that holds the lock, which would then outlive the manager.
 async sub rows_that_may_stall ($self, @statement) {
-    return await $self->rows(@statement) if $self->{acting};
+    return await $self->rows_beside(reader => @statement) if $self->{acting};
     return await $self->_extra_rows(reader => @statement);
+}
+
+# A read that does not queue behind the control connection, if the connection $name is open and free. It saves a round
+# trip, but proves nothing about the lock, so a statement on the control connection must go with it.
+sub rows_beside ($self, $name, @statement) {
+    my $connection = $self->{$name};
+    return $self->rows(@statement) if !$connection || !$connection->is_open || $connection->is_waiting;
+    return within(STATEMENT_SECONDS, $connection->query(@statement), $self->id . ' did not answer')
+        ->else(sub ($error, @) { error_kind($error) eq 'unreachable' ? $self->rows(@statement) : Future->fail($error) }
+        );
 }
 
 async sub change ($self, @statement) {

@@ -170,9 +170,10 @@ async sub _watch ($self) {
 
 # Goes on while all is well. Resolves to the pulse, which is still pending if it is late, and to what was wrong.
 async sub _take_pulse ($self, $server) {
-    my ($id, $seconds) = ($server->id, min PULSE_SECONDS, $self->setting('ping_interval'));
-    my $timer = delay($seconds + LATE_SECONDS);
-    my $late  = $timer->new;
+    my $id      = $server->id;
+    my $seconds = min PULSE_SECONDS, $self->setting('ping_interval'), ($self->setting('host_timeout') // 'inf') / 10;
+    my $timer   = delay($seconds + LATE_SECONDS);
+    my $late    = $timer->new;
     $timer->on_done($late);
     my $go_on = sub () {
         return 0 if $late->is_ready || $self->doubt || !$self->_is_watching($id);
@@ -190,25 +191,42 @@ async sub _investigate ($self, $id, $pulse) {
         cluster     => $self->cluster,
         id          => $id,
         witness     => Regent::Act::Witness->new(cluster => $self->cluster),
+        was_cut     => $pulse->is_ready,
         quiet_since => now - ($pulse->is_ready ? 0 : LATE_SECONDS)
     );
+    my ($silence, $was_cut) = ($examination->silence, $pulse->is_ready);
+    $pulse->on_done(sub (@) { $silence->ended_at(now) });
+    my $has_ended_well = await $self->_look_until_settled($examination, $pulse);
+    return $has_ended_well && !$was_cut && $self->cluster->learning->note_silence($silence->lengths);
+}
+
+# Resolves to true if the primary answers again.
+async sub _look_until_settled ($self, $examination, $pulse) {
+    my ($id, $silence, $host_timeout) = ($examination->id, $examination->silence, $self->setting('host_timeout'));
     my ($started, $timeout, $interval) = (now, $self->setting('failure_timeout'), $self->setting('ping_interval'));
     $self->doubt($self->doubt // { name => 'suspect', reason => 'it missed a ping' });
     while ($self->_is_watching($id) && !$pulse->is_done) {
         my $left       = $examination->quiet_since + $timeout - now;
         my $generation = $self->manager->generation;
-        my $diagnosis  = await $examination->look($left > 0 && $left < 1.2 ? max(0.2, $left) : 1);
+        my $seconds    = $left > 0 && $left < 1.2 ? max(0.2, $left) : 1;
+        my $diagnosis =
+            await $examination->look($silence->is_urgent($host_timeout) ? $silence->LOOK_SECONDS : $seconds);
         next if $generation != $self->manager->generation || $pulse->is_done || !$self->_is_watching($id);
-        return await $self->_rest(min $interval, 0.1) if $diagnosis->{answers};
+        if ($diagnosis->{answers}) {
+            $silence->ended_at($silence->ended_at // now);
+            await $self->_rest(min $interval, 0.1);
+            return 1;
+        }
 
         $self->_diagnosed($id, $diagnosis);
         await $self->_store_alarm if !$diagnosis->{fail_over};
-        return                    if $diagnosis->{fail_over} && await $self->fail_over($examination, $diagnosis);
+        return 0                  if $diagnosis->{fail_over} && await $self->fail_over($examination, $diagnosis);
+        if (!$diagnosis->{fail_over} && $silence->is_urgent($host_timeout)) { await $self->_rest(0.005); next }
         $left = $examination->quiet_since + $timeout - now;
         await $self->_rest($diagnosis->{fail_over}
                 || $left < 0 ? min($interval, 0.01 + (now - $started) / 5) : min 0.05, $left);
     }
-    return;
+    return $self->_is_watching($id);
 }
 
 # So that a manager which is restarted in mid-diagnosis still knows what it had seen.

@@ -7,7 +7,7 @@ use experimental 'signatures';
 # Puts what a snapshot shows into the memory. Only while the primary answers: after its failure, what matters is
 # how things stood before.
 
-use List::Util                  qw(any max min);
+use List::Util                  qw(any max min pairs);
 use Regent::Decide::Containment qw(mark_of progress_of);
 use Regent::Decide::SemiSync    qw(has_lost_relay_log never_falls_back);
 use Regent::Decide::Topology    qw(has_restarted is_receiving is_up known row_of source_of usurpers);
@@ -16,6 +16,7 @@ use Regent::Position::File qw(compare_positions reaches);
 use Regent::Util::Json 'to_json';
 
 use Class::Tiny qw(memory watch policy);
+use Regent::Util::Async 'wall_time';
 
 my @FACTS = qw(
     flavor version release server_id uuid started_at gtid_mode log_bin log_updates sync_binlog flush_at_commit
@@ -25,6 +26,8 @@ my @FACTS = qw(
 
 # The connection of a replica that has gone lasts until the primary has sent it something.
 use constant ROUNDS_WITH_WRITES => 3;
+
+use constant { DAY => 86_400, DAYS_OF_SILENCES => 30 };
 
 sub learn ($self, $snapshot, $primary) {
     my ($memory, $id) = ($self->memory, $primary->{id});
@@ -39,6 +42,7 @@ sub learn ($self, $snapshot, $primary) {
     $self->remember($_) for $primary, _replicas_to_remember($snapshot, $primary);
     $self->_sample($snapshot, $primary);
     $self->_note_arrangement($primary);
+    $self->note_silence;
 
     # A guard that closes a primary is not the operator's wish.
     $memory->set(was_open    => $primary->{read_only} ? 0 : 1) if !$primary->{read_only} || !$memory->data->{guard};
@@ -57,6 +61,16 @@ sub remember ($self, $row) {
     $after{attached_at} = %$before && !$before->{channel} ? $row->{clock} : $before->{attached_at} if $row->{channel};
     $after{writes_own}  = writes_own($row);
     return $self->memory->set_server($row->{id}, \%after, _signature($before) ne _signature(\%after));
+}
+
+# Keeps each day's longest silence of the primary's `server` and of its `host` that has ended well.
+sub note_silence ($self, @lengths) {
+    my ($days, $today) = ($self->memory->data->{silences} // {}, int(wall_time() / DAY));
+    return if $days->{$today} && !@lengths;
+    my %longest = (server => 0, host => 0, ($days->{$today} // {})->%*);
+    $longest{ $_->key } = max $longest{ $_->key }, 0 + sprintf '%.2f', $_->value for pairs @lengths;
+    my @recent = grep { $_ > $today - DAYS_OF_SILENCES } keys %$days;
+    return $self->memory->set(silences => { $days->%{@recent}, $today => \%longest });
 }
 
 # Forgets all that was true only of the former primary.

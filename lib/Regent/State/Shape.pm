@@ -57,6 +57,7 @@ my %SHAPE = (
         'drained?'    => { '*!'  => $HOLD },
         'alerts?'     => { '*!'  => { 'text!' => 'text', 'severity!' => 'text', 'since!' => 'number' } },
         'limits?'     => { '*!'  => 'number' },
+        silences      => { '*!'  => { 'server!' => 'number', 'host!' => 'number' } },
         roll          => { 'id!' => 'text', 'done!' => ['text'] },
         schedule      => { 'at!' => 'number' },
         closed        => {},

@@ -24,6 +24,11 @@ use Class::Tiny {
 
 use constant MOST_NAMED => 10;
 
+# Only reads, so it need not wait until the winner is certain.
+sub look_at_winner ($self) {
+    return $self->{is_level} = value_within(1, $self->_replica($self->record->{winner})->is_level);
+}
+
 async sub collect ($self) {
     my ($record, $rescue) = ($self->record, $self->_rescue);
     return if $record->{peer};
@@ -50,7 +55,10 @@ async sub collect ($self) {
         ? sub { $self->{early_feed} = background($self->_feed_early($winner, [@_])) }
         : undef
     );
-    await $rescue->extend;
+    my $stopping = (await $self->{is_level}) ? background($winner->stop_level) : Future->done;
+    await $rescue->extend->followed_by(sub ($reading) {
+        $stopping->then(sub (@) { $reading });
+    });
     $rescue->on_growing(undef);
     $self->log->warning($_) for $rescue->problems;
 

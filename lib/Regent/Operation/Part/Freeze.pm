@@ -12,16 +12,27 @@ use parent 'Regent::Operation::Part';
 use List::Util 'any';
 use Regent::Decide::Containment qw(outdated_histories past_the_cut progress_of);
 use Regent::Decide::SemiSync 'waits_for_own_acks';
-use Regent::Decide::Topology   qw(row_of source_of);
+use Regent::Decide::Topology   qw(followers row_of source_of);
 use Regent::Observe::Histories qw(binlog_births survey_relay_logs);
 use Regent::Position::File 'compare_positions';
-use Regent::Util::Async qw(background now settle_all within);
+use Regent::Util::Async qw(background now settle_all value_within within);
 use Regent::Util::Error qw(error_kind error_text);
 
-# `failures` says why a replica is not frozen; `since` is when the others were.
-use Class::Tiny qw(since), { failures => sub { {} } };
+# `failures` says why a replica is not frozen; `since` is when the others were. `obstacles` is a search begun earlier.
+use Class::Tiny qw(since obstacles), { failures => sub { {} } };
 
-use constant { FREEZE_SECONDS => 3, PARK_SECONDS => 0.25 };
+use constant { FREEZE_SECONDS => 3, PARK_SECONDS => 0.25, FRESH_SECONDS => 0.5 };
+
+# For what would keep a replica from applying. It can run while the old primary's host is being asked.
+sub search_for_obstacles ($cluster, $snapshot, $primary_id) {
+    my $ask = sub ($id) {
+        value_within(1, $cluster->server($id)->obstacle)->transform(done => sub ($text) { ($id => $text) });
+    };
+    return {
+        at    => now,
+        found => background(Future->needs_all(map { $ask->($_->{id}) } followers($snapshot, $primary_id)))
+    };
+}
 
 async sub freeze ($self, $snapshot) {
     my ($record, $replicas) = ($self->record, $self->operation->replicas);
@@ -50,9 +61,15 @@ async sub freeze ($self, $snapshot) {
 # Resolves to a snapshot in which a replica that is not frozen counts as unreachable.
 async sub look ($self) {
     my ($old, $operation) = ($self->record->{primary}, $self->operation);
-    my $snapshot = await $self->cluster->snapshot(quick => 1, obstacles => 1, skip => $old);
+    my $search = delete $self->{obstacles};
+    $search = search_for_obstacles($self->cluster, $operation->snapshot, $old)
+        if !$search || now > $search->{at} + FRESH_SECONDS;
+    my $snapshot  = await $self->cluster->snapshot(quick => 1, skip => $old);
+    my %obstacles = await $search->{found};
+    row_of($snapshot, $_)->{obstacle} = $obstacles{$_} for keys %obstacles;
     await survey_relay_logs($self->cluster, $snapshot, $old);
     my @frozen;
+
     for my $row (grep { source_of($_) eq $old } $snapshot->{servers}->@*) {
         if (my $trouble = $self->_trouble_with($row)) {
             @$row{qw(state error locked channel)} = ('down', $trouble, 0, undef);

@@ -9,7 +9,7 @@ use Future::AsyncAwait;
 
 use parent 'Regent::Operation::Part';
 
-use List::Util 'first';
+use List::Util                  qw(any first);
 use Regent::Decide::Containment qw(applied_by containment has_gtids holding_of progress_of);
 use Regent::Decide::Topology    qw(is_deposed is_up row_of source_of);
 use Regent::Position 'gtids';
@@ -30,16 +30,21 @@ async sub of_more ($self) {
     };
     my %have = (
         flavor   => $self->_winner->row->{flavor},
-        gtids    => await($self->winner->current_gtids),
+        gtids    => $self->_winner->row->{gtids},
         by_gtid  => $self->_winner->saved->{by_gtid},
         position => $record->{end},
         complete => 1
     );
-    my $own = holding_of($self->_winner->row, $old, $self->_winner->is_adrift ? () : (position => $record->{end}));
+    my $own    = holding_of($self->_winner->row, $old, $self->_winner->is_adrift ? () : (position => $record->{end}));
+    my @others = await $self->_holdings;
+
+    # GTIDs only grow, so they are read again only if those that it was frozen with fall short.
+    $have{gtids} = await $self->winner->current_gtids
+        if any { _missing(\%have, $_, $source) } $own, map { $_->[1] } @others;
     fail(applier => 'it has not applied every transaction that it had received') if _missing(\%have, $own, $source);
 
     my @holders;
-    for my $other (await $self->_holdings) {
+    for my $other (@others) {
         my ($row, $holding) = @$other;
         my $missing = _missing(\%have, $holding, $source) // next;
 

@@ -80,8 +80,7 @@ sub record_absent ($self, $snapshot) {
 }
 
 # The position is fixed before the winner takes any write, so every replica attaches at the same place.
-async sub record_position ($self) {
-    my $row = await $self->winner->observe(quick => 1);
+async sub record_position ($self, $row) {
     $self->record->@{qw(position gtids flavor winner_logs_updates)} = @$row{qw(binlog gtids flavor log_updates)};
     return if !$row->{offline};
 

@@ -54,8 +54,7 @@ async sub freeze ($self, $channel, %options) {
 sub hold ($self, $row) {
     my $channel = $self->{frozen} = $row->{channel};
     $self->{row} = $row;
-    delete $self->{goal};
-    delete $self->{was_pointed};
+    delete @$self{qw(goal was_pointed was_stopped_level)};
     $self->place($self->_shown_place($row));
     $self->{held} =
            $self->node->is_ready
@@ -123,12 +122,43 @@ sub goal ($self) {
     my $channel = $self->{frozen};
     return Future->done($self->place && { whole => $self->place }) if $self->is_adrift && !$self->{goal};
     $self->{goal} //= background(
-          reaches($channel->{executed}, $channel->{received}) ? Future->done({ whole => $channel->{executed} })
-        : $self->held ? $self->held->then(sub (@) { $self->node->call('relay_end') })->else_done(undef)
-        :               Future->done(undef)
+        reaches($channel->{executed}, $channel->{received}) ? Future->done({ whole => $channel->{executed} })
+        : $self->held
+        ? Future->needs_all($self->node->call('relay_end'), $self->held->without_cancel->then_done)->else_done(undef)
+        : Future->done(undef)
     );
     return $self->{goal}->without_cancel;
 }
+
+# Whether it seems to have applied all that it was frozen with.
+async sub is_level ($self) {
+    my $channel = $self->{frozen};
+    return 0 if !$channel || $self->{was_pointed} || $self->is_adrift || !$self->_shows_truly($channel);
+    return 1 if reaches($channel->{executed}, $channel->{received});
+    return 0 if !$self->_shows_late;
+    my ($goal, $is_idle) = await Future->needs_all($self->goal, $self->server->applier_is_idle($channel));
+    return $goal && !$goal->{fragment} && $is_idle ? 1 : 0;
+}
+
+# For a switch, whose end is not known yet. Resolves to the place up to which it seems to have applied everything.
+async sub glimpse ($self) {
+    my $asking =
+        $self->_shows_late ? $self->server->applier_is_idle({ $self->saved->%*, read_all => 1 }) : Future->done(0);
+    my ($channel, $is_idle) = await Future->needs_all($self->channel, $asking);
+    return if !$self->_shows_truly($channel);
+    return $channel->{ $is_idle && $channel->{read_all} ? 'received' : 'executed' };
+}
+
+# One that seems level is stopped without a wait. Only what it shows afterwards is proof.
+sub stop_level ($self) {
+    return $self->server->stop_replication($self->saved)->on_done(sub (@) { $self->{was_stopped_level} = 1 });
+}
+
+sub _shows_truly ($self, $channel) {
+    return $channel->{applier} eq 'running' && !$self->_may_overstate($channel) && !$self->_may_understate($channel);
+}
+
+sub _shows_late ($self) { return $self->row->{flavor} eq 'mysql' && $self->row->{workers} }
 
 # Applies every whole transaction in the relay log, stops replication, and resolves to the channel.
 # %limit: check (dies to give up), patience (seconds without progress), on_obstacle (told of a lock that is in the way).
@@ -194,7 +224,7 @@ sub _may_overstate ($self, $channel) {
            $self->row->{flavor} eq 'mariadb'
         && !$channel->{by_gtid}
         && $channel->{user} eq $self->saved->{user}
-        && ($channel->{applier} eq 'stopped' || $self->saved->{by_gtid});
+        && ($channel->{applier} eq 'stopped' && !$self->{was_stopped_level} || $self->saved->{by_gtid});
 }
 
 # After a restart, what it shows as received may be less than its relay log holds.
@@ -204,7 +234,7 @@ sub _may_understate ($self, $channel) { return !$channel->{source_id} && $channe
 # an idle applier is stopped at once, which updates the position, and drain() checks it: it may only not have woken
 # yet. If the goal is not known, only an applier that stays idle past that delay has nothing but a fragment left.
 sub _quiet_time_needed ($self, $goal, $is_exact) {
-    my $is_late = $self->row->{flavor} eq 'mysql' && $self->row->{workers};
+    my $is_late = $self->_shows_late;
     return $is_late                                     ? 0.7 : 0.2 if !$goal;
     return $is_late && !$goal->{fragment} && !$is_exact ? 0   : undef;
 }

@@ -81,10 +81,11 @@ sub adopt_gtids_sql ($self, $gtids) {
 
 # read_only lets privileged accounts through. tx_read_only stops those too, in every new session that does not
 # lift it on purpose. It stops the applier as well, so it has to go before the server replicates.
-sub seal_sql            ($self) { return 'SET GLOBAL ' . $self->_seal . ' = 1' }
+sub close_sql ($self) {
+    return 'SET GLOBAL ' . $self->_seal . ' = 1, GLOBAL read_only = ' . $self->_strongest_read_only;
+}
 sub unseal_sql          ($self) { return 'SET GLOBAL ' . $self->_seal . ' = 0' }
 sub seal_stops_applier  ($self) { return 1 }
-sub read_only_sql       ($self) { return 'SET GLOBAL read_only = ' . $self->_strongest_read_only }
 sub open_sql            ($self) { return 'SET GLOBAL ' . $self->_seal . ' = 0, GLOBAL read_only = 0' }
 sub needs_lock_to_block ($self) { return 1 }
 

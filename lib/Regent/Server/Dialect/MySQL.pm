@@ -129,10 +129,9 @@ sub semisync_plugin_sql ($self, $side) {
 
 sub keep_relay_log_sql ($self, $channel) { return }
 sub adopt_gtids_sql    ($self, $gtids)   { return }
-sub seal_sql           ($self)           { return }
 sub unseal_sql         ($self)           { return 'SET GLOBAL super_read_only = 0' }
 sub seal_stops_applier ($self)           { return 0 }
-sub read_only_sql      ($self)           { return 'SET GLOBAL super_read_only = 1' }
+sub close_sql          ($self)           { return 'SET GLOBAL super_read_only = 1' }
 
 sub open_sql ($self) {
     return 'SET GLOBAL read_only = 0' . ($self->release < 50_720 ? '' : ', GLOBAL transaction_read_only = 0');

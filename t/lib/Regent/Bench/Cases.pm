@@ -5,7 +5,7 @@ use warnings;
 use experimental 'signatures';
 
 # The cases of bench/run. Each takes a tool and a server version, makes a fresh cluster, checks that nothing was
-# lost, and returns seconds; the case `difference` also the megabytes of the manager and of the largest helper.
+# lost, and returns seconds, and then pairs of any further figures.
 
 use List::Util 'max';
 use Path::Tiny 'path';
@@ -16,22 +16,32 @@ use Regent::Test::Mha;
 use Regent::Test::Sandbox;
 use Regent::Test::Util qw(descendants wait_until);
 
-use constant BACKLOG => 20_000;
+use constant { BACKLOG => 20_000, FAR => 0.04 };
 
 sub cases () {
     my @regent = map { "regent $_" } qw(8.0 mariadb 8.4);
     return (
-        crash      => [\&crash,            'mha 8.0', 'floor 8.0', @regent],
-        backup     => [\&beside_backup,    @regent],
-        tail       => [\&tail,             'mha 8.0',           @regent],
-        power      => [\&power_cut,        'mha 8.0',           @regent],
-        switch     => [\&switch,           'mha 8.0',           'floor 8.0', @regent],
-        backlog    => [\&backlog,          'mha 8.0',           'floor 8.0', @regent],
-        replicas   => [\&many_replicas,    'replicas 2',        'replicas 20'],
-        logs       => [\&large_logs,       'megabytes 10',      'megabytes 1000'],
-        difference => [\&large_difference, 'transactions 5000', 'transactions 50000'],
+        crash               => [\&crash, 'mha 8.0', 'floor 8.0', @regent],
+        crash_gtid          => [sub (@who) { crash(@who, gtid => 1) }, 'floor 8.0', @regent],
+        crash_near          => [sub (@who) { crash(@who, gtid => 1, lab => lab(0)) }, @regent],
+        crash_far           => [sub (@who) { crash(@who, gtid => 1, lab => lab(FAR)) }, @regent],
+        crash_far_semisync  => [sub (@who) { crash(@who, gtid => 1, semisync => 1, lab => lab(FAR)) }, @regent],
+        backup              => [\&beside_backup, @regent],
+        tail                => [\&tail,      'mha 8.0', @regent],
+        power               => [\&power_cut, 'mha 8.0', @regent],
+        power_host          => [sub (@who) { power_cut(@who, settings => { host_timeout => 0.5 }) }, @regent],
+        switch              => [\&switch, 'mha 8.0', 'floor 8.0', @regent],
+        switch_gtid         => [sub (@who) { switch (@who, gtid => 1) }, 'floor 8.0', @regent],
+        switch_far          => [sub (@who) { switch (@who, gtid => 1, lab => lab(FAR)) }, @regent],
+        switch_far_semisync => [sub (@who) { switch (@who, gtid => 1, semisync => 1, lab => lab(FAR)) }, @regent],
+        backlog             => [\&backlog, 'mha 8.0', 'floor 8.0', 'relaxed 8.0', @regent],
+        replicas            => [\&many_replicas,    'replicas 2',        'replicas 20'],
+        logs                => [\&large_logs,       'megabytes 10',      'megabytes 1000'],
+        difference          => [\&large_difference, 'transactions 5000', 'transactions 50000'],
     );
 }
+
+sub lab ($distance) { return Regent::Test::Lab->new(distance => $distance) }
 
 sub cluster ($tool, $software, %options) {
     %options =
@@ -50,7 +60,8 @@ sub watch ($box, $tool) {
         ->await_output(qr/Ping\(SELECT\) succeeded/);
 }
 
-# From the fault, or without one from the last acknowledgement before, to the first on the new primary.
+# From the fault, or without one from the last acknowledgement before, to the first on the new primary. The longest
+# pause may also come before that, or after it, while the replicas are moved.
 sub outage ($box, $action, $seconds = 60) {
     my ($primary, $winner) = $box->databases;
     my $writer = Regent::Test::Writer->start(
@@ -61,13 +72,16 @@ sub outage ($box, $action, $seconds = 60) {
     );
     $writer->await_acks(50);
     sleep rand;    # so that the fault falls anywhere between two pings
+    my $since   = time;
     my $struck  = $action->();
     my $is_over = sub { sleep 0.2; $writer->first_ack_on($winner) };
     my $first   = eval { wait_until 'the new primary takes writes', $is_over, $seconds } // die $@, $box->logs;
+    $writer->await_acks(100, $winner);
     $writer->stop;
     die "acknowledged writes were lost\n" if $writer->missing_on($winner);
     print {*STDERR} $box->logs            if $ENV{VERBOSE};
-    return $first->{acknowledged} - ($struck // (grep { $_->{server} eq $primary } $writer->acks)[-1]{acknowledged});
+    $struck //= (grep { $_->{server} eq $primary } $writer->acks)[-1]{acknowledged};
+    return ($first->{acknowledged} - $struck, 'longest pause, s' => $writer->longest_gap($since - 0.1));
 }
 
 sub kill_now ($database) {
@@ -128,7 +142,10 @@ sub lose_tail ($box, $tool) {
 
 sub backlog ($tool, $software) {
     my $box = cluster($tool, $software);
-    return applier_alone($box, BACKLOG) if $tool eq 'floor';
+    ($box->databases)[1]->sql('SET GLOBAL sync_binlog = 0, GLOBAL innodb_flush_log_at_trx_commit = 2',
+        'SET GLOBAL innodb_log_writer_threads = 0')
+        if $tool eq 'relaxed';
+    return applier_alone($box, BACKLOG) if $tool eq 'floor' || $tool eq 'relaxed';
     my $manager = watch($box, $tool);
     return lose_backlog($box, BACKLOG);
 }
@@ -153,12 +170,12 @@ sub large_difference ($, $count) {
     my $peak    = sub ($pid) { (path("/proc/$pid/status")->slurp =~ /^VmHWM:\s+(\d+)/m)[0] / 1024 };
     my @helpers = grep { path("/proc/$_/cmdline")->slurp =~ /\Aregent-helper/ }
         map { descendants($_->host->sshd_pid) } $box->databases;
-    return ($seconds, $peak->($manager->pid), max map { $peak->($_) } @helpers);
+    return ($seconds, 'manager, MB' => $peak->($manager->pid), 'helper, MB' => max map { $peak->($_) } @helpers);
 }
 
 sub lose_backlog ($box, $count) {
     my ($primary, $winner, $other) = $box->databases;
-    my $seconds = outage($box,
+    my ($seconds) = outage($box,
         sub { $_->sql('STOP SLAVE IO_THREAD') for $winner, $other; fill($primary, $count); kill_now($primary) }, 600);
     die "rows were lost\n" if $winner->value('SELECT COUNT(*) FROM app.writes WHERE id < 0') != $count;
     return $seconds;
@@ -174,15 +191,15 @@ sub large_logs ($, $megabytes) {
     return lose_tail($box, 'regent');
 }
 
-sub power_cut ($tool, $software) {
-    my $box       = cluster($tool, $software, semisync => 1, lab => my $lab = Regent::Test::Lab->new);
+sub power_cut ($tool, $software, %options) {
+    my $box       = cluster($tool, $software, %options, semisync => 1, lab => my $lab = Regent::Test::Lab->new);
     my ($primary) = $box->databases;
     my $manager   = watch($box, $tool);
     return outage($box, sub { $lab->cut_power($primary); undef });
 }
 
-sub switch ($tool, $software) {
-    my $box = cluster($tool, $software);
+sub switch ($tool, $software, %options) {
+    my $box = cluster($tool, $software, %options);
     my ($primary, $winner) = $box->databases;
     my %run = (
         regent => sub { $box->regent('switch', '--yes') },

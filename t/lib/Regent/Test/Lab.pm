@@ -10,7 +10,13 @@ use experimental 'signatures';
 use Regent::Test::Host;
 use Regent::Test::Util qw(end_process program run_or_die spawn wait_until);
 
-use Class::Tiny { manager => sub ($self) { Regent::Test::Host->new($self->add_host('manager')->%{qw(ip prefix)}) } };
+# `distance` is the round trip between the manager and everyone else, in seconds.
+use Class::Tiny 'distance', {
+    manager => sub ($self) {
+        Regent::Test::Host->new($self->add_host('manager', distance => $self->distance)->%{qw(ip prefix)});
+    }
+};
+use Regent::Test::Distance;
 
 # The addresses above are left for VIPs.
 use constant MOST_HOSTS => 199;
@@ -52,8 +58,14 @@ sub add_host ($self, $name, %options) {
     wait_until 'the namespaces exist', sub { readlink("/proc/$keeper/exe") =~ /sleep|coreutils/ };
     my @prefix   = ('nsenter', "--net=/proc/$keeper/ns/net", @mounts ? "--mount=/proc/$keeper/ns/mnt" : ());
     my $hardware = sprintf '02:00:00:00:00:%02x', $number;
-    _ip($_)
-        for "link add $link type veth peer name eth0 address $hardware netns $keeper", "link set $link master lab up";
+
+    if ($options{distance}) {
+        push $self->{keepers}->@*, Regent::Test::Distance::lay_cable($link, "far$link", $options{distance});
+        _ip("link set far$link netns $keeper");
+        _ip("link set far$link name eth0 address $hardware", @prefix);
+    }
+    else { _ip("link add $link type veth peer name eth0 address $hardware netns $keeper") }
+    _ip("link set $link master lab up");
     _ip($_, @prefix)
         for 'link set lo up', "address add 192.0.2.$number/24 dev eth0",
         sprintf('address add 2001:db8::%x/64 dev eth0 nodad', $number), 'link set eth0 up';

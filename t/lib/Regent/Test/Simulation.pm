@@ -26,7 +26,7 @@ use Regent::Util::Async;
 use Regent::Util::Json 'from_json';
 
 # `traits` are the plot's; `struck_in` is the operation and the step that the second fault hit.
-use Class::Tiny qw(seed verbose world plot traits second_fault semisync is_mha struck_in is_healed log),
+use Class::Tiny qw(seed verbose world plot traits second_fault semisync is_mha struck_in is_healed log host_timeout),
     { managers => sub { [] }, homes => sub { {} } };
 
 my %MHA = map { $_ => 0 } qw(seals ends_idle_clients waits_for_blockers refuses_errant moves_semisync moves_events);
@@ -64,7 +64,7 @@ sub description ($self) {
     my $world = $self->world;
     my @setup = ($world->flavor, $world->gtid ? 'GTIDs' : 'positions', $self->semisync ? 'semi-sync' : 'asynchronous');
     return sprintf 'seed %d (%s, then %s; %s)', $self->seed, $self->plot, $self->second_fault, join ', ', @setup,
-        $self->is_mha ? 'MHA' : ();
+        $self->is_mha ? 'MHA' : (), $self->host_timeout ? 'host_timeout' : ();
 }
 
 sub members ($self) {
@@ -99,6 +99,7 @@ sub _cast ($self) {
     my $traits = $self->traits($plots{ $self->plot });
     $self->semisync($traits->{semisync} // pick(0, 1));
     $self->second_fault(pick(($traits->{then} // [second_faults])->@*));
+    $self->host_timeout($self->seed % 3 ? undef : 0.5);
     return $self->is_mha(!$self->semisync && $traits->{suits_mha} && rand() < 0.3);
 }
 
@@ -131,6 +132,7 @@ sub config_of ($self, $host) {
         section                        => $host->{id},
         candidate_master               => $host == $self->{preferred} ? 1 : 0,
         failure_timeout                => 1,
+        host_timeout                   => $self->host_timeout,
         ping_interval                  => 1,
         failover_cooldown              => 0,
         repl_password                  => 'x',

@@ -30,7 +30,7 @@ sub start ($self) {
 }
 
 sub _ask ($self, $action) {
-    return $self->{world}->act(
+    return $self->{world}->exchange(
         $self->{actor},
         sub {
             fail(unreachable => 'no SSH') if !$self->{host}{ssh};

@@ -8,7 +8,9 @@ use experimental 'signatures';
 
 use Regent::Util::Error 'fail';
 
-use Class::Tiny qw(world actor);
+use Class::Tiny qw(world actor), { has_hook => 1 };
+
+sub can_withdraw ($self, $) { return $self->has_hook }
 
 sub withdraw ($self, $change) { return $self->_hook(undef) }
 sub publish  ($self, $change) { return $self->_hook($change->{to}{id}) }

@@ -48,8 +48,15 @@ sub _is_heard ($self) {
 
 sub _lost ($self) { return Future->fail(Regent::Util::Error->new(unreachable => $self->id . ' is not connected')) }
 
+# The control connection takes one statement at a time.
 sub reading ($self, $action) {
-    return $self->{world}->act(
+    return $self->reading_beside($action) if !$self->{world}->round_trip;
+    my $turn = ($self->{last} // Future->done)->followed_by(sub (@) { $self->reading_beside($action) });
+    return ($self->{last} = $turn->retain)->without_cancel;
+}
+
+sub reading_beside ($self, $action) {
+    return $self->{world}->exchange(
         $self->{actor},
         sub {
             return $self->_lost                                                          if !defined $self->{session};
@@ -125,13 +132,17 @@ sub pulse ($self, $seconds, $) {
     });
 }
 
-sub probe ($self, $seconds) { return $self->probe_from($self->{actor}{id}, $seconds) }
+sub probe ($self, $seconds) {
+    my $way = $self->{world}->round_trip ? $self->{world}->delay($self->{world}->round_trip) : Future->done;
+    return $way->then(sub (@) { $self->probe_from($self->{actor}{id}, $seconds) });
+}
 
 sub probe_from ($self, $origin, $seconds) {
     my ($world, $host) = @$self{qw(world host)};
-    my $is_silent = $host->{state} eq 'frozen' || !$world->is_linked($origin, $self->id);
-    return $world->delay($seconds)->then_done({ answer => 'silent' }) if $is_silent;
-    return Future->done({ answer => 'alive' })                        if $host->{state} eq 'up';
+    my $is_lost = !$world->is_linked($origin, $self->id);
+    return $world->delay($seconds)->then_done({ answer => 'silent', host_is_silent => $is_lost })
+        if $is_lost || $host->{state} eq 'frozen';
+    return Future->done({ answer => 'alive' }) if $host->{state} eq 'up';
 
     # Keeps the watch over a deposed primary from filling the history.
     return $world->delay($seconds == 0.5 ? 1 : 0)->then_done({ answer => 'refused' });
@@ -176,8 +187,11 @@ sub _channels ($self) {
     ];
 }
 
-sub observe ($self, %) {
-    return $self->reading(sub {
+sub observe        ($self, %) { return $self->_observe('reading') }
+sub observe_beside ($self)    { return $self->_observe('reading_beside') }
+
+sub _observe ($self, $way) {
+    return $self->$way(sub {
         my ($host, $world) = @$self{qw(host world)};
         return {
             $self->_progress->%*,
@@ -227,7 +241,8 @@ sub channel ($self, $) {
 }
 
 sub applier_is_idle ($self, $channel) {
-    return $self->reading(sub { my $own = $self->{host}{channel}; ($own->{executed} // 0) == ($own->{received} // 0) });
+    return $self->reading_beside(
+        sub { my $own = $self->{host}{channel}; ($own->{executed} // 0) == ($own->{received} // 0) });
 }
 
 sub is_writable ($self) {
@@ -355,7 +370,8 @@ sub forget_source ($self, $) {
 # Waits for a backup's lock, and for the commits in flight.
 sub forbid_writes ($self, %) {
     my $is_drained = sub {
-        $self->reading(sub { !$self->{host}{waiting}->@* && ($self->{host}{locked_until} // 0) < $self->{world}->now });
+        my $is_so = sub { !$self->{host}{waiting}->@* && ($self->{host}{locked_until} // 0) < $self->{world}->now };
+        return $self->{world}->round_trip ? Future->done($is_so->()) : $self->reading($is_so);
     };
     return $self->changing(sub ($host, $) { $host->{read_only} = 1 })
         ->then(sub (@) { Regent::Util::Async::poll(10, $is_drained) });
@@ -381,16 +397,16 @@ sub commit_rewind ($self)         { return $self->rewinding->commit }
 sub reset_gtids   ($self, $gtids) { return $self->rewinding->reset_gtids($gtids) }
 
 # These have no effect that the model keeps, beyond needing the lock.
-for my $name (
-    qw(confirm_lock hold_write_lock prepare_write_lock adopt_own_gtids let_applier_write newest_session unseal flush_logs)
-    )
-{
+for my $name (qw(confirm_lock prepare_write_lock adopt_own_gtids let_applier_write newest_session unseal flush_logs)) {
     no strict 'refs';    ## no critic (ProhibitNoStrict)
     *$name = sub ($self, @) {
         $self->changing(sub (@) { 1 });
     };
 }
 
+sub hold_write_lock ($self, %options) {
+    return $self->needs_lock_to_block || !$options{seal} ? $self->confirm_lock : Future->done;
+}
 sub release_write_lock ($self) { return Future->done }
 
 1;

@@ -10,7 +10,8 @@ use Future;
 use List::Util 'first';
 
 # `acknowledged` are the writes that clients were told of; `address` is where the hooks have last sent them.
-use Class::Tiny qw(hosts gtid flavor actor on_call address is_quiet),
+# With `round_trip`, each exchange between a manager and a host takes that long.
+use Class::Tiny qw(hosts gtid flavor actor on_call address is_quiet round_trip),
     { now => 1000, violations => sub { [] }, acknowledged => sub { [] }, cuts => sub { {} } };
 
 sub wall_time ($self) { return 1_800_000_000 + $self->{now} }
@@ -68,6 +69,15 @@ sub act ($self, $actor, $action) {
     }
     $self->step if rand() < 0.15;
     return Future->call($action);
+}
+
+# As `act`, with a request that has to travel and an answer that has to come back.
+sub exchange ($self, $actor, $action) {
+    my $one_way = ($self->{round_trip} // return $self->act($actor, $action)) / 2;
+    my $return  = sub ($answer) {
+        $self->delay($one_way)->then(sub (@) { $answer });
+    };
+    return $self->delay($one_way)->then(sub (@) { $self->step; $self->act($actor, $action) })->followed_by($return);
 }
 
 sub step ($self) {
