@@ -142,7 +142,7 @@ sub _act ($c) {
 }
 
 # The reason phrase is what HAProxy's agent check reads. It ignores "unknown", so a manager that cannot tell, or
-# is not there, changes nothing.
+# is not there, changes nothing. Of "down" and "maint", only the latter is kept in its state file.
 sub _health ($c) {
     my ($fleet, $role, $id) = ($c->app->{fleet}, $c->stash('role'), $c->stash('server'));
     my $answer = sub ($code, $words) {
@@ -157,7 +157,12 @@ sub _health ($c) {
         return $answer->(404, 'unknown') if !$row;
         my $is_usable = $role eq 'primary' ? $row->{is_primary} : $row->{is_replica} && ($row->{lag} // 0) <= $limit;
         return $answer->(
-            defined $row->{"is_$role"} ? $is_usable ? (200, 'ready up') : (503, 'down') : (503, 'unknown'));
+              defined $row->{"is_$role"}
+            ? $is_usable
+                    ? (200, 'ready up')
+                    : (503, $c->param('maint') ? 'down maint' : 'down')
+            : (503, 'unknown')
+        );
     };
     return _when_ready($c, $fleet->roles(_name($c)), $judge, sub (@) { $answer->(503, 'unknown') });
 }

@@ -23,7 +23,7 @@ use Class::Tiny qw(cluster id quiet_since witness was_cut),
     { silence => sub ($self) { Regent::Observe::Silence->new(node => $self->node, began => $self->quiet_since) } };
 use Regent::Observe::Silence;
 
-use constant { LAST_LOOK_SECONDS => 0.1, EXIT_SECONDS => 0.25 };
+use constant { LAST_LOOK_SECONDS => 0.1, EXIT_SECONDS => 0.25, GLANCE_SECONDS => 0.02 };
 
 sub BUILD ($self, $) { return $self->{quiet_since} //= now }
 
@@ -46,11 +46,12 @@ async sub look ($self, $seconds) {
     my $snapshot   = await $cluster->snapshot(quick => 1, heartbeats => $is_hanging, skip => $self->id, patience => 1);
 
     my %evidence = (witnesses => [], receiving => [$self->_receiving($snapshot)], local => $self->server->is_local);
+    await value_within(GLANCE_SECONDS, $probe) if $self->was_cut;
     my $is_clear = $probe->is_ready
         && ($probe->result->{answer} eq 'alive'
         || $probe->result->{answer} eq 'refused' && (await $process) ne 'unknown');
     if (!$is_clear) {
-        my $left = max $deadline - now, LAST_LOOK_SECONDS;
+        my $left = max $deadline - now, min $seconds, LAST_LOOK_SECONDS;
         $evidence{witnesses} = [
             await Future->needs_all(
                 map { $self->_witness($_, $left) } grep { $_->{locked} } followers($snapshot, $self->id)
@@ -146,7 +147,7 @@ async sub _process ($self, $probe, $seconds) {
     background($node->start->else_done);
     return 'unknown' if !$node->is_ready || $node->is_working && $self->{inspecting};
 
-    my $early      = $self->was_cut && !$probe->is_ready ? undef : await value_within(0.02, $probe);
+    my $early      = $self->was_cut && !$probe->is_ready ? undef : await value_within(GLANCE_SECONDS, $probe);
     my $is_refused = $early         && $early->{answer} eq 'refused';
     $self->{inspecting} = 1;
     my $inspection =

@@ -44,6 +44,10 @@ sub is_urgent ($self, $host_timeout) {
         && $self->host_quiet_for < $host_timeout + SPARE_SECONDS;
 }
 
+sub urgent_look ($self, $host_timeout) {
+    return max LOOK_SECONDS / 2, min LOOK_SECONDS, $host_timeout - $self->host_quiet_for;
+}
+
 # For a spell that has ended well: at most how long the server was silent, and its host.
 sub lengths ($self) {
     my $end      = $self->ended_at // now;

@@ -6,7 +6,7 @@ use experimental 'signatures';
 use Future::AsyncAwait;
 
 use Exporter 'import';
-use List::Util qw(any first max min);
+use List::Util qw(all any first max min);
 use Regent::Config;
 use Regent::Decide::Ackers 'is_acking';
 use Regent::Decide::Containment 'has_gtids';
@@ -27,9 +27,15 @@ my @SETTINGS    = qw(
     semisync semisync_degrade max_lag host_timeout
 );
 
-use constant { MOST_PATIENCE => 5, ANSWERS_TO_WAIT_FOR => 4 };
+use constant {
+    MOST_PATIENCE            => 5,
+    ANSWERS_TO_WAIT_FOR      => 4,
+    ROUTINE_GRANT_SECONDS    => 15,
+    ROUTINE_OBSTACLE_SECONDS => 5
+};
 
-# %options: patience (seconds), skip (a server's id), and those of Regent::Server::observe.
+# %options: patience (seconds), skip (a server's id), routine (a monitor's round, which asks less often what rarely changes), and
+# those of Regent::Server::observe.
 async sub take ($class, $cluster, %options) {
     my @servers = $cluster->servers;
     my $began   = now;
@@ -103,9 +109,15 @@ sub _observe ($cluster, $server, %options) {
 async sub _observe_fully ($server, %options) {
     my $row = await $server->observe(%options);
     return $row if $options{quick};
-    $row->{obstacle}           = await $server->obstacle if $row->{channels}->@*;
-    $row->{missing_privileges} = await $server->missing_privileges;
+    my $is_calm = $options{routine} && all { _is_abreast($_) } $row->{channels}->@*;
+    $row->{obstacle} = await $server->obstacle($is_calm ? ROUTINE_OBSTACLE_SECONDS : 0) if $row->{channels}->@*;
+    $row->{missing_privileges} = await $server->missing_privileges($options{routine} ? ROUTINE_GRANT_SECONDS : ());
     return $row;
+}
+
+# Whatever lock there may be has held nothing up so far.
+sub _is_abreast ($channel) {
+    return $channel->{receiver} eq 'running' && $channel->{applier} eq 'running' && !$channel->{lag};
 }
 
 sub _row ($cluster, $server, $read) {

@@ -12,7 +12,7 @@ use List::Util 'pairs';
 use Regent::Position::File 'position';
 use Regent::Util::Error 'without_passwords';
 
-use Class::Tiny qw(version release);
+use Class::Tiny qw(version release), { settings_sql => \&_settings_sql };
 
 my %RECEIVER = (Yes => 'running', No => 'stopped');
 
@@ -59,7 +59,7 @@ sub old_name ($name) {
 sub quote_name ($self, $name) { return '`' . $name =~ s/`/``/gr . '`' }
 
 # The start time is worked out in one statement, so it is the same to the second for as long as the server runs.
-sub settings_sql ($self) {
+sub _settings_sql ($self) {
     my $names = join ',', map { "'$_'" } qw(
         server_id server_uuid log_bin log_slave_updates log_replica_updates binlog_format sync_binlog gtid_mode
         innodb_flush_log_at_trx_commit datadir pid_file socket basedir log_bin_basename relay_log_basename

@@ -97,9 +97,9 @@ async sub _binlog_within ($self, $seconds) {
     return await $self->_binlog if !$seconds;
     my $blocked = { binlog => undef, binlog_filters => '', is_blocked => 1 };
     return $blocked if $self->busy_for > $seconds;
-    my $reading = within($seconds, $self->_binlog, 'no answer');
-    my $error   = await failure_of($reading);
-    return $error && error_kind($error) eq 'timeout' ? $blocked : await $reading;
+    my $binlog = eval { await within($seconds, $self->_binlog, 'no answer') };
+    die $@ if !$binlog && error_kind($@) ne 'timeout';
+    return $binlog // $blocked;
 }
 
 async sub _standing ($self, %options) {
@@ -137,8 +137,15 @@ async sub channel ($self, $name) {
     return (first { $_->{name} eq $name } @$channels) // fail(refused => $self->id . ' is no longer a replica');
 }
 
-# What keeps a replica from applying anything now, if something does.
-async sub obstacle ($self) {
+# What keeps a replica from applying anything now, if something does. That nothing does is believed for $age.
+async sub obstacle ($self, $age = 0) {
+    return '' if $age && now < ($self->{unobstructed_at} // -$age) + $age;
+    my $obstacle = await $self->_find_obstacle;
+    $self->{unobstructed_at} = $obstacle ? undef : now;
+    return $obstacle;
+}
+
+async sub _find_obstacle ($self) {
     my $dialect = $self->dialect;
     my $trial =
         $dialect->can('try_write_lock_sql') && background(failure_of($self->rows($dialect->try_write_lock_sql)));
@@ -156,10 +163,12 @@ async sub row_lock_obstacle ($self) {
     return @$waiting ? 'its applier is waiting for a row lock' : '';
 }
 
-# Those that Regent's account should have here, and has not; see Regent::Server::Privileges.
-async sub missing_privileges ($self) {
+# Those that Regent's account should have here, and has not; see Regent::Server::Privileges. That none is
+# missing is believed for $age.
+async sub missing_privileges ($self, $age = GRANT_SECONDS) {
     my $known = $self->{grants};
-    return $known->{missing} if $known && $known->{session} == $self->control_id && now < $known->{at} + GRANT_SECONDS;
+    $age = GRANT_SECONDS if $known && $known->{missing}->@*;
+    return $known->{missing} if $known && $known->{session} == $self->control_id && now < $known->{at} + $age;
     my @grants  = map { values %$_ } (await $self->rows('SHOW GRANTS'))->@*;
     my @missing = missing_from($self->dialect, @grants);
     my $account = @missing && await $self->_account;

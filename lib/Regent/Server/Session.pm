@@ -72,14 +72,17 @@ sub disconnect ($self) {
 sub rows ($self, @statement) {
     return Future->fail(Regent::Util::Error->new(unreachable => $self->id . ' is not connected'))
         if !$self->is_connected;
-    return within(STATEMENT_SECONDS, $self->{control}->query(@statement), $self->id . ' did not answer');
+    return $self->_ask($self->{control}, @statement);
+}
+
+sub _ask ($self, $connection, @statement) {
+    return $connection->query_within(STATEMENT_SECONDS, $self->id . ' did not answer', @statement);
 }
 
 # On a full disk, reading the binlog position blocks, and not even KILL ends the session. That must not be the
 # session that holds the lock, which would then outlive the manager.
-async sub rows_that_may_stall ($self, @statement) {
-    return await $self->rows_beside(reader => @statement) if $self->{acting};
-    return await $self->_extra_rows(reader => @statement);
+sub rows_that_may_stall ($self, @statement) {
+    return $self->{acting} ? $self->rows_beside(reader => @statement) : $self->_extra_rows(reader => @statement);
 }
 
 # A read that does not queue behind the control connection, if the connection $name is open and free. It saves a round
@@ -87,7 +90,7 @@ async sub rows_that_may_stall ($self, @statement) {
 sub rows_beside ($self, $name, @statement) {
     my $connection = $self->{$name};
     return $self->rows(@statement) if !$connection || !$connection->is_open || $connection->is_waiting;
-    return within(STATEMENT_SECONDS, $connection->query(@statement), $self->id . ' did not answer')
+    return $self->_ask($connection, @statement)
         ->else(sub ($error, @) { error_kind($error) eq 'unreachable' ? $self->rows(@statement) : Future->fail($error) }
         );
 }
@@ -116,16 +119,11 @@ sub drop_connection ($self, $name) { return (delete $self->{$name} // return)->h
 sub side_rows ($self, @statement) { return $self->_extra_rows(side => @statement) }
 
 # An idle connection may have been killed, which shows only when it is used.
-sub _extra_rows ($self, $name, @statement) {
-    my $ask = sub (@) {
-        $self->extra_connection($name)->then(sub ($connection) {
-            within(STATEMENT_SECONDS, $connection->query(@statement), $self->id . ' did not answer');
-        });
-    };
-    return $ask->()
-        ->else(
-        sub ($error, @) { error_kind($error) eq 'unreachable' && $self->is_connected ? $ask->() : Future->fail($error) }
-        );
+async sub _extra_rows ($self, $name, @statement) {
+    my $rows = eval { await $self->_ask(await($self->extra_connection($name)), @statement) };
+    return $rows if $rows;
+    die $@       if error_kind($@) ne 'unreachable' || !$self->is_connected;
+    return await $self->_ask(await($self->extra_connection($name)), @statement);
 }
 
 sub own_ids ($self) {

@@ -62,7 +62,7 @@ async sub round ($self) {
 
     my $generation = $manager->generation;
     my $is_stale   = sub { $generation != $manager->generation || $watcher->stopping };
-    my $snapshot   = await $cluster->snapshot;
+    my $snapshot   = await $cluster->snapshot(routine => 1);
     return                                                if $is_stale->();
     return $self->charge->stand_by($cluster->lock->rival) if $cluster->lock->rival;
     $self->keep($snapshot);

@@ -210,7 +210,8 @@ async sub _look_until_settled ($self, $examination, $pulse) {
         my $generation = $self->manager->generation;
         my $seconds    = $left > 0 && $left < 1.2 ? max(0.2, $left) : 1;
         my $diagnosis =
-            await $examination->look($silence->is_urgent($host_timeout) ? $silence->LOOK_SECONDS : $seconds);
+            await $examination->look(
+            $silence->is_urgent($host_timeout) ? $silence->urgent_look($host_timeout) : $seconds);
         next if $generation != $self->manager->generation || $pulse->is_done || !$self->_is_watching($id);
         if ($diagnosis->{answers}) {
             $silence->ended_at($silence->ended_at // now);

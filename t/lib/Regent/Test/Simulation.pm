@@ -29,6 +29,8 @@ use Regent::Util::Json 'from_json';
 use Class::Tiny qw(seed verbose world plot traits second_fault semisync is_mha struck_in is_healed log host_timeout),
     { managers => sub { [] }, homes => sub { {} } };
 
+use constant ROUND_TRIP => 0.04;
+
 my %MHA = map { $_ => 0 } qw(seals ends_idle_clients waits_for_blockers refuses_errant moves_semisync moves_events);
 
 # Returns the broken promises.
@@ -58,6 +60,35 @@ sub run ($self) {
     Regent::Test::Simulation::Invariants->new(simulation => $self)->check;
     $_->{dead} = 1 for $self->managers->@*;
     return $world->violations->@*;
+}
+
+# With a distant manager and nothing else amiss: for how many round trips the plot leaves clients without a primary.
+sub count_round_trips ($self, %cluster) {
+    srand $self->seed;
+    $self->traits({ +{ plots() }->{ $self->plot }->%*, %cluster, size => 3 });
+    $self->second_fault('nothing');
+    $self->semisync(0);
+    my $world = $self->world($self->_new_world);
+    local $Regent::Util::Async::CLOCK = $world;
+    $world->round_trip(ROUND_TRIP);
+    my $cluster = $self->start_manager('first')->{watcher}->cluster;
+    $cluster->routes->has_hook(0);
+    $world->run_for(3);
+    $world->is_quiet(1);
+
+    # Between two rounds, whose statements would come in between.
+    my $reading = $cluster->latest_snapshot;
+    $world->run_for(2, sub { $cluster->latest_snapshot != $reading });
+    $world->run_for(0.3);
+    my $has_writer = sub {
+        first { $_->{state} eq 'up' && !$_->{read_only} } $world->hosts->@*;
+    };
+    $self->traits->{play}->($self, $world->hosts->@*);
+    $world->run_for(10, sub { !$has_writer->() });
+    my $closed_at = $world->now;
+    $world->run_for(10, $has_writer);
+    $_->{dead} = 1 for $self->managers->@*;
+    return sprintf '%.0f', ($world->now - $closed_at) / ROUND_TRIP;
 }
 
 sub description ($self) {
@@ -105,8 +136,8 @@ sub _cast ($self) {
 
 sub _new_world ($self) {
     my $world = Regent::Test::Model::World->new(
-        gtid    => $self->traits->{gtid} // pick(0, 1),
-        flavor  => pick(qw(mysql mariadb)),
+        gtid    => $self->traits->{gtid}   // pick(0, 1),
+        flavor  => $self->traits->{flavor} // pick(qw(mysql mariadb)),
         on_call => sub ($actor) { $self->_count_call($actor) }
     );
     my $size  = $self->traits->{size} // pick(2, 3, 3, 3, 4, 4);

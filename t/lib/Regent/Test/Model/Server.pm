@@ -13,6 +13,7 @@ use Regent::Test::Model::Rewinding;
 
 use Class::Tiny qw(world actor host config failure),
     { rewinding => sub ($self) { Regent::Test::Model::Rewinding->new(server => $self) } };
+use Future::Utils 'repeat';
 
 *place = \&Regent::Test::Model::Host::place;
 *count = \&Regent::Test::Model::Host::count;
@@ -126,7 +127,20 @@ sub rivals ($self) {
     });
 }
 
+# With distance, the news of a crash takes half a round trip.
+sub _distant_pulse ($self, $seconds) {
+    my $world = $self->{world};
+    my $end   = $world->now + $seconds;
+    my $look  = sub (@) { $world->delay(0.001)->then_done($self->{host}{state} ne 'up' || $world->now > $end) };
+    return (repeat { $look->() } until => sub ($turn) { $turn->result })->then(sub (@) {
+        $self->{host}{state} eq 'up'
+            ? Future->done
+            : $world->delay($world->round_trip / 2)->then(sub (@) { $self->_lost });
+    });
+}
+
 sub pulse ($self, $seconds, $) {
+    return $self->_distant_pulse($seconds) if $self->{world}->round_trip;
     return $self->log_in->then(sub { $self->{world}->delay(2 * $seconds * rand) })->then(sub {
         $self->reading(sub { 1 });
     });
@@ -153,7 +167,7 @@ sub _progress ($self) {
     return {
         binlog    => $host->end,
         read_only => $host->{read_only},
-        sealed    => $host->{read_only},
+        sealed    => $host->{read_only} && !($host->is_mariadb && ($host->{channel} // {})->{applying}) ? 1 : 0,
         map { $_ => $host->gtids } qw(gtids gtid_applied)
     };
 }
@@ -269,13 +283,13 @@ sub current_gtids ($self) {
     return $self->reading(sub { $self->{host}->gtids });
 }
 
-sub obstacle ($self) {
+sub obstacle ($self, @) {
     return $self->reading(
         sub { ($self->{host}{locked_until} // 0) > $self->{world}->now ? 'a backup holds a lock' : '' });
 }
 
 sub row_lock_obstacle  ($self)    { return Future->done('') }
-sub missing_privileges ($self)    { return Future->done([]) }
+sub missing_privileges ($self, @) { return Future->done([]) }
 sub hung_up_at         ($self)    { return }
 sub own_ids            ($self)    { return }
 sub slowness           ($self)    { return 0 }
