@@ -4,6 +4,7 @@ use warnings;
 use experimental 'signatures';
 
 use Test::More;
+use Regent::Node::Prefetch::Gauge;
 use Regent::Node::Prefetch::Statement;
 
 sub parsed ($sql) { return [Regent::Node::Prefetch::Statement::parse($sql)] }
@@ -18,5 +19,17 @@ is_deeply parsed($_), [], "left alone: $_"
     'DELETE FROM t WHERE id IN (SELECT 1)', 'UPDATE t, u SET a = 1 WHERE t.a = u.a',
     'DELETE FROM t WHERE a = 1 /*! AND f() */',
     'DELETE FROM t WHERE a = NEXT VALUE FOR s', 'INSERT INTO t VALUES (1)';
+
+# A second of samples, with so many reads done and so many pending.
+sub is_slow ($before, $reads, $pending) {
+    my $gauge = Regent::Node::Prefetch::Gauge->new($before);
+    $gauge->add(time => $_ / 20, reads => $reads * $_ / 20, pending => $pending) for 0 .. 20;
+    return $gauge->is_slow;
+}
+
+ok is_slow(0,  700,  1), 'an applier that waits a millisecond for each read is helped';
+ok is_slow(1,  2500, 4), 'and goes on being helped';
+ok !is_slow(1, 5000, 1), 'on a fast disk, prefetch stands aside';
+ok !is_slow(1, 0,    0), 'and when everything is cached';
 
 done_testing;

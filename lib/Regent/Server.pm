@@ -253,6 +253,13 @@ sub set_number ($self, $name, $value) {
 
 sub set_boot_read_only ($self, $wanted) { return $self->change($self->dialect->boot_read_only_sql($wanted)) }
 
+# How a program on a database host logs in to this server, as the lines of a [client] group.
+sub client_options ($self) {
+    my $account = $self->config;
+    my %tls     = map { $account->{$_} ? (tr/_/-/r => $account->{$_}) : () } qw(ssl_ca ssl_cert ssl_key);
+    return { host => $account->{ip}, protocol => 'TCP', $account->%{qw(port user password)}, %tls };
+}
+
 # What the guard needs to do to this server, as plain SQL.
 sub guard_statements ($self) {
     my $dialect = $self->dialect;

@@ -75,14 +75,14 @@ sub purge_relay_logs (%flags) {
 
 sub prefetch (%flags) {
     local $0 = 'regent-node prefetch';
-    my $connections = $flags{connections} // 4;
-    fail(usage => '--connections takes 1 to 64') if $connections < 1 || $connections > 64;
+    my $connections = $flags{connections};
+    fail(usage => '--connections takes 1 to 64') if defined $connections && ($connections < 1 || $connections > 64);
     STDOUT->autoflush(1);
     Regent::Node::Prefetch->run(
         server      => Regent::Node::LocalServer->new(%flags),
         channel     => $flags{channel},
         connections => $connections,
-        seconds     => $flags{seconds} // 3,
+        seconds     => $flags{seconds},
         until_idle  => $flags{'until-idle'},
         say         => sub ($text) { say printable($text) }
     );

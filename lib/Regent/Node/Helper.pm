@@ -19,6 +19,7 @@ use Regent::Node::Guard;
 use Regent::Node::Json qw(from_json to_json);
 use Regent::Node::Login;
 use Regent::Node::Logs;
+use Regent::Node::Prefetch::Background;
 use Regent::Node::Probe;
 use Regent::Node::Process;
 use Regent::Node::Programs;
@@ -55,6 +56,7 @@ sub _verbs ($self) {
         ),
         _methods($feed, qw(feed_listen feed_accept feed_write feed_restart feed_finish feed_close)),
         _methods(Regent::Node::Programs->new, qw(program_start program_read program_write program_wait programs_end)),
+        _methods(Regent::Node::Prefetch::Background->new, qw(prefetch_start prefetch_stop)),
         try_feed         => \&Regent::Node::Feed::Port::rehearse,
         try_login        => \&Regent::Node::Login::rehearse,
         was_shut_down    => sub (%args) { +{ is_so => Regent::Node::Binlog::SourceLog->new(%args)->has_stop_event } },

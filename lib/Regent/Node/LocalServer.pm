@@ -4,7 +4,7 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 
-# The database server on this host, for the node commands that people run themselves.
+# The database server on this host, through its command-line client.
 
 use File::Basename 'dirname';
 use Regent::Node::Client;
@@ -23,8 +23,11 @@ sub new ($class, %flags) {
     }
     delete $options{host}      if $options{socket};
     $options{protocol} = 'TCP' if $options{port} && !$options{socket};
-    return bless { options => \%options, program => Regent::Node::Client::find_program($flags{'client-bindir'}) },
-        $class;
+    return $class->for_client(\%options, $flags{'client-bindir'});
+}
+
+sub for_client ($class, $options, @directories) {
+    return bless { options => $options, program => Regent::Node::Client::find_program(@directories) }, $class;
 }
 
 sub open_session ($self) { return Regent::Node::Session->new(@$self{qw(program options)}) }

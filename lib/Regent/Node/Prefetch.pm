@@ -5,7 +5,7 @@ use warnings;
 use experimental 'signatures';
 
 # Reads ahead of a replica's applier: it follows the relay log, and reads the rows that are about to be changed,
-# on several read-only sessions, so that they are cached when the applier needs them.
+# on several read-only sessions, so that they are cached when the applier needs them. While the disk is fast, it stands aside.
 
 use IO::Select;
 use List::Util                  qw(all first min);
@@ -14,47 +14,71 @@ use Regent::Node::Binlog::Event qw(HEADER QUERY TABLE_MAP);
 use Regent::Node::Binlog::File;
 use Regent::Node::Binlog::Literal 'literal_of';
 use Regent::Node::Binlog::Rows qw(kind_of rows_of table_map);
+use Regent::Node::Prefetch::Gauge;
 use Regent::Node::Prefetch::Statement;
 use Regent::Position::File qw(next_file position reaches);
 use Regent::Util::Error 'fail';
 
 # More rows ahead than this would push the first ones out of a small cache again.
 use constant { MOST_AHEAD => 3000, BATCH => 25, LOOK_SECONDS => 0.05, REPORT_SECONDS => 10, LARGEST_EVENT => 100_000 };
+use constant { CONNECTIONS => 4, SECONDS_AHEAD => 3, IDLE_SECONDS => 0.25 };
 
-# %options: server (a Regent::Node::LocalServer), channel, connections, seconds (ahead), until_idle, say.
+# %options: server (a Regent::Node::LocalServer), channel, connections, seconds (ahead), until_idle, say; is_over, a sub;
+# is_wary, to read nothing until the disk has proved slow.
 sub run ($class, %options) {
-    my $self = bless { %options, ahead => [], count => { map { $_ => 0 } qw(rows statements skipped overtaken) } },
+    my $self =
+        bless { %options, ahead => [], count => { map { $_ => 0 } qw(rows statements skipped overtaken aside) } },
         $class;
+    $self->{connections} //= CONNECTIONS;
+    $self->{seconds}     //= SECONDS_AHEAD;
     local @SIG{qw(INT TERM)} = (sub { $self->{stopping} = 1 }) x 2;
     local $SIG{PIPE} = 'IGNORE';
-    my @readers = map { $self->{server}->open_session } 1 .. $self->{connections};
     $self->{server}->keep_session;
-    my ($looked_at, $reported_at) = (0, time);
-    until ($self->{stopping}) {
-        if (time > $looked_at + LOOK_SECONDS) {
-            my $is_lagging = $self->_look_at_applier;
-            $looked_at = time;
-            last if !$is_lagging && $self->{until_idle};
-            if (!$is_lagging) { sleep 0.5; next }
+    my $gauge       = Regent::Node::Prefetch::Gauge->new(!$self->{is_wary});
+    my $reported_at = time;
+
+    until ($self->{stopping} || $self->{is_over} && $self->{is_over}->()) {
+        if (!$self->_look_at_applier) {
+            last if $self->{until_idle};
+            sleep IDLE_SECONDS;
+            next;
         }
         $reported_at = $self->_report if time > $reported_at + REPORT_SECONDS;
-        my $reader = first { $_->is_free } @readers;
+        $gauge->is_slow ? $self->_read_until(time + LOOK_SECONDS) : $self->_stand_aside;
+        $gauge->measure($self->{server});
+    }
+    return $self->_report;
+}
+
+sub _read_until ($self, $deadline) {
+    my $readers = $self->{readers} //= [map { $self->{server}->open_session } 1 .. $self->{connections}];
+    while (1) {
+        my $reader = first { $_->is_free } @$readers;
         if (!$reader) {
-            IO::Select->new(map { $_->handle } @readers)->can_read(LOOK_SECONDS);
+            IO::Select->new(map { $_->handle } @$readers)->can_read(LOOK_SECONDS);
         }
         elsif (my @reads = $self->_next_reads) {
             $reader->submit(join '', map { "$_;\n" } @reads);
         }
         else { sleep LOOK_SECONDS / 2 }
+        return if time >= $deadline;
     }
-    return $self->_report;
+}
+
+sub _stand_aside ($self) {
+    delete $self->{place};
+    $self->{count}{aside} += LOOK_SECONDS;
+    return sleep LOOK_SECONDS;
 }
 
 sub _report ($self) {
     my $count = $self->{count};
-    $self->{say}
-        ->(   "$count->{rows} rows and $count->{statements} statements read ahead, $count->{skipped} events skipped,"
-            . " overtaken by the applier $count->{overtaken} times");
+    $self->{say}->(
+        "$count->{rows} rows and $count->{statements} statements read ahead, $count->{skipped} events skipped,"
+            . " overtaken by the applier $count->{overtaken} times"
+            . sprintf ', stood aside for %.1f s',
+        $count->{aside}
+    );
     return time;
 }
 

@@ -72,12 +72,7 @@ sub _orders ($self, $primary, @voters) {
     my $server = $self->cluster->server($primary->{id});
     my $config = $server->config;
     my $orders = sub ($member) {
-        my $account = $member->config;
-        my %tls     = map { $account->{$_} ? (tr/_/-/r => $account->{$_}) : () } qw(ssl_ca ssl_cert ssl_key);
-        return {
-            ($member->was_reached ? $member : $server)->guard_statements->%*,
-            client => { host => $account->{ip}, protocol => 'TCP', $account->%{qw(port user password)}, %tls }
-        };
+        return { ($member->was_reached ? $member : $server)->guard_statements->%*, client => $member->client_options };
     };
     return (
         primary     => $orders->($server),

@@ -201,7 +201,10 @@ async sub _drain ($self, $winner) {
     my ($executed, $received) = $winner->row->{channel}->@{qw(executed received)};
     my $is_same_file = $executed && $received && $executed->{file} eq $received->{file};
     my $backlog      = $executed && $received ? $received->{pos} - ($is_same_file ? $executed->{pos} : 0) : 0;
-    await $self->haste->relax_durability($winner->row) if $backlog > Regent::Operation::Part::Haste::LARGE_BACKLOG;
+    if ($backlog > Regent::Operation::Part::Haste::LARGE_BACKLOG) {
+        await $self->haste->relax_durability($winner->row);
+        $self->haste->read_ahead($winner->row);
+    }
     return await $winner->drain(await($winner->goal), $self->_patience);
 }
 
@@ -210,6 +213,7 @@ async sub _feed_early ($self, $winner, $extracts) {
     my $channel = await $self->_drain($winner);
     await $self->haste->relax_durability($winner->row);
     await $self->haste->add_workers($winner->row);
+    $self->haste->read_ahead($winner->row);
     my $fed = await feed($winner, $channel, $extracts);
     return $fed && await $winner->drain({ whole => $fed }, $self->_patience);
 }

@@ -4,6 +4,7 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 use Future::AsyncAwait;
+use Regent::Util::Async 'background';
 
 # Lets a winner with a large backlog apply faster: no syncing while it is still closed, and parallel workers that
 # keep the commit order. The old values are journalled first. They are put back, and the logs flushed, before it opens.
@@ -31,9 +32,19 @@ async sub add_workers ($self, $row) {
     return await $self->_change($row->{id}, _workers($row) => [0, WORKERS]);
 }
 
+# It pays only on a slow disk, which the helper finds out for itself. Nothing depends on it.
+sub read_ahead ($self, $row) {
+    my ($id, $server) = ($row->{id}, $self->server($row->{id}));
+    my @directories = ($server->config->{client_bindir}, "$row->{basedir}/bin");
+    my %orders = (channel => $row->{channel}{name}, client => $server->client_options, directories => \@directories);
+    return $self->{reading_ahead}{$id} //=
+        background($self->cluster->node($id)->call(prefetch_start => %orders)->else_done);
+}
+
 # A server that cannot be reached stays in the record.
 async sub put_back ($self, $id) {
     my ($record, $server) = ($self->record, $self->server($id));
+    background($self->cluster->node($id)->call('prefetch_stop')->else_done) if delete $self->{reading_ahead}{$id};
     my $old = ($record->{hastened} // {})->{$id} // return;
 
     # MariaDB changes its workers only while replication is stopped.
