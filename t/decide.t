@@ -119,6 +119,20 @@ subtest diagnosis => sub {
         );
         is $diagnosis->{name} . ($diagnosis->{fail_over} ? '!' : ''), $expected, "$expected: $diagnosis->{reason}";
     }
+    my $after_half_a_second = sub (%changes) {
+        my $snapshot = snapshot();
+        $snapshot->{settings}{host_timeout} = 0.5;
+        my (undef, @replicas) = $snapshot->{servers}->@*;
+        my %lost      = (answer => 'silent', host_is_silent => 1);
+        my @witnesses = map { +{ %lost, id => $_->{id} } } @replicas[0 .. ($changes{witnessed_by} // @replicas) - 1];
+        my %evidence =
+            (probe => \%lost, process => 'unknown', receiving => [], quiet_for => 0.5, host_quiet_for => 0.5);
+        return diagnose($snapshot, $snapshot->{servers}[0], { %evidence, witnesses => \@witnesses, %changes })->{name};
+    };
+    is $after_half_a_second->(), 'silent', 'host_timeout: a host that is silent to all';
+    is $after_half_a_second->(host_quiet_for => 0.2),                    'suspect', 'not one that was heard meanwhile';
+    is $after_half_a_second->(probe          => { answer => 'silent' }), 'suspect', 'or shakes hands';
+    is $after_half_a_second->(witnessed_by   => 1), 'suspect', 'or that only half of the voters have lost';
     my $stall = sub ($state, %more) {
         diagnose_stall({ failure_timeout => 3 },
             { sessions => [{ time => 5, state => $state }], stuck_for => 5, write_failing_for => 0, %more });

@@ -13,6 +13,7 @@ use Regent::Test::Case;
 use Regent::Test::Disk;
 use Regent::Test::Outage qw(black_out cut_primary powered_cluster);
 use Regent::Test::Util   qw(program run_or_die);
+use List::Util 'max';
 
 needs('root, iproute2, nftables and loop devices', $ENV{REGENT_IN_LAB} && Regent::Test::Disk::is_possible);
 
@@ -99,5 +100,25 @@ for my $software ('mariadb', '8.4') {
         is_intact($box, writer => $writer, primaries => [$primary], replicas => [$survivor]);
     };
 }
+
+scenario 'host_timeout: a stalled server is given its time, and a lost host is not' => sub {
+    my $box = lab_cluster(gtid => 1, semisync => 1, settings => { host_timeout => 0.5, failure_timeout => 20 });
+    my ($primary, @replicas) = $box->databases;
+    my $monitor = $box->monitor;
+    my $writer  = $box->writers_everywhere(pause => 0.01);
+    $primary->freeze;
+    ok holds_for(1.5, sub { $monitor->output !~ /silent/ }), 'its kernel vouches for a frozen server';
+    $primary->thaw;
+    my $longest = sub {
+        max(map { $_->{server} } values $box->memory->{silences}->%*);
+    };
+    wait_until 'the silence is on record', sub { $longest->() > 1 };
+    like $box->regent('check')->stdout, qr/the primary was silent for at most \d/, 'check tells of it';
+
+    await_rounds($primary, 2);
+    $box->lab->cut_power($primary);
+    like is_replaced($box, $primary, \@replicas, writer => $writer)->{diagnosis}{reason}, qr/nothing from its host/,
+        'a power cut is not waited out';
+};
 
 done_testing;

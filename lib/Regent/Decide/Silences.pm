@@ -25,7 +25,7 @@ sub about_silences ($settings, $memory) {
     my $set = $settings->{host_timeout};
     return _finding(warning => "$record, which is close to host_timeout", "Set host_timeout=$advised, or leave it out.")
         if $set && $set < MARGIN * $host;
-    return if $advised >= ($set // $settings->{failure_timeout});
+    return _finding(note => $record, '') if $advised >= ($set // $settings->{failure_timeout});
     my $caution = @days < DAYS_TO_TRUST ? ' A week on record is a better guide.' : '';
     return _finding(note => $record, "host_timeout=$advised would act on a power cut sooner.$caution");
 }

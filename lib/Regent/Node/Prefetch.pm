@@ -9,7 +9,7 @@ use experimental 'signatures';
 
 use IO::Select;
 use List::Util                  qw(all first min);
-use Time::HiRes                 qw(sleep time);
+use Time::HiRes                 qw(CLOCK_MONOTONIC clock_gettime sleep);
 use Regent::Node::Binlog::Event qw(HEADER QUERY TABLE_MAP);
 use Regent::Node::Binlog::File;
 use Regent::Node::Binlog::Literal 'literal_of';
@@ -35,7 +35,7 @@ sub run ($class, %options) {
     local $SIG{PIPE} = 'IGNORE';
     $self->{server}->keep_session;
     my $gauge       = Regent::Node::Prefetch::Gauge->new(!$self->{is_wary});
-    my $reported_at = time;
+    my $reported_at = _now();
 
     until ($self->{stopping} || $self->{is_over} && $self->{is_over}->()) {
         if (!$self->_look_at_applier) {
@@ -43,16 +43,17 @@ sub run ($class, %options) {
             sleep IDLE_SECONDS;
             next;
         }
-        $reported_at = $self->_report if time > $reported_at + REPORT_SECONDS;
-        $gauge->is_slow ? $self->_read_until(time + LOOK_SECONDS) : $self->_stand_aside;
+        $reported_at = $self->_report if _now() > $reported_at + REPORT_SECONDS;
+        $gauge->is_slow ? $self->_read_for(LOOK_SECONDS) : $self->_stand_aside;
         $gauge->measure($self->{server});
     }
     return $self->_report;
 }
 
-sub _read_until ($self, $deadline) {
-    my $readers = $self->{readers} //= [map { $self->{server}->open_session } 1 .. $self->{connections}];
-    while (1) {
+sub _read_for ($self, $seconds) {
+    my $readers  = $self->{readers} //= [map { $self->{server}->open_session } 1 .. $self->{connections}];
+    my $deadline = _now() + $seconds;
+    while (_now() < $deadline) {
         my $reader = first { $_->is_free } @$readers;
         if (!$reader) {
             IO::Select->new(map { $_->handle } @$readers)->can_read(LOOK_SECONDS);
@@ -61,8 +62,8 @@ sub _read_until ($self, $deadline) {
             $reader->submit(join '', map { "$_;\n" } @reads);
         }
         else { sleep LOOK_SECONDS / 2 }
-        return if time >= $deadline;
     }
+    return;
 }
 
 sub _stand_aside ($self) {
@@ -70,6 +71,8 @@ sub _stand_aside ($self) {
     $self->{count}{aside} += LOOK_SECONDS;
     return sleep LOOK_SECONDS;
 }
+
+sub _now () { return clock_gettime(CLOCK_MONOTONIC) }
 
 sub _report ($self) {
     my $count = $self->{count};
@@ -79,7 +82,7 @@ sub _report ($self) {
             . sprintf ', stood aside for %.1f s',
         $count->{aside}
     );
-    return time;
+    return _now();
 }
 
 sub _look_at_applier ($self) {
