@@ -26,7 +26,7 @@ use Scalar::Util 'weaken';
 use constant { LARGEST_REQUEST => 16_384, REQUEST_SECONDS => 10,  OPERATION_SECONDS => 600 };
 use constant { HISTORY         => 20,     LONGEST_HISTORY => 100, USABLE_LAG        => 30 };
 
-my %STATUS = (usage => 400, refused => 409, lock => 409, unreachable => 503);
+my %STATUS = (usage => 400, missing => 404, refused => 409, lock => 409, unreachable => 503);
 
 # $supervisor is a socket on which each line lists the clusters.
 sub serve ($class, $listener, $supervisor, $token, $request_seconds = REQUEST_SECONDS) {
@@ -74,6 +74,9 @@ sub startup ($self) {
     my $cluster = $routes->under('/api/clusters/#cluster' => \&_is_known);
     $cluster->get('/'        => sub ($c) { _reply($c, $c->app->{fleet}->status(_name($c))) });
     $cluster->get('/history' => \&_history);
+    $cluster->get(
+        '/history/#operation' => sub ($c) { _reply($c, $c->app->{fleet}->operation(_name($c), $c->stash('operation'))) }
+    );
     $routes->under('/api/clusters/#cluster' => \&_is_authorised)->under('/' => \&_is_known)
         ->post('/:order' => [order => [qw(pause resume switch)]] => \&_act);
     return;

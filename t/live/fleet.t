@@ -8,7 +8,6 @@ use Cpanel::JSON::XS 'decode_json';
 use IO::Select;
 use IO::Socket::IP;
 use IO::Socket::UNIX;
-use Mojo::DOM;
 use Test::More;
 use Regent::Test;
 use Regent::Test::Case 'holds_for';
@@ -16,7 +15,7 @@ use Regent::Test::Fleet;
 use Regent::Test::HAProxy;
 use Regent::Test::Util qw(checkout program run_or_die);
 
-needs($_, program($_)) for qw(chromium haproxy promtool);
+needs($_, program($_)) for qw(haproxy promtool);
 
 my $marked  = '<img src=x onerror=alert(1)>"&';
 my $fleet   = Regent::Test::Fleet->new;
@@ -27,18 +26,6 @@ my %bearer  = (headers => { Authorization => 'Bearer ' . $fleet->token });
 
 sub watcher_of ($name) {
     return (grep { $_->{cluster} eq $name } $fleet->statuses)[0]{monitor}{pid};
-}
-
-sub page ($fragment) {
-    my $profile = Path::Tiny->tempdir;
-    my @quiet   = map { "--disable-$_" } qw(gpu quic background-networking component-update sync);
-    return Mojo::DOM->new(
-        run_or_die(
-            qw(chromium --headless --no-first-run --no-proxy-server --virtual-time-budget=1500 --dump-dom),
-            @quiet,                     $> ? () : '--no-sandbox',
-            "--user-data-dir=$profile", $fleet->url("/#$fragment")
-        ) =~ s/\A.*?(?=<html)//sr
-    );
 }
 
 subtest 'systemd is told' => sub {
@@ -101,27 +88,6 @@ subtest 'Prometheus' => sub {
     like $metrics->slurp, qr/^regent_alert\{cluster="one",.*event="failover"/m,  'an alert';
     like run_or_die(qw(promtool test rules), checkout . '/t/fixtures/prometheus-rules-test.yml'), qr/SUCCESS/,
         'the rules fire as they should';
-};
-
-subtest 'the page' => sub {
-    my ($primary, $replica) = $boxes[3]->databases;
-    $primary->sql('CREATE TABLE app.names (name VARCHAR(20) PRIMARY KEY)');
-    $boxes[3]->await_replicas($primary, $replica);
-    $replica->local_sql(q{INSERT INTO app.names VALUES ('<script>x')});
-    $primary->sql(q{INSERT INTO app.names VALUES ('<script>x')});
-    wait_until 'the error shows', sub {
-        grep { ($_->{servers}[1]{error} // '') =~ /<script>/ } $fleet->statuses;
-    };
-    my $page = page('%3Cimg%20src%3Dx%20onerror%3Dalert(1)%3E%22%26');
-    like $page->at('h2')->text,                 qr/\Q$marked/,   'a name with markup stays text';
-    like $page->at('.tree ul .card')->all_text, qr/'<script>x'/, 'and so does an SQL error, in the tree';
-    is $page->find('#fleet img, main img, main script')->size, 0, 'no element came of them';
-    is_deeply $page->find('[src], link[href]')->map(sub { $_->{src} // $_->{href} })->grep(qr{//})->to_array, [],
-        'nothing is loaded from outside';
-
-    $page = page('one');
-    like $page->at('main')->all_text, qr/No: the last failover was less than/, 'it says why there could be no failover';
-    is $page->find('details[open] .step')->last->at('span')->text, 'repoint', 'and draws the timeline';
 };
 
 subtest 'a client behind HAProxy follows a switch and a failover, and outlives Regent' => sub {

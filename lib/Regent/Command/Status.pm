@@ -13,7 +13,7 @@ use Regent::Config;
 use Regent::Config::Time 'time_text';
 use Regent::Decide::Status    qw(status_of unknown_status);
 use Regent::Decide::Summary   qw(trouble_first with_summary);
-use Regent::Operation::Report qw(standing_text table);
+use Regent::Operation::Report qw(standing_text table with_entry);
 use Regent::Service::Control;
 use Regent::Service::Proxies qw(look_at_proxies with_proxies);
 use Regent::Service::Storage qw(journal_blockers load_memory_if_whole storage_blockers storage_warnings);
@@ -82,7 +82,8 @@ sub _lines ($status) {
     return (
         "State:     $status->{cluster}: $summary->{state}",
         "Reason:    $summary->{reason}",
-        $summary->{next} ? "Next:      $summary->{next}" : (),
+        $summary->{next}    ? "Next:      $summary->{next}"    : (),
+        $summary->{runbook} ? "Runbook:   $summary->{runbook}" : (),
         '',
         table([qw(Server Role State Position Lag Semi-sync Notes)], @rows),
         '',
@@ -100,12 +101,19 @@ sub _lines ($status) {
         : "Failover:  would promote $status->{candidate}" . ($monitor->{pid} ? '' : ', if a monitor were running'),
         map({ "Safeguard: $status->{guarantees}{$_}" } sort keys(($status->{guarantees} // {})->%*)),
         map({ "Proxy:     $_->{kind} at $_->{address}: $_->{state}" } ($status->{proxies} // [])->@*),
-        map({ "Blocked:   $_->{text}" } $status->{blockers}->@*),
-        map({ "Blocked if the primary's host is lost: $_->{text}" } $status->{host_loss_blockers}->@*),
+        map({ 'Blocked:   ' . with_entry($_) } $status->{blockers}->@*),
+        map({ "Blocked if the primary's host is lost: " . with_entry($_) } $status->{host_loss_blockers}->@*),
         map({ _hold_line($_) } $status->{holds}->@*),
+        $status->{loss}
+        ? "Lost:      writes, in the failover $status->{loss}{operation}. 'regent resume' acknowledges that"
+        : (),
         map({ "Warning:   $_->{text}" } ($status->{warnings} // [])->@*),
         $schedule
-        ? 'Scheduled: a switch' . ($schedule->{to} ? " to $schedule->{to}" : '') . ' at ' . time_text($schedule->{at})
+        ? 'Scheduled: a switch'
+            . ($schedule->{to} ? " to $schedule->{to}" : '') . ' at '
+            . time_text($schedule->{at})
+            . ($schedule->{by}     ? ", by $schedule->{by}"  : '')
+            . ($schedule->{reason} ? ": $schedule->{reason}" : '')
         : (),
     );
 }

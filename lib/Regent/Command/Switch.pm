@@ -12,12 +12,14 @@ use Regent::Service::Control;
 use Regent::Util::Async 'wall_time';
 use Regent::Util::Error 'fail';
 
-sub flags           ($self) { return qw(to=s at=s cancel kill-blockers wait=s yes|y dry-run json) }
+sub flags           ($self) { return qw(to=s at=s reason=s cancel kill-blockers wait=s yes|y dry-run json) }
 sub changes_cluster ($self) { return !defined $self->option('at') && !$self->option('cancel') }
 
 sub run ($self) {
     fail(usage => '--cancel takes neither --at nor --to')
         if $self->option('cancel') && grep { defined $self->option($_) } qw(at to);
+    fail(usage => '--reason is for a switch that is scheduled with --at')
+        if defined $self->option('reason') && !defined $self->option('at');
     return $self->_cancel if $self->option('cancel');
     my %switch = (
         to            => $self->server_id($self->option('to')),
@@ -33,8 +35,9 @@ sub run ($self) {
 }
 
 sub _schedule ($self, %switch) {
-    my $at   = parse_time($self->option('at'), wall_time);
-    my $plan = $self->request(action => 'switch', %switch, dry_run => 1)->{plan};
+    my %signature = $self->signature;
+    my $at        = parse_time($self->option('at'), wall_time);
+    my $plan      = $self->request(action => 'switch', %switch, dry_run => 1)->{plan};
     if ($plan->{refusals}->@*) {
         $self->print_result($plan, plan_lines($plan));
         return 1;
@@ -48,7 +51,7 @@ sub _schedule ($self, %switch) {
     $self->confirm("Switch $what?", plan_lines($plan)) if $is_asked;
     my $result = $self->request(
         action   => 'schedule',
-        schedule => { %switch, at => $at, primary => $plan->{primary} },
+        schedule => { %switch, %signature{qw(by reason)}, at => $at, primary => $plan->{primary} },
         dry_run  => $self->option('dry-run')
     );
     $self->print_result(

@@ -87,7 +87,7 @@ sub status_of ($snapshot) {
         guarantees         => $primary ? guarantees($snapshot, $primary, \%plan) : {},
         holds              => [holds($snapshot)],
         promotion          => $snapshot->{memory}{number},
-        $snapshot->{memory}->%{qw(schedule last_failover)},
+        $snapshot->{memory}->%{qw(schedule last_failover loss)},
     };
 }
 

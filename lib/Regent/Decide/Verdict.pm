@@ -7,16 +7,37 @@ use experimental 'signatures';
 # Whether a failover lost anything. `lossless` is said only with one of two proofs.
 
 use Exporter 'import';
-use List::Util 'any';
+use List::Util                  qw(any max);
 use Regent::Decide::Containment qw(containment has_gtids reaches_mark);
 use Regent::Decide::Election 'doubt_about_tables';
 use Regent::Decide::Topology qw(interim_primaries row_of);
-use Regent::Position::File   qw(compare_positions position_text reaches);
+use Regent::Position 'gtids';
+use Regent::Position::File qw(compare_positions position_text reaches);
 
-our @EXPORT_OK = qw(verdict doubt_about_winner);
+our @EXPORT_OK = qw(verdict doubt_about_winner size_of_loss);
 
 # $record is the failover's journal record.
 sub verdict ($record) {
+    my $verdict = _judge($record);
+    return $verdict->{name} eq 'lost'
+        ? { %$verdict, size => scalar size_of_loss($record, $record->{last_seen}) }
+        : $verdict;
+}
+
+# In words, if it can be told. $old is the old primary's row.
+sub size_of_loss ($record, $old) {
+    my $count =
+           has_gtids($old)
+        && $old->{flavor} eq ($record->{flavor} // '')
+        && gtids($old, $old->{gtids})->lead_over(gtids($old, $record->{gtids}));
+    return "at least $count transaction" . ($count == 1 ? '' : 's') if $count;
+    my $end   = $record->{end} // return;
+    my $bytes = max 0, map { $_->{pos} - $end->{pos} } grep { $_ && $_->{file} eq $end->{file} } $old->{binlog},
+        ($record->{tail} // {})->{to};
+    return $bytes ? "at least $bytes bytes of binlog" : undef;
+}
+
+sub _judge ($record) {
     my ($end, $tail) = @$record{qw(end tail)};
     return _verdict(lost => join '; ', $record->{missing}->@*) if ($record->{missing} // [])->@*;
     return _verdict(

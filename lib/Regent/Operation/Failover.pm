@@ -265,6 +265,7 @@ async sub step_repoint ($self) {
         if !$record->{fences}->@*;
     $record->{verdict} = verdict($record);
     $self->note("transactions were lost: $record->{verdict}{reason}") if $record->{verdict}{name} eq 'lost';
+    $self->cluster->learning->note_verdict($record);
     my $cooling = background($self->_start_cooldown);
     my $text    = await $self->replicas->repoint;
     await $cooling;

@@ -232,6 +232,7 @@ async sub request_resume ($self, %request) {
         $request{ticket},
         paused        => undef,
         last_failover => undef,
+        loss          => undef,
         $request{without_semisync} ? (strict => undef) : ()
     ) if !$request{dry_run};
     return { paused => undef };

@@ -7,12 +7,12 @@ use experimental 'signatures';
 # An operation's record, and a plan, as text.
 
 use Exporter 'import';
-use List::Util 'max';
+use List::Util qw(max uniq);
 use Regent::Decide::Switch 'blocker_text';
 use Regent::Util::Log;
 use Regent::Util::Printable 'printable';
 
-our @EXPORT_OK = qw(report_subject report_lines summary_lines plan_lines warning_lines standing_text table);
+our @EXPORT_OK = qw(report_subject report_lines summary_lines plan_lines warning_lines standing_text table with_entry);
 
 my %OUTCOME = (
     done        => 'done',
@@ -57,12 +57,15 @@ sub summary_lines ($record) {
                 "$record->{rewound}{transactions} transactions, in $record->{rewound}{kept}; see $record->{rewound}{listing}"
         ) : (),
         $record->{verdict} ? _field(Verdict => "$record->{verdict}{name}: $record->{verdict}{reason}") : (),
+        ($record->{verdict} // {})->{size} ? _field(Lost => $record->{verdict}{size})                  : (),
         defined $record->{blocked_for}
         ? _field(Outage => sprintf 'writes were blocked for %.3f s', $record->{blocked_for})
         : (),
         $record->{opened} || $record->{on_word} || $record->{hold} && !$record->{error} ? warning_lines($record) : (),
         map({ _field(Attention => $_) } $record->{notes}->@*),
         $record->{error} ? _field(Cause => $record->{error}) : (),
+        $record->{error}
+            && $record->{refusals} ? _field(Runbook => join ', ', uniq map { $_->{code} } $record->{refusals}->@*) : (),
     );
 }
 
@@ -78,9 +81,12 @@ sub plan_lines ($plan) {
         $plan->{fences} ? _field(Fences => join(', ', map { tr/_/ /r } $plan->{fences}->@*) || 'none') : (),
         map({ _field(Blocker => blocker_text($_)) } ($plan->{blockers} // [])->@*),
         warning_lines($plan),
-        map({ _field(Refused => $_->{text}) } $plan->{refusals}->@*),
+        map({ _field(Refused => with_entry($_)) } $plan->{refusals}->@*),
     );
 }
+
+# A refusal's code is its entry in docs/runbook.md.
+sub with_entry ($refusal) { return "$refusal->{text} (runbook: $refusal->{code})" }
 
 sub warning_lines ($plan) {
     return map { _field(Warning => "$_->{text}. $_->{remedy}") } ($plan->{warnings} // [])->@*;

@@ -7,7 +7,7 @@ use experimental 'signatures';
 # MariaDB GTIDs: the highest sequence number for each pair of domain and server. Within such a pair the
 # numbers only rise, so "5" stands for everything that this server wrote in this domain up to 5.
 
-use List::Util 'max';
+use List::Util qw(max sum0);
 use Regent::Util::Error 'fail';
 
 sub parse ($class, $text) {
@@ -39,6 +39,12 @@ sub written_by ($self, $server) {
 # The entries that are later than anything the other list has in their domain.
 sub beyond ($self, $other) {
     return $self->_only(grep { $self->{$_} > $other->_highest_in(s/-.*//r) } keys %$self);
+}
+
+# By how many transactions. A domain's numbers rise by one.
+sub lead_over ($self, $other) {
+    my $ahead = $self->latest->beyond($other);
+    return sum0 map { $ahead->{$_} - max 0, $other->_highest_in(s/-.*//r) } keys %$ahead;
 }
 
 # The last GTID of each domain: the form that gtid_slave_pos takes.

@@ -58,6 +58,8 @@ sub minus ($self, $other) {
     return bless \%rest, ref $self;
 }
 
+sub lead_over ($self, $other) { return $self->minus($other)->count }
+
 # The transactions that were first committed on the given server.
 sub written_by ($self, $server) {
     my $uuid = $server->{uuid} // return bless {}, ref $self;

@@ -106,7 +106,9 @@ sub message ($self, $alert, $state) {
         since    => int $alert->{since},
         cause    => $cause,
         next     => $state eq 'firing' ? $named // $kind->{next} : undef,
-        message  => $state eq 'firing' ? $advice                 : 'cleared: ' . $cause =~ s/[.;] [^.;]*'regent .*//r,
+        message  => $state eq 'firing'
+        ? "$advice (runbook: $kind->{name})"
+        : 'cleared: ' . $cause =~ s/[.;] [^.;]*'regent .*//r,
     };
 }
 

@@ -73,6 +73,13 @@ sub note_silence ($self, @lengths) {
     return $self->memory->set(silences => { $days->%{@recent}, $today => \%longest });
 }
 
+# A loss is shown until somebody has acknowledged it.
+sub note_verdict ($self, $record) {
+    return if $record->{verdict}{name} ne 'lost';
+    return $self->memory->set(
+        loss => { operation => $record->{id}, at => $record->{started}, $record->{verdict}->%{qw(reason size)} });
+}
+
 # Forgets all that was true only of the former primary.
 sub begin_reign ($self, $id) {
     return $self->memory->set(

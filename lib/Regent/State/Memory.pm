@@ -117,6 +117,7 @@ The C<state> document. It holds no secret.
     persisted             servers on which Regent persisted read-only
     strict                a primary has had strict semi-sync, and nobody has said that it may do without
     alerts                those that have been sent and not cleared; see Regent::State::Alerts
+    loss                  the last failover that lost writes, until `regent resume`: { operation, at, reason, size }
     silences              by day, the longest of the primary's server and of its host that ended well
     limits                each HAProxy's own limit, to give back after a hold
     paused, drained       { by, reason, since, until }; the latter by server

@@ -61,6 +61,7 @@ my %SHAPE = (
         roll          => { 'id!' => 'text', 'done!' => ['text'] },
         schedule      => { 'at!' => 'number' },
         closed        => {},
+        loss          => { 'operation!' => 'text', 'reason!' => 'text' },
         owed          => {},
         assured_from  => $POSITION,
         guard_voters  => ['text'],

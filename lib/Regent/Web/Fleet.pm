@@ -18,6 +18,7 @@ use Regent::Util::Async 'now';
 use Regent::Util::Json qw(from_json to_json);
 
 use Class::Tiny { clusters => sub { {} } };
+use Regent::Util::Error qw(error_kind error_text fail);
 
 use constant ANSWER_SECONDS => 3;
 
@@ -64,9 +65,27 @@ sub statuses ($self) {
 sub roles ($self, $name) { return $self->_ask_with_others($name, { action => 'roles' }) }
 
 sub history ($self, $name, %range) {
-    my $cluster = $self->clusters->{$name};
-    my $store   = Regent::State::Store->new(directory => $cluster->{directory} // return _unreachable($cluster));
-    return Mojo::Promise->resolve(Regent::State::History->new(store => $store)->latest(%range)->get);
+    return $self->_with_history($name, sub ($history) { $history->latest(%range)->get });
+}
+
+sub operation ($self, $name, $id) {
+    my $find = sub ($history) {
+        my $record = Regent::State::History::is_id($id) && $history->store->get("history-$id")->get;
+        return { operation => $record || fail(missing => 'there is no such operation') };
+    };
+    return $self->_with_history($name, $find);
+}
+
+# A directory that cannot be listed must not pass for an empty history.
+sub _with_history ($self, $name, $read) {
+    my $cluster   = $self->clusters->{$name};
+    my $directory = $cluster->{directory} // return _unreachable($cluster);
+    opendir my $listing, $directory or return Mojo::Promise->reject([unreachable => "cannot list $directory: $!"]);
+    my $history = Regent::State::History->new(store => Regent::State::Store->new(directory => $directory));
+    my $result  = eval { $read->($history) };
+    return $result
+        ? Mojo::Promise->resolve($result)
+        : Mojo::Promise->reject([error_kind($@) eq 'missing' ? 'missing' : 'failed', error_text($@)]);
 }
 
 # Readers wait for the next question and share it. No answer is older than its request, and the watcher's load does

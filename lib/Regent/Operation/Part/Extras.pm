@@ -14,8 +14,9 @@ use List::Util               qw(first head);
 use Path::Tiny               ();
 use Regent::Decide::Rewind   qw(name_of tally_of);
 use Regent::Decide::Topology qw(is_receiving known);
-use Regent::Position::File   qw(position_text reaches);
-use Regent::Util::Error      qw(error_kind error_text fail);
+use Regent::Decide::Verdict 'size_of_loss';
+use Regent::Position::File qw(position_text reaches);
+use Regent::Util::Error    qw(error_kind error_text fail);
 use Regent::Util::Log;
 use Regent::Util::Printable 'printable_lines';
 
@@ -149,7 +150,13 @@ async sub _correct_verdict ($self, $judgement) {
 
 async sub _record_loss ($self, $judgement) {
     my ($promotion, $row) = ($self->_own_promotion, $self->row);
-    $promotion->{verdict} = { name => 'lost', reason => "$row->{id} came back with $judgement->{extra}" };
+    my $was_acknowledged = $promotion->{verdict}{name} eq 'lost' && !$self->cluster->memory->data->{loss};
+    $promotion->{verdict} = {
+        name   => 'lost',
+        reason => "$row->{id} came back with $judgement->{extra}",
+        size   => scalar size_of_loss($promotion, $row)
+    };
+    $self->cluster->learning->note_verdict($promotion) if !$was_acknowledged;
     return await $self->cluster->store->put("history-$promotion->{id}", $promotion);
 }
 
