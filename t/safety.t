@@ -63,12 +63,15 @@ subtest evidence => sub {
 };
 
 subtest gate => sub {
-    my @alive   = ('P.state'     => 'up', 'P.read_only' => 1);
-    my @by_hand = ('B.read_only' => 0,    'B.channel'   => undef);
-    my @cases   = (
-        ['',              open => P => [@alive]],
-        ['B is writable', open => P => [@alive, @by_hand]],
-        ['',        open => A => [@by_hand], replaced => 'B', promoting => 1],
+    my @alive     = ('P.state'     => 'up', 'P.read_only' => 1);
+    my @by_hand   = ('B.read_only' => 0,    'B.channel'   => undef);
+    my @b_drained = (down('B'), 'B.drained' => {});
+    my @cases     = (
+        ['fewer than half', publish => P => [@alive, down('A'), @b_drained]],
+        ['out of reach',    lower   => P => [@alive, down('A'), @b_drained], stopped => []],
+        ['',                open    => P => [@alive]],
+        ['B is writable',   open    => P => [@alive, @by_hand]],
+        ['',                open    => A => [@by_hand], replaced => 'B', promoting => 1],
         ['deposed', open => P => [@alive, map({ ("memory.behind.$_" => {}) } qw(A B)), 'memory.deposed.P' => {}]],
         ['paused',  open => P => [@alive], paused => 1],
         ['',        open => P => [@alive], paused => 1, ordered => 1],

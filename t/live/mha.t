@@ -98,6 +98,8 @@ subtest 'switches, the monitor, and the secondary check' => sub {
     my $manager = start_manager($box);
     is mha($box, 'stop')->finish->stdout, "Stopped app successfully.\n", 'masterha_stop';
 
+    $first->sql('STOP SLAVE', 'CHANGE MASTER TO MASTER_RETRY_COUNT = 1000', 'START SLAVE')
+        ;    # it would give up after 10 s
     my $monitor = mha($box, 'master_monitor')->await_output(qr/Ping\(SELECT\) succeeded/);
     $second->crash;
     is $monitor->exit_code, 20, 'masterha_master_monitor exits 20';

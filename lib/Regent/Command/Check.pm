@@ -6,7 +6,8 @@ use experimental 'signatures';
 
 use parent 'Regent::Command';
 
-use List::Util qw(pairgrep pairkeys);
+use List::Util    qw(pairgrep pairkeys);
+use List::UtilsBy qw(partition_by uniq_by);
 use Regent::Decide::Findings 'findings';
 use Regent::Decide::Outlook 'outlook';
 use Regent::Decide::Reseed 'rehearse_reseeds';
@@ -106,11 +107,21 @@ sub _about_config ($config) {
         sort keys %$unused;
 }
 
+# What is true of several servers is said once.
+sub _finding_lines (@findings) {
+    my $gist  = sub ($finding) { join "\0", @$finding{qw(severity text remedy)} };
+    my %alike = partition_by { $gist->($_) } @findings;
+    my @lines;
+    for my $finding (uniq_by { $gist->($_) } @findings) {
+        my $servers = join ', ', map { $_->{server} // () } $alike{ $gist->($finding) }->@*;
+        push @lines, sprintf '%-7s  %s%s', $finding->{severity}, $servers && "$servers: ", $finding->{text};
+        push @lines, "         $finding->{remedy}" if $finding->{remedy};
+    }
+    return @lines;
+}
+
 sub lines ($result) {
-    my @lines = map { (
-        sprintf('%-7s  %s%s', $_->{severity}, $_->{server} ? "$_->{server}: " : '', $_->{text}),
-        $_->{remedy} ? "         $_->{remedy}" : ()
-    ) } $result->{findings}->@*;
+    my @lines = _finding_lines($result->{findings}->@*);
     return @lines if !$result->{primary};
     my ($outlook, $why) = @$result{qw(outlook passed_over)};
     my @summary = (

@@ -33,7 +33,8 @@ regent resume - end a pause or a cooldown
 
 =head1 DESCRIPTION
 
-Lets the monitor act again. If the primary is dead at that moment, a failover follows.
+Lets the monitor act again. It also acknowledges a loss of writes, which C<regent status> and the page then no longer show.
+If the primary is dead at that moment, a failover follows.
 
 =head1 OPTIONS
 

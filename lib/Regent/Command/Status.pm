@@ -76,7 +76,7 @@ sub _lines ($status) {
         @$_{qw(id role state)},
         $_->{position} // '-',
         defined $_->{lag} ? "$_->{lag} s" : '-',
-        $_->{semisync} // '-',
+        $_->{semisync_text} // $_->{semisync} // '-',
         join ', ', $_->{notes}->@*
     ] } $status->{servers}->@*;
     return (

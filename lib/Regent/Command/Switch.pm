@@ -109,9 +109,9 @@ How long to wait for long writes, open transactions, locks and lag before refusi
 
 End the sessions that would hold the switch up.
 
-=item --at TIME
+=item --at TIME, --reason TEXT
 
-Have the monitor switch later: C<03:00>, C<'2027-01-10 03:00'> or C<+20m>, in local time.
+Have the monitor switch later: C<03:00>, C<'2027-01-10 03:00'> or C<+20m>, in local time. C<regent status> shows the reason.
 
 =item --cancel
 

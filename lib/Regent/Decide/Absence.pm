@@ -23,7 +23,8 @@ sub plan_drain ($snapshot, $primary, %request) {
     return { %$switch, server => $id } if ($switch->{refusals} // [])->@*;
 
     my $absence  = plan_absence($snapshot, $primary, $id, $switch->{winner});
-    my @refusals = row_of($snapshot, $id)->{drained} ? () : $absence->{refusals}->@*;
+    my $is_again = row_of($snapshot, $id)->{drained};
+    my @refusals = grep { !$is_again || $_->{code} eq 'too_few_ackers' } $absence->{refusals}->@*;
     return {
         %$switch,
         server   => $id,

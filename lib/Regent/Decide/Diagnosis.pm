@@ -10,7 +10,7 @@ use Exporter 'import';
 use List::Util                  qw(any first);
 use Regent::Decide::Containment qw(containment holding_of progress_of);
 use Regent::Decide::Evidence 'may_have_holes';
-use Regent::Decide::Topology qw(followers has_restarted is_deposed is_receiving is_up source_of voters);
+use Regent::Decide::Topology qw(followers has_restarted is_deposed is_receiving is_up source_of voters_on_duty);
 
 our @EXPORT_OK = qw(diagnose diagnose_restart diagnose_stall waits_for_lock);
 
@@ -73,7 +73,7 @@ sub _without_grace ($snapshot, $primary, $evidence) {
 sub _who_have_lost_its_host ($snapshot, $primary, $evidence) {
     my $timeout = $snapshot->{settings}{host_timeout} // return;
     return if $evidence->{host_quiet_for} < $timeout || !$evidence->{probe}{host_is_silent};
-    my %is_voter = map  { $_->{id} => 1 } voters($snapshot, $primary->{id});
+    my %is_voter = map  { $_->{id} => 1 } voters_on_duty($snapshot, $primary->{id});
     my @bereft   = grep { $is_voter{$_} } map { $_->{id} } grep { $_->{host_is_silent} } $evidence->{witnesses}->@*;
     return 2 * @bereft > keys %is_voter ? @bereft : ();
 }

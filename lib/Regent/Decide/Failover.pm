@@ -12,7 +12,7 @@ use Regent::Decide::Containment qw(holding_of reaches_mark);
 use Regent::Decide::Election 'elect';
 use Regent::Decide::SemiSync 'acknowledgements';
 use Regent::Decide::Topology
-    qw(can_commit followers has_restarted interim_primaries is_deposed is_stopped is_up known other_writers row_of voters);
+    qw(can_commit followers has_restarted interim_primaries is_deposed is_stopped is_up known other_writers row_of voters voters_on_duty);
 use Regent::Decide::Versions 'version_warnings';
 use Regent::Position::File 'position_text';
 
@@ -32,10 +32,11 @@ sub plan_failover ($snapshot, $primary, %request) {
         )->%*,
         primary  => $primary->{id},
         replicas => [map { $_->{id} } grep { $_->{locked} } followers($snapshot, $primary->{id})],
-        voters   => [map { $_->{id} } voters($snapshot, $primary->{id})],
+        voters   => [map { $_->{id} } voters_on_duty($snapshot, $primary->{id})],
         semisync => acknowledgements($snapshot, $primary),
     };
-    $plan->{votes}    = $request{manual} ? 0 : votes_needed(scalar $plan->{voters}->@*, $host->{process} eq 'gone');
+    my $half_will_do = $host->{process} eq 'gone' && $plan->{voters}->@* == voters($snapshot, $primary->{id});
+    $plan->{votes}    = $request{manual} ? 0 : votes_needed(scalar $plan->{voters}->@*, $half_will_do);
     $plan->{fences}   = [_fences_at_hand($snapshot, $plan, $host)];
     $plan->{warnings} = [version_warnings($snapshot, $plan->{winner}, $primary, followers($snapshot, $primary->{id}))];
 
@@ -49,8 +50,8 @@ sub plan_failover ($snapshot, $primary, %request) {
 }
 
 # Two managers cannot both hold more than half. Half will do for a primary whose process was seen gone.
-sub votes_needed ($voters, $process_gone) {
-    return !$voters ? 0 : $process_gone ? int(($voters + 1) / 2) : int($voters / 2) + 1;
+sub votes_needed ($voters, $half_will_do) {
+    return !$voters ? 0 : $half_will_do ? int(($voters + 1) / 2) : int($voters / 2) + 1;
 }
 
 sub _fences_at_hand ($snapshot, $plan, $host) {

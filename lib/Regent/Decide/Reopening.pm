@@ -12,7 +12,7 @@ use Regent::Decide::Diagnosis 'diagnose_restart';
 use Regent::Decide::Failover 'votes_needed';
 use Regent::Decide::SemiSync qw(ackers_lacking is_stalled);
 use Regent::Decide::Topology
-    qw(followers has_restarted interim_primaries is_up loyal_voters other_writers source_of voters);
+    qw(followers has_restarted interim_primaries is_up loyal_voters other_writers source_of voters_on_duty);
 
 our @EXPORT_OK = qw(why_not_reopen bar_to_reopening doubts_about_reopening plan_reopening closure_text);
 
@@ -37,7 +37,7 @@ sub bar_to_reopening ($snapshot, $row) {
 
 # A majority that still follows it shows that nobody has been promoted in its place.
 sub doubts_about_reopening ($snapshot, $primary) {
-    my @voters = voters($snapshot, $primary->{id});
+    my @voters = voters_on_duty($snapshot, $primary->{id});
     my $loyal  = loyal_voters($snapshot, $primary->{id});
     my $needed = votes_needed(scalar @voters, 0);
     my @absent = map { $_->{id} } grep { !is_up($_) } @voters;

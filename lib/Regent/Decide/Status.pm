@@ -179,12 +179,13 @@ sub _server ($snapshot, $row, $primary) {
         : undef,
         gtids => $row->{gtids},
         lag_of($snapshot, $row, $primary),
-        read_only => is_up($row) ? boolean($row->{read_only})               : undef,
-        semisync  => is_up($row) ? _semisync($row->{semisync}, $is_primary) : undef,
-        error     => $channel && ($channel->{applier_error} // $channel->{receiver_error} // {})->{text},
-        drained   => boolean($row->{drained}),
-        trouble   => scalar trouble_with($snapshot, $row, $primary),
-        notes     => [_notes($snapshot, $row, $primary)],
+        read_only     => is_up($row) ? boolean($row->{read_only})                    : undef,
+        semisync      => is_up($row) ? _semisync($row->{semisync}, $is_primary)      : undef,
+        semisync_text => is_up($row) ? _semisync_text($row->{semisync}, $is_primary) : undef,
+        error         => $channel && ($channel->{applier_error} // $channel->{receiver_error} // {})->{text},
+        drained       => boolean($row->{drained}),
+        trouble       => scalar trouble_with($snapshot, $row, $primary),
+        notes         => [_notes($snapshot, $row, $primary)],
     };
 }
 
@@ -205,6 +206,12 @@ sub _semisync ($semisync, $is_primary) {
          !$semisync->{enabled} ? 'off'
         : $semisync->{active}  ? "$semisync->{clients} of $semisync->{acks}"
         :                        'fell back';
+}
+
+sub _semisync_text ($semisync, $is_primary) {
+    return $semisync->{acknowledges} ? 'acknowledges' : 'off' if !$is_primary;
+    return _semisync($semisync, 1)                            if !$semisync->{enabled} || !$semisync->{active};
+    return "waits for $semisync->{acks} of $semisync->{clients}";
 }
 
 sub _notes ($snapshot, $row, $primary) {

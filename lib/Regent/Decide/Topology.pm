@@ -12,7 +12,7 @@ use Regent::Decide::Writers qw(has_own_writes was_opened_by_hand was_primary_mea
 use Regent::Position 'gtids';
 
 our @EXPORT_OK =
-    qw(row_of is_up known source_of followers voters is_deposed is_stopped is_writer find_primary has_restarted errant_transactions
+    qw(row_of is_up known source_of followers voters voters_on_duty is_deposed is_stopped is_writer find_primary has_restarted errant_transactions
     usurpers interim_primaries can_commit other_writers loyal_voters is_receiving is_writable_source no_primary_text);
 
 sub row_of ($snapshot, $id) {
@@ -47,19 +47,20 @@ sub is_deposed ($snapshot, $id) {
 }
 
 sub voters ($snapshot, $primary_id) {
-    my @voters =
-        grep { $_->{id} ne $primary_id && !$_->{ignore_fail} && !is_deposed($snapshot, $_->{id}) }
+    my @voters = grep { $_->{id} ne $primary_id && !$_->{ignore_fail} && !is_deposed($snapshot, $_->{id}) }
         $snapshot->{servers}->@*;
-    my $excused = _excused($snapshot, @voters) // return @voters;
-    return grep { $_ != $excused } @voters;
+    return @voters;
 }
 
-# One drained server may be away without costing a vote. Only one, since a majority of the rest then still overlaps
-# any majority of a manager that does not know of the drain. The guard asks all, so its fence needs most of all.
-sub _excused ($snapshot, @voters) {
-    return if $snapshot->{settings}{self_fence} || @voters < 2;
-    my $drained = (first { $_->{drained} } @voters) // return;
-    return is_up($drained) || $drained->{drained}{keeps_vote} ? undef : $drained;
+# For rules that need more than half: one drained server may be away without costing a vote. Only one, since a majority
+# of the rest then still overlaps any majority of all. Half of the rest does not, so rules that make do with half must
+# count all. The guard asks all, so its fence needs most of all.
+sub voters_on_duty ($snapshot, $primary_id) {
+    my @voters  = voters($snapshot, $primary_id);
+    my $drained = first { $_->{drained} } @voters;
+    return @voters if !$drained || $snapshot->{settings}{self_fence} || @voters < 2;
+    return @voters if is_up($drained) || $drained->{drained}{keeps_vote};
+    return grep { $_ != $drained } @voters;
 }
 
 # The voters that replicate from the primary, at any depth, or that are only waiting to be attached to it.

@@ -19,6 +19,7 @@ use Regent::Util::Error qw(error_code error_kind error_text fail);
 
 # `account` has the settings that all servers share.
 use Class::Tiny 'account', { members => sub { [] }, gaps => sub { [] }, visits => sub { {} } };
+use Socket qw(AI_NUMERICHOST NI_NAMEREQD getaddrinfo getnameinfo);
 
 use constant ACCESS_DENIED => 1045;
 
@@ -95,8 +96,8 @@ async sub _find_source ($self, $member) {
 async sub _find_replicas ($self, $member) {
     my @listed = $member->{listed}->@*;
     my @ports  = uniq map({ $_->{port} } @listed, $self->members->@*), $self->account->{port};
-    my @places = map { [@$_{qw(host port)}] } grep { length $_->{host} } @listed;
-    for my $host (uniq $member->{readers}->@*) {
+    my @places = map { [_name_of($_->{host}), $_->{port}] } grep { length $_->{host} } @listed;
+    for my $host (map { _name_of($_) } uniq $member->{readers}->@*) {
         push @places, map { [$host, $_] } @ports;
     }
     for my $place (@places) {
@@ -106,6 +107,14 @@ async sub _find_replicas ($self, $member) {
         $member->{refusal} //= _why_not($seen) if $seen->{error} && error_kind($seen->{error}) eq 'sql';
     }
     return;
+}
+
+# People know their servers by name. Only one that leads back to the address will do.
+sub _name_of ($host) {
+    my (undef, $address) = getaddrinfo($host, '', { flags => AI_NUMERICHOST });
+    my (undef, $name) = $address && $host !~ /\A(?:127\.|::1\z)/ ? getnameinfo($address->{addr}, NI_NAMEREQD) : ();
+    my ($found) = $name ? Regent::Config::addresses_of($name) : ();
+    return ($found // '') eq $host ? $name : $host;
 }
 
 sub _missing_replicas ($self, $member) {

@@ -154,7 +154,7 @@ async sub _process ($self, $probe, $seconds) {
         background($self->_inspect($is_refused || !$early && $self->was_cut ? EXIT_SECONDS : 0, $is_refused)
             ->on_ready(sub (@) { $self->{inspecting} = 0 }));
     $self->silence->note_question($inspection);
-    my $result = await value_within($seconds + EXIT_SECONDS, $inspection->without_cancel);
+    my $result = await value_within(max(1, $seconds) + EXIT_SECONDS, $inspection->without_cancel);
     return $result ? $result->{state} : 'unknown';
 }
 

@@ -95,6 +95,9 @@ async sub step_detach ($self) {
 sub step_dismiss ($self) {
     my ($id, $cluster) = ($self->record->{server}, $self->cluster);
     $cluster->change_members($self->_config_after);
+
+    # One that was out of reach may go on acknowledging, as a stranger that the last reading has not counted.
+    $cluster->watch->lapse if !$self->record->{channel};
     $cluster->alerts->clear_about($id);
     $self->memory->forget_server($id);
     $self->memory->mark(drained => $id, { $self->record->{hold}->%*, until => wall_time + EDIT_SECONDS });

@@ -15,14 +15,14 @@ use Future::AsyncAwait;
 # sends writes astray; `changes`, the commands that would make it as arranged; `apply`; and `sessions_on`.
 
 use Errno               qw(ECONNREFUSED ENOENT);
-use Regent::Util::Async qw(background failure_of loop within);
+use Regent::Util::Async qw(background failure_of loop now within);
 use Regent::Util::Error qw(error_code error_kind error_text fail);
 
 # From the last contact: `problem` is { state => wrong, down or failing, text }, and `caveat` a drawback of its hold.
 use Class::Tiny qw(cluster address problem caveat);
 
 # Another cluster's manager, or the proxy's own monitor, may edit it at the same moment.
-use constant { ANSWER_SECONDS => 2, ATTEMPTS => 4 };
+use constant { ANSWER_SECONDS => 2, ATTEMPTS => 4, OWED_SECONDS => 10 };
 
 sub name    ($self)        { return $self->kind . ' at ' . $self->address }
 sub setting ($self, $name) { return $self->cluster->config->get($name) }
@@ -42,11 +42,14 @@ sub publish ($self, $change) {
 
 # Arrangements are put in place in order, and those that have had to wait, as one.
 sub arrange ($self, $arrangement) {
-    my $waiting = $self->{waiting} // {};
-    my %readers = map { ($_->{readers} // {})->%* } $waiting, $arrangement;
-    $self->{waiting} = { %$waiting, %$arrangement, readers => \%readers };
+    $self->{waiting} = _merged($self->{waiting} // {}, $arrangement);
     $self->{work}    = background($self->_work_off) if !$self->is_busy;
     return $self->when_idle;
+}
+
+sub _merged ($earlier, $later) {
+    my %readers = map { ($_->{readers} // {})->%* } $earlier, $later;
+    return { %$earlier, %$later, readers => \%readers };
 }
 
 # Changes nothing. Resolves to whether there is anything to change.
@@ -65,10 +68,14 @@ async sub differs_from ($self, $arrangement) {
 
 sub in_time ($self, $work) { return within(ANSWER_SECONDS, $work, 'no answer') }
 
+# One that has just failed is part of the next: else the end of a hold could let clients through to the old primary.
 async sub _work_off ($self) {
     while (my $arrangement = delete $self->{waiting}) {
-        my $error = await failure_of($self->_put_in_place($arrangement));
-        $self->_note_failure($error) if $error;
+        my $failed = delete $self->{failed};
+        $arrangement = _merged($failed->{arrangement}, $arrangement) if $failed && now < $failed->{at} + OWED_SECONDS;
+        my $error = (await failure_of($self->_put_in_place($arrangement))) // next;
+        $self->_note_failure($error);
+        $self->{failed} = { arrangement => $arrangement, at => now };
     }
     return;
 }

@@ -6,8 +6,8 @@ use experimental 'signatures';
 use Future::AsyncAwait;
 
 # ProxySQL, through its admin port, which speaks MySQL's protocol and SQLite's SQL. A hold sets the writer OFFLINE_SOFT:
-# its transactions finish, and new ones wait in the proxy. Only the members' rows in the two hostgroups are touched, and
-# of those only the status, or which hostgroup they are in.
+# its transactions finish, and new ones wait in the proxy. Of the runtime table, only the members' rows in the two
+# hostgroups are changed, and of those only the status, or which hostgroup they are in.
 
 use parent 'Regent::Route::Proxy';
 
@@ -169,14 +169,17 @@ sub _quoted ($text) {
     return $text =~ /['\\?]/ ? q{CAST(X'} . unpack('H*', $text) . q{' AS TEXT)} : "'$text'";
 }
 
-# The connection may have ended with a restart of the proxy, which shows only when it is used.
+# The connection may have ended with a restart of the proxy, which shows only when it is used. If it was Regent that
+# hung up, this statement has been given up, and another connection may be in use by now.
 async sub _ask ($self, $sql) {
     my $is_fresh = !$self->{connection};
-    my $query    = ($self->{connection} //= background($self->_log_in))->without_cancel->then(sub ($connection) {
+    my $login    = $self->{connection} //= background($self->_log_in);
+    my $query    = $login->without_cancel->then(sub ($connection) {
         $connection->query($sql);
     });
     my $error = await failure_of($query);
-    return await $query if !$error || $is_fresh || error_kind($error) ne 'unreachable';
+    return await $query
+        if !$error || $is_fresh || error_kind($error) ne 'unreachable' || ($self->{connection} // 0) != $login;
     $self->hang_up;
     return await $self->_ask($sql);
 }

@@ -51,8 +51,9 @@ async sub _keep ($self, $proxy, $snapshot, $id, $may_steer) {
     );
 }
 
-# A hold that a dead manager left ends even if nothing else can be done.
+# A hold that a dead manager left ends even if nothing else can be done. During a pause it may be a person's.
 sub lift_holds ($self) {
+    return if $self->cluster->memory->is_paused;
     $_->arrange({ held => 0 }) for $self->cluster->routes->proxies;
     return;
 }

@@ -56,7 +56,10 @@ async sub _execute ($self, $name, @script) {
         env           => \%env,
         stays         => 1
     );
+    my $deadline = now + $config->{catch_up_timeout};
     until ((await $self->node->call(program_wait => name => $name))->{ended}) {
+        fail(refused => "$name has not ended within catch_up_timeout. Raise that, or use a command that returns")
+            if now > $deadline;
         $self->check->();
         await delay(POLL_SECONDS);
     }

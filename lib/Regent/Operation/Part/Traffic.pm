@@ -73,8 +73,12 @@ async sub finish ($self) {
     my $record  = $self->record;
     my @proxies = $self->proxies or return;
     my %readers = (map({ $_ => 0 } keys(($record->{left} // {})->%*)), $self->_returning_reader);
-    $_->arrange({ readers => \%readers }) for grep { %readers && $_->is_answering } @proxies;
-    await value_within(SETTLE_SECONDS, settle_all(map { $_->when_idle } grep { $_->is_answering } @proxies));
+
+    # The writer is named again, since the manager that published it may have died before a proxy was told.
+    my $wanted = sub () { $record->{outcome} ? undef : { held => 0, readers => \%readers } };
+    my @steers = map { $self->gate->steer($_, $record->{winner}, $wanted) }
+        grep { $_->is_answering && $record->{opened} } @proxies;
+    await value_within(SETTLE_SECONDS, settle_all(@steers));
     my @failed = grep { $_->is_busy || $_->problem } @proxies;
     $self->note(
         ($_->problem // { text => $_->name . ' does not answer' })->{text} . '; a monitor puts it right when it can')

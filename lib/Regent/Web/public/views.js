@@ -52,9 +52,9 @@ function judgement({ summary, monitor }) {
 function readiness(cluster) {
   const line = (level, lead, { text, code }) => keyed(`${lead} ${code}`,
     element('p', `line ${level}`, element('span', 'state', `${lead}: `), sentence(text), element('span', 'faint', ` Runbook: ${code}`)));
-  const others = (list) => (list ?? []).filter((item) => item.text !== cluster.summary.reason);
+  const others = (list) => (list ?? []).filter((item) => !cluster.summary.reason.includes(item.text));
   return [
-    others(cluster.blockers).map((blocker) => line('warning', 'No failover', blocker)),
+    others(cluster.blockers).map((blocker) => line('warning', 'Not ready', blocker)),
     cluster.host_loss_blockers.map((blocker) => line('notice', 'Not if the host is lost', blocker)),
     others(cluster.warnings).map((warning) => line('notice', 'Warning', warning)),
   ];
@@ -82,7 +82,7 @@ function serverCard(server) {
   return element('div', `card ${level}`, titled(server.id, server.drained ? `drained, ${server.state}` : server.state),
     server.trouble && keyed('trouble', element('div', 'state', sentence(`it ${server.trouble}`))),
     keyed('facts', element('div', 'faint',
-      joined([server.section, server.role, server.semisync && server.semisync !== 'off' && `semi-sync ${server.semisync}`]),
+      joined([server.section, server.role, server.semisync && server.semisync !== 'off' && `semi-sync: ${server.semisync_text}`]),
       figures.filter(Boolean).map((figure) => [' · ', element('span', 'moving', figure)]))),
     keyed('notes', faint(joined(notes))));
 }

@@ -16,7 +16,7 @@ use Regent::Test::Software;
 use Regent::Test::Util qw(run_or_die wait_until);
 use Regent::Test::Writer;
 
-use Class::Tiny qw(gtid semisync workers lab disks boots_writable ip port host_env ssh_ip ackers),
+use Class::Tiny qw(gtid semisync workers lab disks boots_writable ip port host_env ssh_ip ssh_port ackers),
     {
     software      => 'mariadb',
     size          => 3,
@@ -62,6 +62,8 @@ sub BUILD ($self, $) {
 }
 
 sub databases ($self) { return $self->{databases}->@* }
+
+sub strangers ($self) { return ($self->{strangers} // [])->@* }
 
 sub database ($self, $id) {
     return (grep { $_ eq $id } $self->databases)[0];
@@ -323,6 +325,7 @@ sub _database ($self, $number, $keys) {
             key_directory => $keys,
             env           => $self->host_env,
             ssh_ip        => $self->ssh_ip,
+            $self->ssh_port ? (ssh_port => $self->ssh_port) : (),
             %place
         ),
         options => { $self->_server_options($software, $number), $self->options->%*, %own },
