@@ -20,7 +20,7 @@ use Regent::State::Learning;
 use Regent::State::Memory;
 use Regent::State::Store;
 use Regent::State::Watch;
-use Regent::Util::Async qw(background settle_all);
+use Regent::Util::Async 'settle_all';
 use Regent::Util::Log;
 use Path::Tiny 'path';
 use Scalar::Util 'weaken';

@@ -123,7 +123,7 @@ for my $software ('mariadb', '8.4') {
         ok $writer->await_acks(5), 'it commits again';
 
         $_->start for $acker, $spare;
-        $monitor->await_output(qr/waits for 1 semi-sync ackers again/);
+        $monitor->await_output(qr/waits for 1 of its replicas again/);
         is_intact($box, writer => $writer, primaries => [$primary], replicas => [$acker, $spare]);
     };
 

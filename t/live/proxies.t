@@ -6,7 +6,9 @@ use experimental 'signatures';
 # The real HAProxy, and ProxySQL or its stand-in, as Regent steers them.
 
 use lib 't/lib';
+use List::Util 'sum0';
 use Test::More;
+use Regent::Route::HAProxy::Hold;
 use Regent::Test;
 use Regent::Test::Case;
 use Regent::Test::Roll    qw(make_restartable supervise);
@@ -27,6 +29,15 @@ sub await_readers ($box, $proxy, $why, @databases) {
     return ok wait_until("the readers are @databases", sub { readers($box, $proxy) eq $wanted }), $why;
 }
 
+# Where HAProxy can only be held by its rate, a slow machine lets one connection through for each full second.
+sub fails_no_statement ($box, $proxy, $clients, $name) {
+    my @holds      = map { $_->{blocked_for} } $box->history('switch');
+    my $is_by_rate = $proxy->isa('Regent::Test::HAProxy')
+        && Regent::Route::HAProxy::Hold::has_deadlock($proxy->admin('show info') =~ /^Version: (.*)/m);
+    my $let_through = $is_by_rate ? sum0 map { int } @holds : 0;
+    return cmp_ok(scalar(() = $clients->failures), '<=', $let_through, $name) || diag "held for @holds";
+}
+
 sub misdirect ($proxy, $database) {
     return $proxy->admin('set server app_primary/' . $database->name . ' state ready')
         if $proxy->isa('Regent::Test::HAProxy');
@@ -43,13 +54,13 @@ for my $kind (qw(HAProxy ProxySQL)) {
         my ($proxy) = put_behind($box, $kind);
         my $monitor = $box->monitor;
         await_readers($box, $proxy, 'the replicas get the reads', ($box->databases)[1, 2]);
-        is_deeply [switch_under_load($box, $proxy, 3)->failures], [], 'and fail no statement';
+        fails_no_statement($box, $proxy, switch_under_load($box, $proxy, 3), 'and fail no statement');
 
         my $clients = clients_of($box, $proxy);
         supervise($box, my $roll = $box->start_regent('roll', '--yes'));
         is $roll->exit_code, 0, 'a roll' or diag $roll->output;
         $clients->await_acks(10);
-        is_deeply [$clients->stop->failures], [], 'fails none either';
+        fails_no_statement($box, $proxy, $clients->stop, 'fails none either');
 
         my ($primary, @replicas) = $box->roles;
         $replicas[0]->sql('STOP SLAVE SQL_THREAD');

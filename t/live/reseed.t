@@ -83,7 +83,7 @@ for my $software ('mariadb', '8.4') {
         my $writer  = $box->writer(2, pause => 0.005);
         my $command = reseed($box, $acker);
         is $command->exit_code, 0, 'it is reseeded' or diag $command->output;
-        like $command->stdout, qr/fewer semi-sync ackers/, 'after a warning';
+        like $command->stdout, qr/fewer semi-sync replicas/, 'after a warning';
         is_intact($box, writer => $writer, primaries => [$primary], replicas => [$acker]);
         is $primary->value(q{SHOW STATUS LIKE 'Rpl_semi_sync_%_clients'}), 1, 'it acknowledges again';
         is $primary->value(q{SHOW VARIABLES LIKE 'rpl_semi_sync_master_enabled'}), 'ON',

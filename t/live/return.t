@@ -229,7 +229,7 @@ subtest 'in a pair, semi-sync is lowered, and restored when the old primary is b
     is $box->await_operation('failover')->{exit}, 10, 'it needs attention';
     $writer->await_acks(10, $winner);
     $primary->start;
-    $monitor->await_output(qr/waits for 1 semi-sync ackers again/);
+    $monitor->await_output(qr/waits for 1 of its replicas again/);
     is_intact($box, writer => $writer, primaries => [$primary, $winner], replicas => [$primary]);
     cmp_ok $winner->value(q{SHOW STATUS LIKE 'Rpl_semi_sync_master_yes_tx'}), '>', 0, 'commits are acknowledged again';
 };

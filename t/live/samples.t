@@ -193,10 +193,11 @@ $box->await_memory;
 keepalived_chooses($first);
 
 my $client = $proxy->client;
-$client->do($_) for 'BEGIN', 'INSERT INTO app.writes VALUES (1, NULL)';
+$client->do($_) for 'BEGIN', 'DO 1';    # one that had written would hold the switch up, once it is a second old
 my $switch = $box->start_regent('switch', '--yes');
 wait_until 'the writer is withdrawn', sub { proxy_layout('runtime_mysql_servers')->[0] !~ /10 server1 ONLINE/ };
-ok eval { $client->do('COMMIT') }, 'ProxySQL lets a transaction finish';
+ok eval { $client->do('INSERT INTO app.writes VALUES (1, NULL)') && $client->do('COMMIT') },
+    'ProxySQL lets a transaction finish';
 is $switch->exit_code, 0,         'a switch';
 is holders(HOOK_VIP),  "$second", 'the vip hook gives the new primary the address';
 keepalived_chooses($second);

@@ -63,7 +63,7 @@ async sub close_primary ($self) {
 
     # A primary that was dead and answers has restarted, perhaps without semi-sync.
     $record->{semisync}{fences} = 0 if $host->{answers};
-    $self->add(ackers_frozen => 'too few semi-sync ackers are left for it to complete a commit')
+    $self->add(ackers_frozen => 'too few replicas are left to acknowledge its commits')
         if $record->{semisync}{fences};
 
     if ($host->{answers} && $record->{diagnosis}{name} ne 'stalled') {

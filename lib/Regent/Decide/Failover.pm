@@ -153,7 +153,7 @@ sub _no_quorum ($snapshot, $primary, $plan, $) {
     my $held = grep { row_of($snapshot, $_)->{locked} } $plan->{voters}->@*;
     return if $held >= $plan->{votes};
     return _refusal(no_quorum =>
-            "$held of ${\ scalar $plan->{voters}->@*} voters can be reached, and $plan->{votes} are needed. Bring them"
+            "$held of ${\ scalar $plan->{voters}->@*} replicas can be reached, and a failover needs $plan->{votes}. Bring them"
             . q{ back, mark them ignore_fail=1, or run 'regent failover'});
 }
 
@@ -167,7 +167,7 @@ sub _lone_acker ($snapshot, $primary, $plan, $) {
     my $cause =
         $semisync->{strangers}
         ? 'a semi-sync replica that is not in the config may hold the only copy of acknowledged writes, and go on acknowledging'
-        : 'an acker has lost its relay log, and no replica has received again the writes that it may have acknowledged';
+        : 'a semi-sync replica has lost its relay log, and no replica has received again the writes that it may have acknowledged';
     return _refusal(lone_acker => "$cause. Bring $primary->{id} $remedy");
 }
 

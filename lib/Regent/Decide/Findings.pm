@@ -231,12 +231,12 @@ sub _primary ($survey, $row) {
         ) : (),
         $semisync->{enabled} && $semisync->{clients} < $semisync->{acks} ? _finding(
             error => 'too_few_ackers',
-            $row, "$semisync->{clients} of the $semisync->{acks} semi-sync ackers that it needs are attached",
+            $row, "$semisync->{clients} of the $semisync->{acks} semi-sync replicas that it needs are attached",
             'Enable semi-sync on the replicas, and restart their receivers.'
         ) : (),
         $semisync->{strangers} ? _finding(
             warning => 'unknown_acker',
-            $row, "$semisync->{strangers} of its semi-sync ackers are not in the config, so semi-sync proves nothing",
+            $row, "$semisync->{strangers} of its semi-sync replicas are not in the config, so semi-sync proves nothing",
             'Add them to the config, or turn semi-sync off on them.'
         ) : (),
         $semisync->{enabled} && !never_falls_back($semisync) ? _finding(

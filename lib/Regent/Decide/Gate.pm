@@ -78,7 +78,7 @@ sub _to_receiving ($facts) {
         if $writer;
     my @voters = voters($snapshot, $source);
     return if 2 * (grep { $_->{locked} } @voters) >= @voters;
-    return "most voters are out of reach, and another manager may have fenced $source by stopping its replicas";
+    return "most replicas are out of reach, and another manager may have fenced $source by stopping its replicas";
 }
 
 # As for a receiver, but a server that is `stopped` is no other manager's voter either. Of a pair nothing can be known:

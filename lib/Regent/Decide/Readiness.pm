@@ -41,7 +41,7 @@ sub semisync_hazard ($snapshot, $primary) {
     my $waits_for = $semisync->{enabled} ? $semisync->{acks} : 0;
     return _hazard(
         semisync_lowered => $primary,
-        "for lack of ackers it waits for $waits_for instead of $owed->{acks}, so the loss of its host could lose writes",
+        "for lack of replicas, semi-sync waits for $waits_for instead of $owed->{acks}, so the loss of its host could lose writes",
         'A monitor raises the count when the replicas are back.'
     ) if $owed && $waits_for < $owed->{acks} && ($acks || $snapshot->{memory}{strict});
     return _hazard(

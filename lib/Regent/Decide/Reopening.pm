@@ -44,7 +44,7 @@ sub doubts_about_reopening ($snapshot, $primary) {
     my $away   = @absent ? ' (' . join(' and ', @absent) . ' cannot be reached)' : '';
     my @doubts;
     push @doubts,
-        _doubt(no_quorum => "$loyal of " . @voters . " voters follow it, and $needed are needed$away", SECOND_WRITER)
+        _doubt(no_quorum => "$loyal of " . @voters . " replicas follow it, and that takes $needed$away", SECOND_WRITER)
         if $loyal < $needed;
     push @doubts, map {
         _doubt(
@@ -103,7 +103,7 @@ sub plan_reopening ($snapshot, $row, $primary, $restart) {
         ) if $primary && $primary != $row;
     push @doubts,
         _doubt(
-        few_ackers => 'too few semi-sync ackers follow it, so it will wait for fewer until they are back',
+        few_ackers => 'too few semi-sync replicas follow it, so it will wait for fewer until they are back',
         'Meanwhile the loss of its host can lose writes'
         ) if ackers_lacking($snapshot, $row, _wanted_semisync($snapshot, $row));
     return { primary => $row->{id}, refusals => [], warnings => \@doubts, actions => ["let $row->{id} take writes"] };

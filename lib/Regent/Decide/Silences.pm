@@ -9,6 +9,7 @@ use experimental 'signatures';
 use Exporter 'import';
 use List::Util 'max';
 use POSIX 'ceil';
+use Regent::Util::Printable 'counted';
 
 our @EXPORT_OK = 'about_silences';
 
@@ -20,8 +21,8 @@ sub about_silences ($settings, $memory) {
     my ($host, $server) = map { _longest($_, @days) } qw(host server);
     my $advised = max SHORTEST_ADVISED, ceil(10 * MARGIN * $host) / 10;
     my $record =
-        sprintf 'on %d day%s of watching, the primary was silent for at most %s s, and its whole host for at most %s s',
-        scalar @days, @days == 1 ? '' : 's', $server, $host;
+        sprintf 'in %s of watching, the primary was silent for at most %s s, and its whole host for at most %s s',
+        counted(scalar @days, 'day'), $server, $host;
     my $set = $settings->{host_timeout};
     return _finding(warning => "$record, which is close to host_timeout", "Set host_timeout=$advised, or leave it out.")
         if $set && $set < MARGIN * $host;

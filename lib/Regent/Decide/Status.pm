@@ -108,7 +108,7 @@ sub _about_primary ($snapshot, $primary) {
     return                                                                 if !is_stalled($primary);
     return {
         code => 'stalled',
-        text => "$primary->{id} is stalled: it lacks the semi-sync ackers that each commit waits for."
+        text => "$primary->{id} is stalled: each commit waits for replicas to acknowledge it, and too few do."
             . q{ 'regent rejoin SERVER' attaches one; 'regent reopen' lets it commit with fewer until they are back}
     };
 }

@@ -13,6 +13,7 @@ use Regent::Decide::Election 'doubt_about_tables';
 use Regent::Decide::Topology qw(interim_primaries row_of);
 use Regent::Position 'gtids';
 use Regent::Position::File qw(compare_positions position_text reaches);
+use Regent::Util::Printable 'counted';
 
 our @EXPORT_OK = qw(verdict doubt_about_winner size_of_loss);
 
@@ -30,7 +31,7 @@ sub size_of_loss ($record, $old) {
            has_gtids($old)
         && $old->{flavor} eq ($record->{flavor} // '')
         && gtids($old, $old->{gtids})->lead_over(gtids($old, $record->{gtids}));
-    return "at least $count transaction" . ($count == 1 ? '' : 's') if $count;
+    return 'at least ' . counted($count, 'transaction') if $count;
     my $end   = $record->{end} // return;
     my $bytes = max 0, map { $_->{pos} - $end->{pos} } grep { $_ && $_->{file} eq $end->{file} } $old->{binlog},
         ($record->{tail} // {})->{to};
@@ -49,7 +50,8 @@ sub _judge ($record) {
     return _verdict(
         lossless => "the old primary's binlog was read to its end, " . position_text($end) . ', behind the fence')
         if _is_read_to_end($record);
-    return _verdict(lossless => 'semi-sync could not have fallen back, and enough of its ackers were frozen')
+    return _verdict(lossless =>
+            'semi-sync could not have fallen back, so each acknowledged write was on a replica that Regent read')
         if _is_assured($record);
 
     my $loss = _known_loss($record);

@@ -35,6 +35,7 @@ use Class::Tiny 'snapshot', {
     examination => sub ($self) { _examination($self->cluster, $self->record->{primary}) },
     gate        => sub ($self) {
         Regent::Act::Gate->new(cluster => $self->cluster, record => $self->record, skip => $self->record->{primary});
+        use Regent::Util::Printable 'counted';
     },
     fence  => sub ($self) { Regent::Act::Fence->new(gate => $self->gate) },
     freeze => sub ($self) { Regent::Operation::Part::Freeze->new(operation => $self) },
@@ -133,7 +134,7 @@ async sub step_lock ($self) {
     $record->{watched} = ($snapshot->{watched} // '') eq $record->{primary} ? $self->cluster->watch->evidence : undef;
     $self->promotion->record_settings($snapshot, row_of($snapshot, $record->{primary})->{remembered} // {});
     await $self->save;
-    return "promotion $record->{number}, " . @{ $plan->{replicas} } . ' replicas locked';
+    return "promotion $record->{number}, " . counted(scalar $plan->{replicas}->@*, 'replica') . ' locked';
 }
 
 async sub step_freeze ($self) {
@@ -249,7 +250,7 @@ async sub step_promote ($self) {
     $self->{is_unopened} = 0;
     $promotion->adopt_winner;
     my $attached = await $ackers->attach($ackers->PATIENCE, $ackers->start_moves);
-    return "$text; $attached semi-sync ackers attached";
+    return "$text; acknowledged by " . counted($attached, 'replica');
 }
 
 async sub step_open ($self) {

@@ -10,7 +10,7 @@ use Exporter 'import';
 use List::Util qw(max uniq);
 use Regent::Decide::Switch 'blocker_text';
 use Regent::Util::Log;
-use Regent::Util::Printable 'printable';
+use Regent::Util::Printable qw(counted printable);
 
 our @EXPORT_OK = qw(report_subject report_lines summary_lines plan_lines warning_lines standing_text table with_entry);
 
@@ -51,10 +51,11 @@ sub summary_lines ($record) {
         $record->{fences}
             && $record->{winner} ? _field(Fence => join('; ', map { $_->{text} } $record->{fences}->@*) || 'unfenced')
         : (),
-        map({ _field(Rescued => "$_->{transactions} transactions from $_->{source}, kept in $_->{path}") } @rescued),
+        map({ _field(Rescued => counted($_->{transactions}, 'transaction') . " from $_->{source}, kept in $_->{path}") }
+            @rescued),
         $record->{rewound} ? _field(
-            Kept =>
-                "$record->{rewound}{transactions} transactions, in $record->{rewound}{kept}; see $record->{rewound}{listing}"
+            Kept => counted($record->{rewound}{transactions}, 'transaction')
+                . ", in $record->{rewound}{kept}; see $record->{rewound}{listing}"
         ) : (),
         $record->{verdict} ? _field(Verdict => "$record->{verdict}{name}: $record->{verdict}{reason}") : (),
         ($record->{verdict} // {})->{size} ? _field(Lost => $record->{verdict}{size})                  : (),

@@ -125,7 +125,7 @@ sub _warnings ($self) {
     push @warnings,
         {
         code   => 'few_ackers',
-        text   => "$id will wait for fewer semi-sync ackers until the copy is attached",
+        text   => "$id will wait for fewer semi-sync replicas until the copy is attached",
         remedy => 'Meanwhile the loss of its host can lose writes'
         }
         if $self->_ackers_lacking;
@@ -277,7 +277,8 @@ async sub _restore_semisync ($self) {
     my $is_restored =
         async sub { await restore_semisync($self->cluster, $primary->id, await $primary->semisync_clients) };
     return (await poll(ACKER_SECONDS, $is_restored))
-        || $self->note($primary->id . ' still lacks semi-sync ackers; a monitor restores its count when they are back');
+        || $self->note(
+        $primary->id . ' still lacks semi-sync replicas; a monitor restores its count when they are back');
 }
 
 async sub undo ($self, $error) {

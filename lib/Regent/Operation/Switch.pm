@@ -37,6 +37,7 @@ use Class::Tiny qw(snapshot password), {
     rescue => sub ($self) { Regent::Operation::Part::Rescue->new(cluster => $self->cluster, record => $self->record) },
     replicas => sub ($self) {
         weaken(my $retirement = $self->retirement);
+        use Regent::Util::Printable 'counted';
         Regent::Operation::Part::Replicas->new(
             operation   => $self,
             before_move => sub ($id) { $retirement->stop_at_end($id) }
@@ -332,7 +333,7 @@ async sub _attach_ackers ($self) {
     return '' if $record->{late_acker};
     push @moves, $self->retirement->retire if $needs_old;
     my $attached = await $self->ackers->attach(max(0, $self->{deadline} - now), @moves);
-    return "; $attached semi-sync ackers attached";
+    return '; acknowledged by ' . counted($attached, 'replica');
 }
 
 async sub _in_time ($self, $work, $what) {

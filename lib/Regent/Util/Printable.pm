@@ -10,9 +10,11 @@ use experimental 'signatures';
 use Encode ();
 use Exporter 'import';
 
-our @EXPORT_OK = qw(printable printable_lines CONTROL);
+our @EXPORT_OK = qw(counted printable printable_lines CONTROL);
 
 use constant CONTROL => qr/[\p{Cc}\p{Zl}\p{Zp}\p{Bidi_Control}]/;
+
+sub counted ($count, $noun) { return "$count $noun" . ($count == 1 ? '' : 's') }
 
 # One line of valid UTF-8. Filtering twice changes nothing.
 sub printable ($bytes) {

@@ -37,11 +37,11 @@ async sub attach ($self, $seconds, @moves) {
     my $clients = await $self->_await_clients($seconds, @moves);
     return $clients if $clients >= $wanted->{acks};
 
-    fail(timeout => "$clients of the $wanted->{acks} semi-sync ackers attached in time") if $operation->can_be_undone;
+    fail(timeout => "$clients of the $wanted->{acks} semi-sync replicas attached in time") if $operation->can_be_undone;
     $record->{owed} = $wanted;
     await $operation->save;
     await $self->winner->set_semisync($clients ? { %$wanted, acks => $clients } : { enabled => 0 });
-    $self->note("$record->{winner} has $clients of the $wanted->{acks} semi-sync ackers that it should wait for,"
+    $self->note("$record->{winner} has $clients of the $wanted->{acks} semi-sync replicas that it should wait for,"
             . " so it waits for $clients; a running monitor restores the setting when enough are attached");
     return $clients;
 }

@@ -21,6 +21,7 @@ use Class::Tiny {
     haste   => sub ($self) { Regent::Operation::Part::Haste->new(operation => $self->operation) },
     holders => sub ($self) { Regent::Operation::Part::Holders->new(operation => $self->operation) },
 };
+use Regent::Util::Printable 'counted';
 
 use constant MOST_NAMED => 10;
 
@@ -70,7 +71,7 @@ async sub collect ($self) {
     my $lead_ins = $has_tail ? 0 : await $self->_collect_for_laggards;
     my @extracts = grep { $_->{transactions} } $record->{extracts}->@*;
     await $self->operation->save if @extracts || $lead_ins;
-    return join(', ', map { "$_->{transactions} transactions from $_->{source}" } @extracts)
+    return join(', ', map { counted($_->{transactions}, 'transaction') . " from $_->{source}" } @extracts)
         || 'no log has more than the winner';
 }
 

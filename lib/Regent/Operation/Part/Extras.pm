@@ -18,7 +18,7 @@ use Regent::Decide::Verdict 'size_of_loss';
 use Regent::Position::File qw(position_text reaches);
 use Regent::Util::Error    qw(error_kind error_text fail);
 use Regent::Util::Log;
-use Regent::Util::Printable 'printable_lines';
+use Regent::Util::Printable qw(counted printable_lines);
 
 use constant SHOWN => 20;
 
@@ -58,7 +58,7 @@ async sub plan ($self, $judgement) {
         upto     => position_text($self->row->{binlog}),
         warnings => [$found->{doubt} ? $risk : ()],
         actions  => [
-            "keep $found->{count} transactions in " . $self->cluster->config->state_directory,
+            'keep ' . counted($found->{count}, 'transaction') . ' in ' . $self->cluster->config->state_directory,
             map({ "take back $_" } head SHOWN, @lines),
             @lines > SHOWN ? 'and ' . (@lines - SHOWN) . ' more' : (),
         ],

@@ -31,7 +31,7 @@ async sub restore_semisync ($cluster, $id, $ackers) {
     return 0 if $ackers < $owed->{acks};
     await $cluster->server($id)->set_semisync($owed);
     $cluster->memory->set(owed => undef);
-    $cluster->log->info("$id waits for $owed->{acks} semi-sync ackers again");
+    $cluster->log->info("$id waits for $owed->{acks} of its replicas again");
     return 1;
 }
 
