@@ -147,12 +147,13 @@ async sub _process ($self, $probe, $seconds) {
     background($node->start->else_done);
     return 'unknown' if !$node->is_ready || $node->is_working && $self->{inspecting};
 
-    my $early      = $self->was_cut && !$probe->is_ready ? undef : await value_within(GLANCE_SECONDS, $probe);
-    my $is_refused = $early         && $early->{answer} eq 'refused';
+    # After a crash, a distant manager does not wait for its own probe before it asks.
+    await value_within(GLANCE_SECONDS, $probe) if !$self->was_cut;
+    my $is_refused    = $probe->is_ready && $probe->result->{answer} eq 'refused';
+    my $may_be_ending = $probe->is_ready ? $is_refused : $self->was_cut;
     $self->{inspecting} = 1;
-    my $inspection =
-        background($self->_inspect($is_refused || !$early && $self->was_cut ? EXIT_SECONDS : 0, $is_refused)
-            ->on_ready(sub (@) { $self->{inspecting} = 0 }));
+    my $inspection = background($self->_inspect($may_be_ending ? EXIT_SECONDS : 0, $is_refused));
+    $inspection->on_ready(sub (@) { $self->{inspecting} = 0 });
     $self->silence->note_question($inspection);
     my $result = await value_within(max(1, $seconds) + EXIT_SECONDS, $inspection->without_cancel);
     return $result ? $result->{state} : 'unknown';

@@ -12,7 +12,7 @@ use experimental 'signatures';
 use List::Util qw(any max min);
 use Regent::Util::Async 'now';
 
-use Class::Tiny qw(node began ended_at), { heard_at => 0 };
+use Class::Tiny qw(node began), { heard_at => 0 };
 
 # A lost handshake is repeated only after a second, so while host_timeout runs each look is short, and tries a new one.
 use constant { LOOK_SECONDS => 0.1, SPARE_SECONDS => 0.3 };
@@ -48,9 +48,11 @@ sub urgent_look ($self, $host_timeout) {
     return max LOOK_SECONDS / 2, min LOOK_SECONDS, $host_timeout - $self->host_quiet_for;
 }
 
+sub end ($self) { return $self->{ended_at} //= now }
+
 # For a spell that has ended well: at most how long the server was silent, and its host.
 sub lengths ($self) {
-    my $end      = $self->ended_at // now;
+    my $end      = $self->{ended_at} // now;
     my $answered = min $end, $self->{answered_at} // ();
     my $was_late = $self->{asked_at} && $answered > $self->{asked_at} + LOOK_SECONDS;
     return (server => $end - $self->began, host => $was_late ? $answered - $self->began : 0);

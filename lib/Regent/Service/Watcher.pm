@@ -8,8 +8,7 @@ use Future::AsyncAwait;
 # Watches one cluster's primary, and fails over when it is dead. The slower round of reading every server and
 # mending things is Regent::Service::Upkeep, which runs beside it and never delays it.
 
-use List::Util qw(max min);
-use Regent::Act::Witness;
+use List::Util 'min';
 use Regent::Observe::Examination;
 use Regent::Operation::Failover;
 use Regent::Operation::Manager;
@@ -26,6 +25,7 @@ use Class::Tiny qw(cluster election primary doubt stopping has_memory),
     desk    => sub ($self) { Regent::Service::Desk->new(watcher => $self) },
     upkeep  => sub ($self) { Regent::Service::Upkeep->new(watcher => $self) },
     };
+use Regent::Service::Investigation;
 
 # The silence of a primary counts from when its answer was due, so the pulse is short.
 use constant { PULSE_SECONDS => 0.2, LATE_SECONDS => 0.25, RETRY_SECONDS => 10 };
@@ -43,7 +43,7 @@ async sub run ($self) {
     });
     await value_within(1, $cluster->start_nodes);
     my $upkeep = background($self->_repeat(sub {
-        $self->upkeep->round->then(sub { $self->_rest($self->setting('ping_interval')) });
+        $self->upkeep->round->then(sub { $self->rest($self->setting('ping_interval')) });
     }));
     await $self->_repeat(sub { $self->_watch });
     await $self->manager->when_idle;
@@ -129,12 +129,12 @@ async sub _repeat ($self, $round) {
     until ($self->stopping) {
         my $error = await failure_of(Future->call($round));
         $self->cluster->alert(internal => 'unexpected: ' . error_text($error)) if $error;
-        await $self->_rest(1)                                                  if $error;
+        await $self->rest(1)                                                   if $error;
     }
     return;
 }
 
-sub _rest ($self, $seconds) {
+sub rest ($self, $seconds) {
     return Future->done if $self->stopping;
     my $rest = delay($seconds);
     my $nap  = $rest->new;
@@ -142,7 +142,7 @@ sub _rest ($self, $seconds) {
     return Future->wait_any($rest, $nap);
 }
 
-sub _is_watching ($self, $id) {
+sub is_watching ($self, $id) {
     return
            !$self->stopping
         && ($self->primary // '') eq $id
@@ -153,19 +153,20 @@ sub _is_watching ($self, $id) {
 async sub _watch ($self) {
     my $id = $self->primary // '';
     return await $self->manager->when_idle if $self->manager->is_moving_primary;
-    return await $self->_rest(1)           if !$id || !$self->_is_watching($id);
+    return await $self->rest(1)            if !$id || !$self->is_watching($id);
 
     my ($pulse, $error) = await $self->_take_pulse($self->cluster->server($id));
-    return if !$self->_is_watching($id);
+    return if !$self->is_watching($id);
     if (!$error) {
-        $self->_diagnosed($id, undef) if $self->doubt && $self->doubt->{name} ne 'stalled';
+        $self->note_diagnosis($id, undef) if $self->doubt && $self->doubt->{name} ne 'stalled';
         return;
     }
     if (error_kind($error) eq 'sql') {
-        $self->_diagnosed($id, { name => 'alive', reason => 'it answers with an error: ' . error_text($error) });
-        return await $self->_rest($self->setting('ping_interval'));
+        $self->note_diagnosis($id, { name => 'alive', reason => 'it answers with an error: ' . error_text($error) });
+        return await $self->rest($self->setting('ping_interval'));
     }
-    return await $self->_investigate($id, $pulse);
+    my %silence = (pulse => $pulse, since => now - ($pulse->is_ready ? 0 : LATE_SECONDS));
+    return await Regent::Service::Investigation->new(watcher => $self, id => $id, %silence)->run;
 }
 
 # Goes on while all is well. Resolves to the pulse, which is still pending if it is late, and to what was wrong.
@@ -176,7 +177,7 @@ async sub _take_pulse ($self, $server) {
     my $late    = $timer->new;
     $timer->on_done($late);
     my $go_on = sub () {
-        return 0 if $late->is_ready || $self->doubt || !$self->_is_watching($id);
+        return 0 if $late->is_ready || $self->doubt || !$self->is_watching($id);
         $timer->cancel;
         return $timer = delay($seconds + LATE_SECONDS)->on_done($late);
     };
@@ -186,62 +187,7 @@ async sub _take_pulse ($self, $server) {
     return ($pulse, $pulse->is_ready ? scalar $pulse->failure : Regent::Util::Error->new(timeout => 'no answer'));
 }
 
-async sub _investigate ($self, $id, $pulse) {
-    my $examination = Regent::Observe::Examination->new(
-        cluster     => $self->cluster,
-        id          => $id,
-        witness     => Regent::Act::Witness->new(cluster => $self->cluster),
-        was_cut     => $pulse->is_ready,
-        quiet_since => now - ($pulse->is_ready ? 0 : LATE_SECONDS)
-    );
-    my ($silence, $was_cut) = ($examination->silence, $pulse->is_ready);
-    $pulse->on_done(sub (@) { $silence->ended_at(now) });
-    my $has_ended_well = await $self->_look_until_settled($examination, $pulse);
-    return $has_ended_well && !$was_cut && $self->cluster->learning->note_silence($silence->lengths);
-}
-
-# Resolves to true if the primary answers again.
-async sub _look_until_settled ($self, $examination, $pulse) {
-    my ($id, $silence, $host_timeout) = ($examination->id, $examination->silence, $self->setting('host_timeout'));
-    my ($started, $timeout, $interval) = (now, $self->setting('failure_timeout'), $self->setting('ping_interval'));
-    $self->doubt($self->doubt // { name => 'suspect', reason => 'it missed a ping' });
-    while ($self->_is_watching($id) && !$pulse->is_done) {
-        my $left       = $examination->quiet_since + $timeout - now;
-        my $generation = $self->manager->generation;
-        my $seconds    = $left > 0 && $left < 1.2 ? max(0.2, $left) : 1;
-        my $diagnosis =
-            await $examination->look(
-            $silence->is_urgent($host_timeout) ? $silence->urgent_look($host_timeout) : $seconds);
-        next if $generation != $self->manager->generation || $pulse->is_done || !$self->_is_watching($id);
-        if ($diagnosis->{answers}) {
-            $silence->ended_at($silence->ended_at // now);
-            await $self->_rest(min $interval, 0.1);
-            return 1;
-        }
-
-        $self->_diagnosed($id, $diagnosis);
-        await $self->_store_alarm if !$diagnosis->{fail_over};
-        return 0                  if $diagnosis->{fail_over} && await $self->fail_over($examination, $diagnosis);
-        if (!$diagnosis->{fail_over} && $silence->is_urgent($host_timeout)) { await $self->_rest(0.005); next }
-        $left = $examination->quiet_since + $timeout - now;
-        await $self->_rest($diagnosis->{fail_over}
-                || $left < 0 ? min($interval, 0.01 + (now - $started) / 5) : min 0.05, $left);
-    }
-    return $self->_is_watching($id);
-}
-
-# So that a manager which is restarted in mid-diagnosis still knows what it had seen.
-sub _store_alarm ($self) {
-    my ($cluster, $memory) = ($self->cluster, $self->cluster->memory);
-    my $evidence = $cluster->watch->evidence;
-    return Future->done
-        if $cluster->policy->{observe}
-        || $memory->data->{alarm} && !$memory->data->{alarm}{until} == !$evidence->{until};
-    $memory->set(alarm => $evidence);
-    return failure_of($memory->save);
-}
-
-sub _diagnosed ($self, $id, $diagnosis) {
+sub note_diagnosis ($self, $id, $diagnosis) {
     my $was_told = delete $self->{told};
     $self->doubt($diagnosis && { $diagnosis->%{qw(name reason)} });
     $self->{told} = !!$diagnosis;

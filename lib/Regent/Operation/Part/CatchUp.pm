@@ -14,7 +14,7 @@ use Regent::Operation::Part::Feed 'feed';
 use Regent::Operation::Part::Haste;
 use Regent::Operation::Part::Holders;
 use Regent::Position::File qw(compare_positions position_text reaches);
-use Regent::Util::Async    qw(background failure_of value_within);
+use Regent::Util::Async    qw(background failure_of settle_all value_within);
 use Regent::Util::Error    qw(error_kind error_text fail);
 
 use Class::Tiny {
@@ -56,11 +56,12 @@ async sub collect ($self) {
         ? sub { $self->{early_feed} = background($self->_feed_early($winner, [@_])) }
         : undef
     );
-    my $stopping = (await $self->{is_level}) ? background($winner->stop_level) : Future->done;
-    await $rescue->extend->followed_by(sub ($reading) {
-        $stopping->then(sub (@) { $reading });
-    });
+
+    # A winner with nothing left to apply is stopped meanwhile. Neither may be left running if the other fails.
+    my $stopping = (await $self->{is_level}) ? $winner->stop_level : Future->done;
+    my ($error) = grep { defined } await settle_all($stopping, $rescue->extend);
     $rescue->on_growing(undef);
+    die $error if $error;
     $self->log->warning($_) for $rescue->problems;
 
     my $has_tail = $record->{host}{binlog} && $record->{tail}{complete};

@@ -12,7 +12,7 @@ use Regent::Test::Sandbox;
 use Regent::Test::Util qw(has_ended);
 
 # `rows` are the ids that it held after the last round. `is_changed` says that the monitor is not the usual one.
-use Class::Tiny qw(software gtid strict box monitor primary is_green is_changed),
+use Class::Tiny qw(host_timeout software gtid strict box monitor primary is_green is_changed),
     {
     lab      => sub { Regent::Test::Lab->new },
     rows     => sub { [] },
@@ -35,6 +35,7 @@ sub BUILD ($self, $) {
     my $trouble = $self->hook_trouble;
     $self->{settings} = {
         failure_timeout   => 1.5,
+        host_timeout      => $self->host_timeout,
         lock_timeout      => 3,
         hook_timeout      => 2,
         failover_cooldown => 0,
