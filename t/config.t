@@ -160,6 +160,9 @@ subtest 'versions as servers report them' => sub {
         for sort keys %expected;
 };
 
+like load("[server1]\nhostname=127.0.0.1\n[server2]\nhostname=127.0.0.2\nalert_script=page-me\n")->warnings->[0],
+    qr/line 5: alert_script has no effect on \[server2\]/, 'a setting of the cluster that was appended to the file';
+
 ok(Regent::Config->load($_, global => '/dev/null'), "$_ loads") for 'samples/minimal.cnf';
 ok(load(path('samples/production.cnf')->slurp_raw =~ s{/etc/regent/\w+\.password}{/dev/null}gr),
     'samples/production.cnf loads');

@@ -51,10 +51,10 @@ for my $case (pairs 0 => 0, 1 => 1, OFF => 0, ON => 1, NO_LOCK => 1, NO_LOCK_NO_
 }
 
 subtest 'the fence is the strongest that the server has' => sub {
-    like server('11.8.9')->guard_statements->{close_sql}, qr/;SET GLOBAL read_only = 1\z/, 'before 12';
+    like server('11.8.9')->guard_statements->{close_sql}, qr/, GLOBAL read_only = 1\z/, 'before 12';
 
     my $guard = server('12.0.2')->guard_statements;
-    like $guard->{close_sql}, qr/;SET GLOBAL read_only = NO_LOCK_NO_ADMIN\z/, 'from 12';
+    like $guard->{close_sql}, qr/, GLOBAL read_only = NO_LOCK_NO_ADMIN\z/, 'from 12';
     my $spared = ($guard->{clients_sql} =~ /NOT LIKE '(SET.*?)'/)[0] =~ s/%/.*/gr;
     like $_, qr/\A$spared\z/, "the guard does not end its own $_" for split /;/, $guard->{close_sql};
 };

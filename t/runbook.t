@@ -15,10 +15,12 @@ use Regent::Operation;
 my %GIVES_FINDINGS =
     map { ("lib/Regent/$_.pm" => 1) } qw(Command/Check Decide/Findings Decide/Silences Decide/Versions);
 my %IS_WARNING =
-    map { $_ => 1 } qw(few_ackers flawed_rewind may_be_acknowledged not_detached primary_is_donor unwatched);
+    map { $_ => 1 }
+    qw(few_ackers flawed_rewind may_be_acknowledged not_detached primary_is_donor rows_differ unwatched);
 
 # Those whose names are put together, or come from a state.
-my @COMPOSED = qw(misconfigured proxy_down proxy_failing proxy_wrong unreadable_journal unreadable_state);
+my @COMPOSED =
+    qw(misconfigured nothing too_many proxy_down proxy_failing proxy_wrong unreadable_journal unreadable_state);
 
 sub codes_in ($file) {
     my $source = $file->slurp;

@@ -72,7 +72,7 @@ scenario 'no false alarm, and then a true one' => sub {
     }
     diag join ', ', map { "$_: $count{$_}" } sort keys %count;
     unlike $monitor->output, qr/: silent: /, 'the primary was never given up';
-    diag $box->regent('check')->stdout =~ /(.* of watching.*)/;
+    diag $box->regent('check')->stdout =~ /(.*while it was watched.*)/;
 
     end_process($_) for splice @load;
     await_rounds($primary);

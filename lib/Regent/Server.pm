@@ -50,6 +50,10 @@ async sub start_applier ($self, $channel) {
     return await $self->change($self->dialect->start_applier_sql($channel));
 }
 
+sub leaves_gtids_to_start ($self, $channel) {
+    return scalar(my @statement = $self->dialect->keep_relay_log_sql($channel));
+}
+
 # To be called before a thread starts: see Regent::Server::Dialect::MariaDB.
 async sub keep_relay_log ($self, $channel) {
     my @statement = $self->dialect->keep_relay_log_sql($channel);

@@ -241,4 +241,17 @@ scenario 'a deposed primary that is not rejoined by itself' => sub {
     is_intact($box, primaries => [$winner], replicas => [$box->others($winner)], rows => 5);
 };
 
+scenario 'a rejoin of stopped MariaDB replicas ends a stall, and leaves them their GTIDs' => sub {
+    my ($box, $monitor, $primary, @replicas) = watched_cluster(semisync => 1, settings => { failure_timeout => 1 });
+    my $writer = $box->writer(2, pause => 0.01);
+    $writer->await_acks(5);
+    $_->sql('STOP SLAVE') for @replicas;
+    $monitor->await_output(qr/stalled/);
+    obey($box, status_of($box)->{summary}{reason}, qr/rejoin/);
+    $writer->await_acks(5);
+    is $box->regent('rejoin', $replicas[1], '--yes')->exit_code, 0,           'the other is rejoined too';
+    is $_->replication->{Using_Gtid},                            'Slave_Pos', "$_ uses GTIDs" for @replicas;
+    is_intact($box, writer => $writer, primaries => [$primary], replicas => \@replicas);
+};
+
 done_testing;

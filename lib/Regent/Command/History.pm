@@ -12,6 +12,7 @@ use Regent::Util::Error 'fail';
 use Regent::Util::Json 'public_json';
 
 use Class::Tiny { history => sub ($self) { $self->manager->cluster->history } };
+use List::Util 'first';
 
 use constant TABLE_ROWS => 100;
 
@@ -40,13 +41,19 @@ sub _range ($self) {
 
 sub _show ($self, $id) {
     my @ids = $self->history->ids->get;
-    $id = $ids[-1] if $id eq 'last' && @ids;
+    $id = $ids[-1]                        if $id eq 'last' && @ids;
+    $id = $self->_last_of_kind($id, @ids) if $id eq 'failover' || $id eq 'switch';
     my $record;
     my $unreadable = $self->history->read_each([grep { $_ eq $id } @ids], sub ($found) { $record = $found })->get;
     fail(usage => $_->{text}) for @$unreadable;
     fail(usage => "there is no operation '$id'; 'regent history' lists them") if !$record;
     $self->print_result($record, report_subject($self->config->name, $record), report_lines($record));
     return 0;
+}
+
+sub _last_of_kind ($self, $kind, @ids) {
+    my $id = first { (($self->history->find($_)->get // {})->{kind} // '') eq $kind } reverse @ids;
+    return $id // fail(usage => "there has been no $kind; 'regent history' lists what there was");
 }
 
 sub _list_as_table ($self, %range) {
@@ -62,8 +69,9 @@ sub _list_as_table ($self, %range) {
 }
 
 sub _row ($record) {
-    my $from    = $record->{server} // $record->{primary};
-    my $to      = $record->{opened}  ? $record->{winner} : $record->{server} ? $record->{primary} : '-';
+    my $from = $record->{server} // $record->{primary};
+    my $to =
+        $record->{opened} ? $record->{winner} : $record->{kind} =~ /\A(?:rejoin|reseed)\z/ ? $record->{primary} : '-';
     my $verdict = $record->{verdict} ? $record->{verdict}{name} : '-';
     return [@$record{qw(id kind)}, $from, $to, sprintf('%.3f s', $record->{seconds}), $record->{outcome}, $verdict];
 }
@@ -102,12 +110,12 @@ regent history - past operations
 =head1 SYNOPSIS
 
   regent history [--conf FILE] [--limit N] [--before ID] [--json]
-  regent history ID|last [--conf FILE] [--json]
+  regent history ID|last|failover|switch [--conf FILE] [--json]
 
 =head1 DESCRIPTION
 
 Lists the failovers, switches and repairs that changed something, oldest first. With an ID it prints that operation's
-steps, times and verdict. A record that is damaged is left out, and its file is named.
+steps, times and verdict; C<last> is the latest of all, and C<failover> and C<switch> the latest of their kind. A record that is damaged is left out, and its file is named.
 
 Every record is kept, unless the config sets C<history_keep>.
 

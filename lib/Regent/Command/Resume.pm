@@ -15,7 +15,9 @@ sub run ($self) {
         dry_run          => $self->option('dry-run')
     );
     $self->print_result($result,
-        $self->option('dry-run') ? 'Would end any pause and cooldown.' : 'Resumed: no pause or cooldown is in force.');
+        $self->option('dry-run')
+        ? 'Would end any pause and cooldown.'
+        : 'Resumed: any pause and cooldown have ended. If the primary is down, a failover follows.');
     return 0;
 }
 

@@ -25,7 +25,10 @@ sub flags ($self) { return qw(json conf-dir=s@) }
 
 sub run ($self) {
     return $self->_fleet if $self->is_fleet;
-    my $status = $self->status($self->config)->get;
+    $self->single_conf;
+    my $config = eval { $self->config }
+        // fail(usage => error_text($@) =~ s/\.?\z/./r . ' A monitor that is running keeps the settings that it has');
+    my $status = $self->status($config)->get;
     $self->print_result($status, _lines($status));
     return $status->{ok} ? 0 : 1;
 }

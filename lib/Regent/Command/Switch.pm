@@ -15,7 +15,10 @@ use Regent::Util::Error 'fail';
 sub flags           ($self) { return qw(to=s at=s reason=s cancel kill-blockers wait=s yes|y dry-run json) }
 sub changes_cluster ($self) { return !defined $self->option('at') && !$self->option('cancel') }
 
-sub run ($self) {
+sub most_arguments ($self) { return 1 }
+
+sub run ($self, $stray = undef) {
+    fail(usage => "unexpected argument '$stray'. Name the new primary with --to") if defined $stray;
     fail(usage => '--cancel takes neither --at nor --to')
         if $self->option('cancel') && grep { defined $self->option($_) } qw(at to);
     fail(usage => '--reason is for a switch that is scheduled with --at')

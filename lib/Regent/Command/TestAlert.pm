@@ -15,7 +15,8 @@ sub run ($self) {
     my $severity = $self->option('severity') // 'error';
     fail(usage => '--severity takes info, warning or error') if $severity !~ /\A(?:info|warning|error)\z/;
     my @routes = grep { $self->config->get($_) } qw(alert_script webhook_url)
-        or fail(usage => 'alerts go only to the log. Set alert_script or webhook_url in ' . $self->config->file);
+        or fail(usage => 'alerts go only to the log. Set alert_script or webhook_url under [server default] in '
+            . $self->config->file);
 
     my ($cluster, %signature) = ($self->manager->cluster, $self->signature);
     my $alert = {

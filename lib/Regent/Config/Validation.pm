@@ -7,6 +7,7 @@ use experimental 'signatures';
 # Settings that are each well formed, and do not go together.
 
 use Exporter 'import';
+use List::Util 'uniq';
 use Regent::Config::Parameters 'is_plain_name';
 use Regent::Util::Error 'fail';
 
@@ -14,6 +15,12 @@ our @EXPORT_OK = 'validate';
 
 # TCP takes 0.2 s to repeat one lost packet.
 use constant SHORTEST_HOST_TIMEOUT => 0.4;
+
+# Only the first server's value of these is used.
+my $OF_THE_CLUSTER = join '|', qw(
+    alert_script auto_\w+ consul_\w+ etcd_\w+ failover_\w+ haproxy_\w+ history_keep host_timeout log_level manager_\w+ max_lag
+    max_loss proxysql_\w+ publish_\w+ remind_after require_fence self_fence semisync\w* webhook_url
+);
 
 sub validate ($config) {
     my @servers = $config->servers->@*;
@@ -36,10 +43,21 @@ sub validate ($config) {
     fail(usage =>
             "$servers[0]{places}{semisync}: semisync=$acks needs as many replicas, and there would be $#servers. Lower it"
     ) if $acks > $#servers;
+    _warn_of_strays($config, $_) for @servers[1 .. $#servers];
     _validate_host_timeout($servers[0]) if $config->get('host_timeout');
     _validate_proxysql($servers[0])     if $config->get('publish_proxysql');
     _validate_haproxy($config)          if $config->get('publish_haproxy');
     return;
+}
+
+# A line that is appended to the file lands in the last server's section.
+sub _warn_of_strays ($config, $server) {
+    my @names  = grep { /\A(?:$OF_THE_CLUSTER)\z/ } sort keys $server->{places}->%*;
+    my @strays = grep { ($server->{$_} // '') ne ($config->get($_) // '') } @names;
+    my @texts =
+        map { "$server->{places}{$_}: $_ has no effect on [$server->{section}]; set it in [server default] alone" }
+        @strays;
+    return $config->warnings([uniq $config->warnings->@*, @texts]);
 }
 
 sub _validate_host_timeout ($settings) {

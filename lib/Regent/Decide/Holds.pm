@@ -38,10 +38,11 @@ sub _cooldown ($since, $seconds) {
 }
 
 sub _roll ($roll, $servers) {
-    return _hold(
+    my $hold = _hold(
         roll => { %$roll, reason => $roll->{done}->@* . " of $servers servers are done" },
         'regent roll --cancel'
     );
+    return { %$hold, goes_on => $roll->{has_command} ? 'regent roll --run COMMAND' : 'regent roll' };
 }
 
 1;

@@ -18,7 +18,8 @@ our @EXPORT_OK = qw(why_not_add plan_removal);
 # $snapshot has the newcomer among its rows. Nothing that may be another cluster's is taken in.
 sub why_not_add ($snapshot, $id) {
     my $row = row_of($snapshot, $id);
-    return "$id cannot be reached: $row->{error}. Start it, and create Regent's account there" if !is_up($row);
+    return "$id turns Regent away: $row->{error}. Create Regent's account there"    if $row->{state} eq 'error';
+    return "$id cannot be reached: $row->{error}. Start it, or correct the address" if !is_up($row);
     my ($missing) = essential_privileges_missing($row);
     return "Regent's account lacks $missing->{privilege} on $id. " . grant_remedy($missing) if $missing;
 

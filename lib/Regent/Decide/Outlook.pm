@@ -12,7 +12,9 @@ use Regent::Decide::Topology 'voters';
 
 our @EXPORT_OK = qw(outlook);
 
-use constant STRICT => 'strict semi-sync: semisync=1 in the config';
+sub _strict ($settings) {
+    return $settings->{semisync} ? 'a monitor, which sets up semisync' : 'strict semi-sync: semisync=1 in the config';
+}
 
 sub outlook ($survey, $primary, $plans) {
     my ($settings, $semisync) = ($survey->{settings}, $plans->{host_loss}{semisync});
@@ -35,7 +37,8 @@ sub outlook ($survey, $primary, $plans) {
         crash => $reads_tail ? q{nothing is lost: the rest of the primary's binlog is read over SSH}
         : $semisync->{proves_nothing_lost} ? $nothing
         : "$unsent. To prevent that, let Regent read the primary's binlog over SSH",
-        power_cut => $semisync->{proves_nothing_lost} ? $nothing : "$unsent. To prevent that, use " . STRICT,
+        power_cut => $semisync->{proves_nothing_lost} ? $nothing
+        : "$unsent. To prevent that, use " . _strict($settings),
         partition => _partition($survey, $primary, $semisync),
     };
 }
@@ -50,7 +53,7 @@ sub _partition ($survey, $primary, $semisync) {
     return 'require_fence keeps Regent from replacing a primary that is cut off' if $settings->{require_fence};
     return
         'a primary that is cut off goes on taking writes beside the new one, and those are lost. To prevent that, use '
-        . STRICT
+        . _strict($settings)
         . (voters($survey, $primary->{id}) > 1 ? ', or self_fence=1' : '')
         . ', or a shutdown_script';
 }

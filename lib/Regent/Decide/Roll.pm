@@ -29,7 +29,7 @@ sub plan_roll ($snapshot, %request) {
     grep { !$_->{drained} || $_->{id} eq $current } @left;
 
     my @refusals = map { _why_not_restart($_, $primary, $current, \%request) } @rows;
-    push @refusals,
+    @refusals =
         _refusal(other_way => q{this roll was begun with --run. Give it again, or end the roll: 'regent roll --cancel'})
         if $progress->{has_command} && !$request{has_command};
 

@@ -7,22 +7,23 @@ use experimental 'signatures';
 # What the primary's silences that ended well say about the timeouts.
 
 use Exporter 'import';
-use List::Util 'max';
-use POSIX 'ceil';
-use Regent::Util::Printable 'counted';
+use List::Util qw(max min);
+use POSIX      qw(ceil strftime);
 
 our @EXPORT_OK = 'about_silences';
 
-use constant { MARGIN => 2, SHORTEST_ADVISED => 0.5, DAYS_TO_TRUST => 7 };
+use constant { MARGIN => 2, SHORTEST_ADVISED => 0.5, DAYS_TO_TRUST => 7, DAY => 86_400 };
 
 # Gives findings, for `regent check`.
 sub about_silences ($settings, $memory) {
-    my @days = values(($memory->{silences} // {})->%*) or return;
+    my @days  = values(($memory->{silences} // {})->%*) or return;
+    my $first = strftime '%Y-%m-%d', gmtime DAY * min keys $memory->{silences}->%*;
     my ($host, $server) = map { _longest($_, @days) } qw(host server);
     my $advised = max SHORTEST_ADVISED, ceil(10 * MARGIN * $host) / 10;
     my $record =
-        sprintf 'in %s of watching, the primary was silent for at most %s s, and its whole host for at most %s s',
-        counted(scalar @days, 'day'), $server, $host;
+        sprintf
+        'while it was watched, since %s, the primary was silent for at most %s s, and its whole host for at most %s s',
+        $first, $server, $host;
     my $set = $settings->{host_timeout};
     return _finding(warning => "$record, which is close to host_timeout", "Set host_timeout=$advised, or leave it out.")
         if $set && $set < MARGIN * $host;

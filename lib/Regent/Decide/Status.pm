@@ -15,8 +15,9 @@ use Regent::Decide::Readiness qw(guarantees hazard_text hazards);
 use Regent::Decide::Reopening 'closure_text';
 use Regent::Decide::SemiSync 'is_stalled';
 use Regent::Decide::Summary 'with_summary';
-use Regent::Decide::Topology qw(errant_transactions find_primary is_deposed is_up no_primary_text row_of source_of);
-use Regent::Decide::Trouble  qw(trouble_with way_back);
+use Regent::Decide::Topology
+    qw(errant_transactions find_primary followers is_deposed is_receiving is_up no_primary_text row_of source_of);
+use Regent::Decide::Trouble qw(trouble_with way_back);
 use Regent::Decide::Writers 'writes_own';
 use Regent::Position::File 'position_text';
 use Regent::Util::Json 'boolean';
@@ -106,10 +107,12 @@ sub _about_guard ($snapshot, $primary) {
 sub _about_primary ($snapshot, $primary) {
     return { code => 'closed', text => closure_text($snapshot, $primary) } if $primary->{read_only};
     return                                                                 if !is_stalled($primary);
+    my ($idle) = map { $_->{id} } grep { !is_receiving($_) && !$_->{drained} } followers($snapshot, $primary->{id});
+    $idle //= 'SERVER';
     return {
         code => 'stalled',
         text => "$primary->{id} is stalled: each commit waits for replicas to acknowledge it, and too few do."
-            . q{ 'regent rejoin SERVER' attaches one; 'regent reopen' lets it commit with fewer until they are back}
+            . " 'regent rejoin $idle' attaches one; 'regent reopen' lets it commit with fewer until they are back"
     };
 }
 
@@ -179,9 +182,9 @@ sub _server ($snapshot, $row, $primary) {
         : undef,
         gtids => $row->{gtids},
         lag_of($snapshot, $row, $primary),
-        read_only     => is_up($row) ? boolean($row->{read_only})                    : undef,
-        semisync      => is_up($row) ? _semisync($row->{semisync}, $is_primary)      : undef,
-        semisync_text => is_up($row) ? _semisync_text($row->{semisync}, $is_primary) : undef,
+        read_only     => is_up($row) ? boolean($row->{read_only})               : undef,
+        semisync      => is_up($row) ? _semisync($row->{semisync}, $is_primary) : undef,
+        semisync_text => is_up($row) ? _semisync_text($row, $is_primary)        : undef,
         error         => $channel && ($channel->{applier_error} // $channel->{receiver_error} // {})->{text},
         drained       => boolean($row->{drained}),
         trouble       => scalar trouble_with($snapshot, $row, $primary),
@@ -208,9 +211,10 @@ sub _semisync ($semisync, $is_primary) {
         :                        'fell back';
 }
 
-sub _semisync_text ($semisync, $is_primary) {
-    return $semisync->{acknowledges} ? 'acknowledges' : 'off' if !$is_primary;
-    return _semisync($semisync, 1)                            if !$semisync->{enabled} || !$semisync->{active};
+sub _semisync_text ($row, $is_primary) {
+    my $semisync = $row->{semisync};
+    return !$semisync->{acknowledges} ? 'off' : is_receiving($row) ? 'acknowledges' : 'not connected' if !$is_primary;
+    return _semisync($semisync, 1) if !$semisync->{enabled} || !$semisync->{active};
     return "waits for $semisync->{acks} of $semisync->{clients}";
 }
 

@@ -114,12 +114,14 @@ sub _about_readiness ($status) {
 
 sub _about_the_rest ($status) {
     my $unwell = first { $_->{trouble} } $status->{servers}->@*;
-    return (notice => 'ready, but look', _why(server => "$unwell->{id} $unwell->{trouble}"), 'regent check') if $unwell;
+    return (notice => 'ready, with a warning', _why(server => "$unwell->{id} $unwell->{trouble}"), 'regent check')
+        if $unwell;
     my $warning = ($status->{warnings} // [])->[0];
-    return (notice => 'ready, but look', $warning, 'regent check') if $warning;
+    return (notice => 'ready, with a warning', $warning, 'regent check') if $warning;
     my $roll = first { $_->{kind} eq 'roll' } $status->{holds}->@*;
     return (notice => 'rolling', _why(undef, $roll->{reason})) if $roll && $status->{monitor}{is_rolling};
-    return (notice => 'ready, but look', _why(roll => "a roll has stopped: $roll->{reason}"), 'regent roll') if $roll;
+    return (notice => 'ready, with a warning', _why(roll => "a roll has stopped: $roll->{reason}"), $roll->{goes_on})
+        if $roll;
     my $drain = (first { $_->{kind} eq 'drain' } $status->{holds}->@*) // return;
     return (notice => 'in maintenance', _why(drained => "$drain->{server} is drained"), $drain->{lift});
 }

@@ -19,6 +19,7 @@ sub outage_of ($snapshot, $row, $primary) {
     return $row->{read_only} ? 'is the primary, but read-only' : undef if $row == $primary;
     my $channel = $row->{channel};
     return 'does not replicate'              if !$channel || is_deposed($snapshot, $row->{id});
+    return 'has stopped replicating'         if $channel->{applier} ne 'running' && $channel->{receiver} eq 'stopped';
     return 'does not apply what it receives' if $channel->{applier} ne 'running';
     return $channel->{receiver} ne 'running' ? 'does not receive from its source' : undef;
 }

@@ -66,7 +66,7 @@ async sub _way_in ($self, $trial) {
     await $rejoin->plan;
     my $refusal = (await $rejoin->judge)->{refusal} // return { refusals => [], actions => ["attach it to $primary"] };
     my $text = "$id cannot be attached as it is: $refusal. Make it a replica first, or replace its data with --reseed";
-    return { refusals => [{ code => 'diverged', text => $text }], actions => [] };
+    return { refusals => [{ code => 'cannot_add', text => $text }], actions => [] };
 }
 
 async sub step_lock ($self) {

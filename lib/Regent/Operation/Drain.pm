@@ -4,6 +4,7 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 use Future::AsyncAwait;
+use Regent::Config::Time 'time_text';
 
 # Takes a replica out of service. It goes on replicating, but is not elected, repaired, alerted on or given reads.
 # The record starts with: server, hold, and force.
@@ -24,7 +25,10 @@ async sub plan ($self) {
     my ($primary, $why) = find_primary($snapshot);
     fail(refused => no_primary_text($why)) if !$primary;
     $self->record->{primary} = $primary->{id};
-    return plan_drain($snapshot, $primary, $self->record->%{qw(server to force)});
+    my $plan  = plan_drain($snapshot, $primary, $self->record->%{qw(server to force)});
+    my $until = ($self->record->{hold} // {})->{until};
+    push $plan->{actions}->@*, 'end the drain at ' . time_text($until) if $until;
+    return $plan;
 }
 
 async sub step_lock ($self) {

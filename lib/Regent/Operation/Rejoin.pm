@@ -97,9 +97,10 @@ async sub first_plan ($self) {
         if $flaw;
     return { %plan, actions => ['compare the rows that were rewound with those of the primary'] }
         if $role eq 'rewound replica';
-    return \%plan if $role eq 'replica';
+    my %attaching = (%plan, actions => ["have it replicate from $plan{primary}"]);
+    return \%attaching if $role eq 'replica';
     my $judgement = await $self->judge;
-    return \%plan                                                 if !$judgement->{refusal};
+    return \%attaching                                            if !$judgement->{refusal};
     return { %plan, (await $self->extras->plan($judgement))->%* } if $judgement->{extra} && $self->record->{rewind};
     my $remedy = $judgement->{extra} ? '--rewind\' shows what it would take back' : '--reseed\' rebuilds it';
     return {

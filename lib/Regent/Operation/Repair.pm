@@ -43,10 +43,18 @@ async sub plan ($self) {
         primary  => $primary->{id},
         errant   => { map { $_ => $errant{$_}->text } keys %errant },
         refusals => [@refusal ? { code => $refusal[0], text => $refusal[1] } : ()],
-        actions  => [
-            map({ "log empty transactions on $primary->{id} for ${\ $errant{$_}->text } of $_" } sort keys %errant),
-            $count ? q{rows that they changed stay different on the replica; 'regent rejoin --reseed' mends that} : (),
-        ],
+        actions  =>
+            [map { "log empty transactions on $primary->{id} for ${\ $errant{$_}->text } of $_" } sort keys %errant],
+        warnings => [map { _rows_stay($_) } sort keys %errant],
+    };
+}
+
+sub _rows_stay ($id) {
+    return {
+        code   => 'rows_differ',
+        server => $id,
+        text   => "any rows that they changed stay different on $id, and would be promoted with it",
+        remedy => "'regent rejoin $id --reseed' mends that; so does --rewind, instead of this repair."
     };
 }
 
@@ -55,7 +63,7 @@ async sub step_lock ($self) {
     $self->refuse_if($plan->{refusals});
     fail(refused => 'the errant transactions have changed since the plan was shown. Run the command again')
         if to_json($record->{errant} //= $plan->{errant}) ne to_json($plan->{errant});
-    $record->{primary} = $plan->{primary};
+    @$record{qw(primary warnings)} = @$plan{qw(primary warnings)};
     await $self->take_locks($self->{snapshot}, $plan->{primary}, keys $plan->{errant}->%*);
     $record->{stuck} = [
         grep { row_of($self->{snapshot}, $_)->{strict_gtids} }

@@ -62,7 +62,7 @@ sub summary_lines ($record) {
         defined $record->{blocked_for}
         ? _field(Outage => sprintf 'writes were blocked for %.3f s', $record->{blocked_for})
         : (),
-        $record->{opened} || $record->{on_word} || $record->{hold} && !$record->{error} ? warning_lines($record) : (),
+        $record->{opened} || $record->{on_word} || !$record->{error} ? warning_lines($record) : (),
         map({ _field(Attention => $_) } $record->{notes}->@*),
         $record->{error} ? _field(Cause => $record->{error}) : (),
         $record->{error}

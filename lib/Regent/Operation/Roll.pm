@@ -56,8 +56,9 @@ async sub plan ($self) {
 # Resolves to its record, which is in the history unless it was refused.
 async sub run ($self) {
     my ($record, $plan) = ($self->record, await $self->plan);
-    $self->{began}     = now;
-    $record->{primary} = $plan->{primary};
+    $self->{began}      = now;
+    $record->{primary}  = $plan->{primary};
+    $record->{refusals} = $plan->{refusals} if $plan->{refusals}->@*;
     return $self->_end(refused => join '; also, ', map { $_->{text} } $plan->{refusals}->@*) if $plan->{refusals}->@*;
 
     my %new = (id => $record->{id}, by => $self->request->{by}, since => wall_time, done => []);

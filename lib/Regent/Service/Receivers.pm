@@ -112,7 +112,8 @@ sub _resume ($self, $row, $primary) {
 
     # It was stopped to test the primary, by a manager that died before it had started it again.
     my $is_halted = source_of($row) eq $primary->{id} && $channel->{receiver} eq 'stopped';
-    return $is_halted ? $self->gate->start_receiver($row->{id}, $channel, $primary->{id}) : Future->done;
+    return Future->done if !$is_halted;
+    return $self->gate->start_receiver($row->{id}, $channel, $primary->{id}, afresh => { source_has_all => 1 });
 }
 
 # It was frozen, parked or on the feed, and out of reach when that operation was undone.

@@ -15,6 +15,7 @@ use Regent::Util::Async qw(background now value_within);
 use Regent::Util::Error qw(error_code error_text);
 
 use Class::Tiny 'cluster';
+use Regent::Decide::SemiSync 'is_stalled';
 
 # Error writing a file, disk full, error from the engine, table full, error during commit, binary logging impossible.
 my %IS_STORAGE_ERROR = map { $_ => 1 } 3, 1021, 1026, 1030, 1114, 1180, 1598;
@@ -24,6 +25,9 @@ async sub look ($self, $snapshot, $primary, %options) {
     my $timeout = $snapshot->{settings}{failure_timeout};
     %$self = (cluster => $self->cluster, id => $primary->{id}) if ($self->{id} // '') ne $primary->{id};
     $self->_try($server, $primary) if $options{may_write};
+
+    # New commits move the position, and old ones give up, while no replica acknowledges any.
+    return $self->{stall} if ($self->{stall} // {})->{for_ack} && is_up($primary) && is_stalled($primary);
 
     my $position = is_up($primary) ? position_text($primary->{binlog}) : $self->{position};
     @$self{qw(position moved_at stall)} = ($position // '', now)

@@ -76,6 +76,7 @@ sub note_outcome ($self, $record) {
 sub _follow_winner ($self, $record) {
     return if !$record->{opened} && !$record->{winner_lost};
     $self->primary($record->{winner});
+    delete $self->{told};
     $self->doubt(undef);
     $self->cluster->alert($_ => undef) for qw(diagnosis ping), $record->{opened} ? 'refusal' : ();
     return $self->wake;

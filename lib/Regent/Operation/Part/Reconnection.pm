@@ -16,7 +16,7 @@ use Regent::Position::File 'reaches';
 use Regent::Util::Async qw(now poll);
 use Regent::Util::Error 'fail';
 
-our @EXPORT_OK = qw(enlist reconnect);
+our @EXPORT_OK = qw(enlist reconnect return_to_gtids);
 
 use constant { DRAIN_SECONDS => 3, RELEASE_SECONDS => 2, ADVANCES => 4 };
 
@@ -45,8 +45,7 @@ async sub reconnect ($gate, $row) {
 }
 
 # To connect at a position acknowledges all before it. To connect by GTID acknowledges nothing, so commits that the
-# replica already has would wait for ever. It goes back to GTIDs once commits flow, since a primary can take a
-# second to read a new acker's answers.
+# replica already has would wait for ever.
 async sub reconnect_by_position ($gate, $row) {
     my ($id, $saved) = @$row{qw(id channel)};
     my $memory  = $gate->cluster->memory;
@@ -54,8 +53,12 @@ async sub reconnect_by_position ($gate, $row) {
     await $gate->clear_to_receive($id, $saved->{source});
     $memory->mark(unsettled => $id, $saved);
     await $memory->save;
+    return await return_to_gtids($replica, await _start_again($replica, ''));
+}
 
-    my $position   = await _start_again($replica, '');
+# For a replica that has connected at $position, and is marked as unsettled. It waits until commits flow, since a
+# primary can take a second to read a new acker's answers.
+async sub return_to_gtids ($replica, $position) {
     my $advances   = 0;
     my $is_flowing = async sub {
         my $received = (await $replica->channel)->{received};
@@ -64,8 +67,8 @@ async sub reconnect_by_position ($gate, $row) {
         return $advances >= ADVANCES;
     };
     await poll(RELEASE_SECONDS, $is_flowing);
-    await _start_again($replica, $saved->{by_gtid});
-    return $memory->mark(unsettled => $id, undef);
+    await _start_again($replica, $replica->saved->{by_gtid});
+    return $replica->cluster->memory->mark(unsettled => $replica->id, undef);
 }
 
 # The relay log is applied first, since it may have the only other copy of acknowledged writes.

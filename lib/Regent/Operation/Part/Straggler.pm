@@ -25,6 +25,7 @@ use constant NO_RELAY_LOG => 1872;
 
 # The replica under which it stays, if it is of a second tier.
 use Class::Tiny 'stays_under';
+use Regent::Operation::Part::Reconnection 'return_to_gtids';
 
 sub row      ($self) { return $self->operation->row }
 sub returned ($self) { return $self->operation->returned }
@@ -86,10 +87,29 @@ async sub _promotion_by_gtid ($self, $saved) {
 async sub _start ($self, $replica) {
     my $channel = $self->row->{channel};
     return await $self->_fetch_anew($replica) if has_torn_relay_log($self->row);
+    my $leaves_gtids = $self->returned->leaves_gtids_to_start($channel);
+    await $self->_note_how_it_should_run if $leaves_gtids;
     my $error = $channel->{applier} eq 'stopped' && await failure_of($self->returned->start_applier($channel));
     return await $self->_fetch_anew($replica) if $error && error_code($error) == NO_RELAY_LOG;
     die $error if $error;
-    return await $replica->start($self->record->{primary});
+    await $replica->start($self->record->{primary});
+    return $leaves_gtids && await $self->_return_to_gtids($replica);
+}
+
+# Should this be cut short, a monitor gives the replica its GTIDs back.
+sub _note_how_it_should_run ($self) {
+    my ($row, $memory) = ($self->row, $self->cluster->memory);
+    $memory->mark(unsettled => $row->{id}, { $row->{channel}->%*, receiver => 'running', applier => 'running' });
+    return $memory->save;
+}
+
+async sub _return_to_gtids ($self, $replica) {
+    my $row   = $replica->row($self->row);
+    my $error = (await failure_of(return_to_gtids($replica, $row->{channel}{received}))) // return;
+    die $error if error_kind($error) ne 'deferred';
+    await $replica->start($self->record->{primary});
+    return $self->note(
+        "$row->{id} has much to apply, and replicates by position until a monitor gives it its GTIDs back");
 }
 
 # Gives up a relay log that a power cut has torn. Without GTIDs, only MySQL's single applier keeps its place with its rows.

@@ -348,6 +348,11 @@ sub _threads ($self, $verb, $keeps_relay_log, @threads) {
     );
 }
 
+sub leaves_gtids_to_start ($self, $channel) {
+    return $self->{host}->is_mariadb && $channel->{by_gtid} && $channel->{received} && !grep { $_ ne 'stopped' }
+        @$channel{qw(receiver applier)};
+}
+
 sub start_applier        ($self, $)        { return $self->_threads(start_threads => 1, 'applying') }
 sub start_applier_afresh ($self, $)        { return $self->_threads(start_threads => 0, 'applying') }
 sub start_receiver    ($self, $, %options) { return $self->_threads(start_threads => !$options{afresh}, 'receiving') }
