@@ -20,7 +20,7 @@ use Regent::Util::Program 'output_of';
 use Socket   qw(NI_NUMERICHOST NIx_NOSERV SOCK_STREAM getaddrinfo getnameinfo);
 use Storable qw(freeze thaw);
 
-use Class::Tiny qw(file name servers binlog_servers warnings unused options);
+use Class::Tiny qw(file name servers binlog_servers unused options), { warnings => sub { [] } };
 
 use constant GLOBAL_FILE => '/etc/masterha_default.cnf';
 use constant { LOAD_SECONDS => 30, LARGEST_SECRET => 64 * 1024, LARGEST_RESULT => 64 * 1024 * 1024 };
@@ -128,7 +128,7 @@ sub addresses_of ($host) {
 sub id_of ($host, $port) { return $host =~ /:/ ? "[$host]:$port" : "$host:$port" }
 
 sub _blank ($class, $file, $options) {
-    return $class->new(file => $file, name => name_of($file), options => $options, warnings => [], unused => {});
+    return $class->new(file => $file, name => name_of($file), options => $options, unused => {});
 }
 
 sub _blank_copy ($self) { return ref($self)->_blank($self->file, $self->options) }
