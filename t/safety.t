@@ -12,6 +12,7 @@ use Regent::Decide::Containment qw(containment outdated_histories past_the_cut);
 use Regent::Decide::Evidence    qw(may_have_holes still_holds);
 use Regent::Decide::Gate 'objection';
 use Regent::Decide::Recovery 'recovery';
+use Regent::Decide::Topology 'find_primary';
 use Regent::Test::Snapshot qw(at down snapshot);
 
 my $UUID = 'c' x 36;
@@ -92,6 +93,21 @@ subtest gate => sub {
         my $objection = objection($act, { id => $id, snapshot => snapshot(@$changes), %facts }) // '';
         like $objection, $expected ? qr/$expected/ : qr/\A\z/, "$act $id: " . ($objection || 'goes through');
     }
+};
+
+subtest 'a standby takes over a pair whose fenced primary is back' => sub {
+    my @changes = (
+        down('B'),
+        'P.state'        => 'up',
+        'P.semisync'     => { active => 1, clients => 0 },
+        'memory.primary' => 'P',
+        'A.channel'      => undef,
+        'A.read_only'    => 0,
+        'A.has_written'  => 1,
+        'A.remembered'   => { read_only => 1, channel => { source => 'P' } }
+    );
+    is((find_primary(snapshot(@changes, 'memory.took_over' => 1)))[0]{id}, 'A', 'the promoted replica is the primary');
+    is((find_primary(snapshot(@changes)))[0]{id}, 'P', 'but not one that a person has detached');
 };
 
 subtest recovery => sub {

@@ -151,6 +151,10 @@ sub _overtaker ($snapshot, $remembered) {
         any { is_receiving($_) && $_ != $remembered } followers($snapshot, $row->{id});
     };
     my @leaders = grep { !is_receiving($_) && $is_followed->($_) } other_writers($snapshot, $remembered->{id});
+
+    # In a pair nobody is left to follow it. Only another manager's work counts, since a person may want a test server.
+    @leaders = grep { !$_->{channel} && has_own_writes($_) } usurpers($snapshot, $remembered->{id})
+        if !@leaders && $snapshot->{memory}{took_over};
     return @leaders == 1 ? $leaders[0] : undef;
 }
 
