@@ -11,10 +11,11 @@ use parent 'Regent::Operation::Part';
 
 use List::Util 'any';
 use Regent::Decide::Switch qw(blocker_text blockers);
-use Regent::Util::Async    qw(now poll settle_all value_within);
+use Regent::Util::Async    qw(delay now poll settle_all value_within);
 use Regent::Util::Error 'fail';
 
-use constant { TRIAL_SECONDS => 0.5, SETTLE_SECONDS => 1, READS_SECONDS => 5 };
+use constant { TRIAL_SECONDS => 0.5, SETTLE_SECONDS => 1,   READS_SECONDS  => 5 };
+use constant { BRIEF_HOLDS   => 10,  BRIEF_SECONDS  => 0.1, BREATH_SECONDS => 0.05 };
 
 sub proxies ($self) { return $self->cluster->routes->proxies }
 
@@ -36,12 +37,28 @@ async sub hold ($self) {
     my ($id, $seconds) = ($self->record->{primary}, $self->old->config->{hold_timeout});
     my @proxies = $self->{answering}->@*;
     my @holds   = await $self->gate->hold(@proxies);
-    my @drains  = map { $self->_await_quiet($proxies[$_], $holds[$_], $id, 1, $seconds) } 0 .. $#proxies;
-    my @quiet = await $self->operation->bounded($seconds + 1, Future->needs_all(@drains), 'the proxies did not answer');
+    my @drains  = map { $self->_drain_writer($proxies[$_], $holds[$_], $seconds) } 0 .. $#proxies;
+    my $longest = $seconds + 1 + BRIEF_HOLDS * (BRIEF_SECONDS + 2 * BREATH_SECONDS);
+    my @quiet   = await $self->operation->bounded($longest, Future->needs_all(@drains), 'the proxies did not answer');
     return @proxies . ' of ' . $self->proxies . " proxies hold their clients, and none is left on $id"
         if !any { !$_ } @quiet;
     await $self->_deal_with_lingerers($seconds);
     return "clients that were still connected after $seconds s lose their connection to $id";
+}
+
+# A hold of all frontends also stops a client that is on the primary and wants a second connection, for its reads, so it
+# would never finish. Such a hold is first tried briefly, with a breath in between, until it catches none like that.
+async sub _drain_writer ($self, $proxy, $holding, $seconds) {
+    my ($record, $id) = ($self->record, $self->record->{primary});
+    my $tries = $proxy->caveat ? BRIEF_HOLDS : 0;
+    while ($tries--) {
+        return 1 if await $self->_await_quiet($proxy, $holding, $id, 1, BRIEF_SECONDS);
+        $proxy->arrange({ held => 0 });
+        await delay(BREATH_SECONDS + rand BREATH_SECONDS);
+        return 0 if $record->{error} || $record->{outcome} || $self->operation->abort->is_ready;
+        $holding = $proxy->arrange({ writer => $id, held => 1 });
+    }
+    return await $self->_await_quiet($proxy, $holding, $id, 1, $seconds);
 }
 
 # Resolves to true if no client is left on that server, or the proxy has failed.

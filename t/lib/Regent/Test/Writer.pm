@@ -141,7 +141,7 @@ sub _insert ($self, $dbh, $id) {
 sub _read ($self, $dbh) { return $dbh && $dbh->selectall_arrayref('SELECT 1') || $self->_note_failure }
 
 sub _note_failure ($self) {
-    path("$self->{log}.failures")->append(DBI->err . "\n") if $self->{counts_failures};
+    path("$self->{log}.failures")->append((DBI->err // 'none') . "\n") if $self->{counts_failures};
     return 0;
 }
 
