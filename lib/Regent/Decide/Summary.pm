@@ -15,7 +15,11 @@ our @EXPORT_OK = qw(with_summary trouble_first);
 # critical: clients cannot write, or writes were lost; warning: a failover would not work; notice: it would, but look.
 my %RANK = (critical => 0, warning => 1, notice => 2, ok => 3);
 
-my %MOVING = (failover => 'failing over', switch => 'switching', reopen => 'reopening');
+my %MOVING = (
+    failover => [critical => 'failing over'],
+    switch   => [warning  => 'switching'],
+    reopen   => [critical => 'reopening']
+);
 
 # Adds `summary`: { level, state, reason, next, runbook }, where the last is an entry of docs/runbook.md; and `trouble`,
 # which is the reason if anything is amiss.
@@ -60,8 +64,9 @@ sub _about_writing ($status) {
     my $diagnosis = $monitor->{diagnosis} && "$monitor->{diagnosis}{name}: $monitor->{diagnosis}{reason}";
     return (critical => 'unknown', $status->{blockers}[0], 'regent check') if !$status->{servers}->@*;
     return (
-        warning => $MOVING{ $monitor->{state} },
-        _why(waiting_operation => 'it is at step ' . ($monitor->{step} // 'lock')), 'regent status'
+        $MOVING{ $monitor->{state} }->@*,
+        _why(waiting_operation => 'it is at step ' . ($monitor->{step} // 'lock')),
+        'regent status'
     ) if $MOVING{ $monitor->{state} };
     my $refusal = _blocker($status, 'refused');
     return (critical => 'no primary', _why(_cause_of_refusal($status), $refusal->{text}), 'regent failover')

@@ -7,7 +7,7 @@ const OUTCOME_LEVELS = { done: 'ok', failed: 'critical', interrupted: 'critical'
 
 const faint = (text) => text && element('div', 'faint', text);
 const titled = (title, state) => element('div', 'row', element('strong', '', title), element('span', 'state', state));
-const sentence = (text) => `${/^[a-z]+ /.test(text) ? text[0].toUpperCase() + text.slice(1) : text}${/[.!?]$/.test(text) ? '' : '.'}`;
+const sentence = (text) => `${/^(?:[a-z]+|semi-sync) /.test(text) ? text[0].toUpperCase() + text.slice(1) : text}${/[.!?]$/.test(text) ? '' : '.'}`;
 const joined = (facts) => facts.filter(Boolean).join(' · ');
 const linkTo = (...parts) => `#${parts.map(encodeURIComponent).join('/')}`;
 
