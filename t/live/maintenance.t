@@ -70,7 +70,7 @@ scenario 'a roll under load stops at a failure, and goes on from there' => sub {
     is $roll->exit_code, 20, 'and then it stops';
     like $roll->output, qr/no such package.*\Q$third\E stays drained.*'regent roll' again/,
         'saying why, and what to do';
-    is status_of($box)->{summary}{next}, 'regent roll', 'as does status';
+    is status_of($box)->{summary}{next}, 'regent roll --run COMMAND', 'as does status';
     is_declined($box, 1, qr/begun with --run/, 'roll');
 
     $script->spew("$restart\n");

@@ -56,7 +56,7 @@ async sub _drain_writer ($self, $proxy, $holding, $seconds) {
         $proxy->arrange({ held => 0 });
         await delay(BREATH_SECONDS + rand BREATH_SECONDS);
         return 0 if $record->{error} || $record->{outcome} || $self->operation->abort->is_ready;
-        $holding = $proxy->arrange({ writer => $id, held => 1 });
+        $holding = $proxy->arrange({ held => 1 });
     }
     return await $self->_await_quiet($proxy, $holding, $id, 1, $seconds);
 }
