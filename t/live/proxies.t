@@ -120,9 +120,10 @@ for my $kind (qw(HAProxy ProxySQL)) {
         $box->regent('pause');
         wait_until 'the monitor has given up', sub { codes_in(status_of($box)->{blockers}) =~ /proxy_failing/ };
         $hung->thaw;
-        misdirect($hung, $first);
-        ok wait_until('status is red', sub { codes_in(status_of($box)->{blockers}) =~ /proxy_wrong/ }),
-            'status is red while it is wrong';
+
+        # What the switch still had to tell it may arrive now.
+        my $is_wrong = sub { misdirect($hung, $first); codes_in(status_of($box)->{blockers}) =~ /proxy_wrong/ };
+        ok wait_until('status is red', $is_wrong), 'status is red while it is wrong';
         $box->regent('resume');
         ok await_writer($box, $hung,          $second), 'it is put right';
         ok await_writer($box, $hung->restart, $second), 'also after a restart';

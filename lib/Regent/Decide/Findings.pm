@@ -97,7 +97,7 @@ sub findings ($survey, $primary, $plans) {
             ) }
             grep { $_->{drained} } $survey->{servers}->@*),
         map({ _finding(note => 'no_reseed', undef, "a reseed could not run: $_->{text}", "$_->{remedy}.") }
-            uniq_by { $_->{remedy} } map { @$_ } pairvalues rehearse_reseeds($survey, $primary)),
+            uniq_by { $_->{text} } map { @$_ } pairvalues rehearse_reseeds($survey, $primary)),
     );
     my @sorted = map { $findings[$_] }
         sort { $RANK{ $findings[$a]{severity} } <=> $RANK{ $findings[$b]{severity} } || $a <=> $b } 0 .. $#findings;
