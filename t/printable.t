@@ -92,10 +92,10 @@ is_harmless(Regent::Test::Process->start($directory, ['regent-node', 'prefetch',
     'an error of regent-node');
 
 SKIP: {
-    my $node        = program('node') // skip 'needs Node.js', 1;
-    my ($functions) = path('lib/Regent/Web/public/regent.js')->slurp_raw =~ /\A(.*?)^const faint/ms;
-    my $document    = 'const document = { createElement: () => ({ append: (text) => process.stdout.write(text) }) };';
-    my $shown       = run_or_die($node, '-e', "$document $functions element('p', '', ${\ public_json([$foreign], 1)})");
+    my $node      = program('node') // skip 'needs Node.js', 1;
+    my $functions = path('lib/Regent/Web/public/dom.js')->slurp_raw;
+    my $document  = 'const document = { createElement: () => ({ append: (text) => process.stdout.write(text) }) };';
+    my $shown     = run_or_die($node, '-e', "$document $functions element('p', '', ${\ public_json([$foreign], 1)})");
     is $shown, printable($foreign), 'the page filters alike';
 }
 

@@ -107,9 +107,9 @@ sub _about_config ($config) {
         sort keys %$unused;
 }
 
-# What is true of several servers is said once.
+# A note that is true of several servers is given once.
 sub _finding_lines (@findings) {
-    my $gist  = sub ($finding) { join "\0", @$finding{qw(severity text remedy)} };
+    my $gist  = sub ($finding) { $finding->{severity} eq 'note' ? join("\0", @$finding{qw(text remedy)}) : "$finding" };
     my %alike = partition_by { $gist->($_) } @findings;
     my @lines;
     for my $finding (uniq_by { $gist->($_) } @findings) {
