@@ -7,6 +7,8 @@ use experimental 'signatures';
 
 use lib 't/lib';
 use Test::More;
+use Regent::Cluster;
+use Regent::Config;
 use Regent::Test;
 use Regent::Test::Case;
 use Regent::Test::Roll qw(make_restartable supervise);
@@ -140,6 +142,23 @@ scenario 'servers come and go beside a running monitor' => sub {
     is_replaced($box, $primary, [$second, $third, $fourth], writer => $writer);
     is_declined($box, 1, qr/comes back writable/, remove => $primary);
     is_done($box, remove => $primary, '--force');
+};
+
+scenario 'a reading that is under way does not lock a removed server again' => sub {
+    my $box     = cluster();
+    my $removed = ($box->databases)[-1];
+    my $holder  = sub () { $removed->value(q{SELECT IS_USED_LOCK('regent')}) };
+    my $config  = Regent::Config->load($box->config->stringify, global => '/dev/null');
+    my $cluster = Regent::Cluster->new(config => $config);
+    $cluster->lock->acquire->get;
+    ok $holder->(), 'a member is locked';
+
+    my $reading = $cluster->snapshot(patience => 30);
+    $cluster->change_members($config->with_servers(grep { $_->{id} ne $removed } $config->servers->@*));
+    $reading->get;
+    ok !$cluster->server("$removed")->is_locked, 'the manager holds no lock there afterwards';
+    wait_until 'another manager could take it', sub { !$holder->() };
+    $cluster->shut_down;
 };
 
 done_testing;

@@ -11,7 +11,7 @@ use Future::AsyncAwait;
 # So an operation has a term: the locks under which it read the servers. While half of those are unbroken, nobody else
 # can have acted. Once they are not, no lock is taken again until the operation is over.
 
-use List::Util 'first';
+use List::Util qw(first none);
 use Regent::Decide::Topology 'row_of';
 use Regent::Util::Async qw(background delay failure_of settle_all value_within within);
 use Regent::Util::Error 'fail';
@@ -23,6 +23,9 @@ async sub log_in ($self, $server, %options) {
     await $server->log_in(%options);
     return if !$self->is_wanted || $server->is_locked;
     return if $self->{term} && await failure_of($self->confirm_term);
+
+    # Work that began before a server was removed logs in there again.
+    return if none { $_ == $server } $self->servers->@*;
     my $holder = await $server->take_lock;
     $self->rival("$holder holds the lock on " . $server->id) if $holder;
     return;
