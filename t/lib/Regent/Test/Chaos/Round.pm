@@ -72,9 +72,10 @@ sub successor ($self) {
 
 sub refusal ($self) { return ($self->stage->news =~ /(no failover of .*)/g)[-1] }
 
-# For a fault that Regent may rightly refuse. Gives the successor, if there is one.
+# For a fault that Regent may rightly refuse. Gives the successor, if there is one. A pause only puts the decision off.
 sub await_decision ($self, $seconds = patience) {
-    $self->within($seconds, sub { $self->successor || $self->refusal });
+    my $has_refused = sub () { $self->refusal && $self->refusal !~ /: Regent is paused/ };
+    $self->within($seconds, sub { $self->successor || $has_refused->() });
     return $self->successor;
 }
 
