@@ -12,8 +12,7 @@ use Regent::Config::Alerts 'alert_kinds';
 use Regent::Operation;
 
 # These come with their remedy, as findings of `check` or as warnings in a plan, and name no entry.
-my %GIVES_FINDINGS =
-    map { ("lib/Regent/$_.pm" => 1) } qw(Command/Check Decide/Findings Decide/Silences Decide/Versions);
+my $GIVES_FINDINGS = qr{/(?:Command/Check|Decide/Findings|Decide/Silences|Decide/Versions)\b};
 my %IS_WARNING =
     map { $_ => 1 }
     qw(few_ackers flawed_rewind may_be_acknowledged not_detached primary_is_donor rows_differ unwatched);
@@ -30,7 +29,7 @@ sub codes_in ($file) {
 
 my @sources;
 path('lib/Regent')
-    ->visit(sub ($file, $) { push @sources, $file if $file =~ /\.pm\z/ && !$GIVES_FINDINGS{$file} }, { recurse => 1 });
+    ->visit(sub ($file, $) { push @sources, $file if $file =~ /\.pm\z/ && $file !~ $GIVES_FINDINGS }, { recurse => 1 });
 my @exits   = (2, map { Regent::Operation::exit_code_of($_) } qw(done refused attention failed));
 my @wanted  = uniq sort(alert_kinds(), @COMPOSED, @exits, grep { !$IS_WARNING{$_} } map { codes_in($_) } @sources);
 my @entries = sort map { /`(\w+)`/g } path('docs/runbook.md')->slurp =~ /^\| (`.*?`) \|/mg;
