@@ -6,24 +6,16 @@ use experimental 'signatures';
 use Future::AsyncAwait;
 
 # Starts again the receivers that a manager stopped and then could not start, and stops one that must not run.
-# Frees an applier that waits for acknowledgements, and finds an acker for a primary that does. Reminds a replica of a
-# source that it has forgotten in a power cut.
+# Frees an applier that was left waiting for acknowledgements.
 
-use List::Util 'first';
 use Regent::Act::Gate;
-use Regent::Decide::Ackers 'spare_ackers';
-use Regent::Decide::Relapse qw(has_failed_to_start relapsed_replicas);
-use Regent::Observe::Account 'replication_password';
 use Regent::Decide::Topology qw(followers is_deposed is_receiving source_of);
 use Regent::Decide::SemiSync qw(never_falls_back waits_for_own_acks);
-use Regent::Operation::Part::Reconnection 'enlist';
 use Regent::Operation::Part::Replica;
-use Regent::Util::Async qw(failure_of now);
+use Regent::Util::Async 'failure_of';
 use Regent::Util::Error 'error_text';
 
 use Class::Tiny qw(cluster manager), { gate => sub ($self) { Regent::Act::Gate->new(cluster => $self->cluster) } };
-
-use constant RETRY_SECONDS => 3;
 
 async sub put_right ($self, $snapshot, $primary) {
     my $cluster = $self->cluster;
@@ -38,47 +30,6 @@ async sub put_right ($self, $snapshot, $primary) {
         $cluster->memory->mark($_ => $row->{id}, undef) for qw(witnessing unsettled);
     }
     return;
-}
-
-# Resolves to how many it has put right.
-async sub mend_relapses ($self, $snapshot, $primary) {
-    my ($cluster, $count) = ($self->cluster, 0);
-    return 0 if !$snapshot->{settings}{auto_rejoin} || $self->manager->operation;
-    $cluster->memory->mark(behind => $_->{id}, {})
-        for grep { has_failed_to_start($_) && !$_->{drained} } followers($snapshot, $primary->{id});
-    for my $row (grep { !$_->{drained} } relapsed_replicas($snapshot, $primary)) {
-        next if now < ($self->{retry_at}{ $row->{id} } // 0);
-        $self->{retry_at}{ $row->{id} } = now + RETRY_SECONDS;
-        my $error  = await failure_of($self->_point_again($snapshot, $row));
-        my $result = $error ? error_text($error) . ". Run 'regent rejoin $row->{id}'" : 'it has been told again';
-        $cluster->alert(
-            "relapse $row->{id}" => "$row->{id} forgot in a restart that it follows $primary->{id}; $result");
-        $count++;
-    }
-    return $count;
-}
-
-async sub _point_again ($self, $snapshot, $row) {
-    my $saved   = $row->{remembered}{channel};
-    my $replica = Regent::Operation::Part::Replica->new(gate => $self->gate, id => $row->{id}, saved => $saved);
-    my %account =
-        $row->{channel} ? () : (password => await replication_password($self->cluster, $snapshot, $saved->{source}));
-    await $self->gate->clear_to_receive($row->{id}, $saved->{source});
-    await $replica->server->stop_replication($row->{channel}) if $row->{channel};
-    return await $replica->attach($saved->{source}, { source_has_all => 1 }, %account, $saved->%{'by_gtid'});
-}
-
-async sub find_acker ($self, $snapshot, $primary) {
-    my $cluster = $self->cluster;
-    my $row     = first { now >= ($self->{retry_at}{ $_->{id} } // 0) } spare_ackers($snapshot, $primary);
-    return if !$row || $self->manager->operation;
-    $self->{retry_at}{ $row->{id} } = now + RETRY_SECONDS;
-    my $error = await failure_of(enlist($self->gate, $row, commits_wait => 1));
-    return $cluster->alert(
-          "acker $row->{id}" => $error
-        ? "$row->{id} is not made an acker of the stalled $primary->{id}: " . error_text($error)
-        : "$row->{id} was connected anew, as an acker of the stalled $primary->{id}"
-    );
 }
 
 sub _hangs_on_acks ($row) {

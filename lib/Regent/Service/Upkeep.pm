@@ -20,40 +20,37 @@ use Regent::Service::Drift;
 use Regent::Service::Guard;
 use Regent::Service::Proxies;
 use Regent::Service::Receivers;
+use Regent::Service::Relapses;
 use Regent::Service::Repairs;
 use Regent::Service::SemiSync;
 use Regent::Service::Sentinel;
+use Regent::Service::SpareAckers;
 use Regent::Service::Stall;
 use Regent::Service::Troubles;
 use Regent::Util::Async qw(background now value_within);
 
-use Class::Tiny qw(watcher), {
-    charge    => sub ($self) { Regent::Service::Charge->new(watcher => $self->watcher, upkeep => $self) },
-    comeback  => sub ($self) { Regent::Service::Comeback->new(watcher => $self->watcher) },
-    announcer =>
-        sub ($self) { Regent::Service::Announcer->new(cluster => $self->cluster, manager => $self->watcher->manager) },
-    drift => sub ($self) { Regent::Service::Drift->new(cluster => $self->cluster, manager => $self->watcher->manager) },
-    semisync  => sub ($self) { Regent::Service::SemiSync->new(watcher => $self->watcher) },
-    troubles  => sub ($self) { Regent::Service::Troubles->new(cluster => $self->cluster) },
-    guard     => sub ($self) { Regent::Service::Guard->new(cluster => $self->cluster) },
-    sentinel  => sub ($self) { Regent::Service::Sentinel->new(cluster => $self->cluster) },
-    stall     => sub ($self) { Regent::Service::Stall->new(cluster => $self->cluster) },
-    receivers =>
-        sub ($self) { Regent::Service::Receivers->new(cluster => $self->cluster, manager => $self->watcher->manager) },
-    proxies =>
-        sub ($self) { Regent::Service::Proxies->new(cluster => $self->cluster, manager => $self->watcher->manager) },
-    repairs => sub ($self) {
-        Regent::Service::Repairs->new(
-            cluster  => $self->cluster,
-            manager  => $self->watcher->manager,
-            sentinel => $self->sentinel
-        );
-    },
-};
+use Class::Tiny qw(watcher),
+    {
+    charge       => sub ($self) { Regent::Service::Charge->new(watcher => $self->watcher, upkeep => $self) },
+    comeback     => sub ($self) { Regent::Service::Comeback->new(watcher => $self->watcher) },
+    announcer    => sub ($self) { Regent::Service::Announcer->new($self->_context) },
+    drift        => sub ($self) { Regent::Service::Drift->new($self->_context) },
+    semisync     => sub ($self) { Regent::Service::SemiSync->new(watcher => $self->watcher) },
+    troubles     => sub ($self) { Regent::Service::Troubles->new(cluster => $self->cluster) },
+    guard        => sub ($self) { Regent::Service::Guard->new(cluster => $self->cluster) },
+    sentinel     => sub ($self) { Regent::Service::Sentinel->new(cluster => $self->cluster) },
+    stall        => sub ($self) { Regent::Service::Stall->new(cluster => $self->cluster) },
+    receivers    => sub ($self) { Regent::Service::Receivers->new($self->_context) },
+    relapses     => sub ($self) { Regent::Service::Relapses->new($self->_context) },
+    spare_ackers => sub ($self) { Regent::Service::SpareAckers->new($self->_context) },
+    proxies      => sub ($self) { Regent::Service::Proxies->new($self->_context) },
+    repairs      => sub ($self) { Regent::Service::Repairs->new($self->_context, sentinel => $self->sentinel) },
+    };
 
 use constant { SSH_RETRY_SECONDS => 5, EVENT_SECONDS => 5, BACKLOG_SECONDS => 10, HOST_BLOCKED => 1129 };
 
-sub cluster ($self) { return $self->watcher->cluster }
+sub cluster  ($self) { return $self->watcher->cluster }
+sub _context ($self) { return (cluster => $self->cluster, manager => $self->watcher->manager) }
 
 async sub round ($self) {
     my ($watcher, $cluster) = ($self->watcher, $self->cluster);
@@ -80,7 +77,7 @@ async sub round ($self) {
     await $self->_check_for_stall($snapshot, $primary);
     return                                                 if $is_stale->();
     return await $self->_note_contest($snapshot, $primary) if !is_up($primary);
-    return if $self->_may_act && await $self->receivers->mend_relapses($snapshot, $primary);
+    return if $self->_may_act && await $self->relapses->mend($snapshot, $primary);
     return if await $self->comeback->is_pending($snapshot, $primary, may_act => $self->_may_act);
 
     await Future->needs_all($self->_list_events($primary), $self->_judge_restarts($snapshot, $primary));
@@ -230,7 +227,7 @@ async sub _mend ($self, $snapshot, $primary) {
 
 async sub _relieve ($self, $snapshot, $primary) {
     return if !$self->{lacks_acker} || may_be_fenced_by_hand($snapshot, $primary);
-    await $self->receivers->find_acker($snapshot, $primary);
+    await $self->spare_ackers->enlist_one($snapshot, $primary);
     return $self->repairs->start_rejoin($snapshot, $primary, sub { $self->watcher->note_outcome(@_) });
 }
 
