@@ -78,6 +78,24 @@ scenario 'gap: under require_fence=1 the failover is refused' => sub {
     is_intact($box, writer => $writer, primaries => [$primary], replicas => \@replicas, rows => 5);
 };
 
+for my $who ('the monitor', in_full('a command')) {
+    scenario "gap: once require_fence is lifted, as the refusal says, $who fails over" => sub {
+        my ($box, $monitor, $writer, $old, @replicas) = cut_off_in_gap('a stop', require_fence => 1);
+        my ($refusal) = $monitor->await_output(qr/no failover .*require_fence.*\n/)->output =~ /(require_fence is.*)/;
+        $writer->stop;
+        lose_host($old);
+        $box->write_config(require_fence => 0);
+        if ($who eq 'the monitor') {
+            $monitor->signal('HUP');
+        }
+        else {
+            $monitor->stop;
+            obey($box, $refusal, 'failover');
+        }
+        is_replaced($box, $old, \@replicas, rows => 5);
+    };
+}
+
 # One configured replica does not receive, so the primary has as many ackers as the config has replicas.
 sub hide_stranger ($box) {
     my ($primary, undef, $idle, $stranger) = $box->databases;
@@ -114,7 +132,7 @@ scenario 'stranger: it is cut off together with the primary' => sub {
     is_intact($box, writer => $writer, primaries => [$primary], replicas => [$replica, $stranger]);
 };
 
-for my $case ([mariadb => 'beside all the others'], ['8.4' => 'in the place of another']) {
+for my $case ([mariadb => 'beside all the others'], in_full(['8.4' => 'in the place of another'])) {
     my ($software, $where) = @$case;
     scenario "stranger: $software, $where, and the primary's host is lost" => sub {
         my $box = cluster(software => $software, size => 4, semisync => 1);
@@ -164,7 +182,7 @@ sub rows_in_relay_log ($database) {
     return scalar map { $_->slurp_raw =~ /inserted by a test/g } @files;
 }
 
-for my $case ([mariadb => 1], [mariadb => 0], ['8.0' => 1]) {
+for my $case ([mariadb => 1], ['8.0' => 1], in_full([mariadb => 0])) {
     my ($software, $gtid) = @$case;
     scenario "restarted acker: $software, gtid=$gtid, its relay log is read from disk" => sub {
         my ($box, $monitor, $primary, $behind, $acker) = restart_lone_acker(software => $software, gtid => $gtid);

@@ -130,7 +130,8 @@ sub _no_fence ($snapshot, $primary, $plan, $) {
     return if !$snapshot->{settings}{require_fence} || grep { $_ ne 'lease_expired' } $plan->{fences}->@*;
     return _refusal(no_fence =>
             "require_fence is set, and nothing can prove that $primary->{id} takes no writes. Stop it, or set shutdown_script."
-            . q{ If you know that it is off, set require_fence=0, send the monitor SIGHUP, and run 'regent failover'});
+            . q{ If you know that it is off, set require_fence=0 and send the monitor SIGHUP; without one, run 'regent failover'}
+    );
 }
 
 sub _paused ($snapshot, @) {
@@ -146,7 +147,7 @@ sub _cooldown ($snapshot, @) {
     return if !$previous || !$cooldown || $snapshot->{time} >= $previous + $cooldown;
     return _refusal(
         cooldown => "the last failover was less than $cooldown s ago (failover_cooldown), and the same cause may"
-            . q{ crash each new primary. 'regent resume' ends the cooldown});
+            . q{ crash each new primary. Once that cause is gone, run 'regent resume'});
 }
 
 sub _no_quorum ($snapshot, $primary, $plan, $) {

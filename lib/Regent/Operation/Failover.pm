@@ -73,7 +73,7 @@ async sub for_diagnosis ($class, $examination, $diagnosis, %request) {
 async sub for_operator ($class, $cluster, %request) {
     my ($primary, $why) = find_primary(await $cluster->snapshot(patience => 3));
     fail(refused => no_primary_text($why)) if !$primary;
-    fail(refused => "the primary is $primary->{id}, not $request{primary}. Run 'regent failover' again")
+    fail(refused => "the primary is now $primary->{id}, not $request{primary}. See 'regent status'")
         if ($request{primary} // $primary->{id}) ne $primary->{id};
 
     my $examination = _examination($cluster, $primary->{id});

@@ -12,7 +12,7 @@ use Regent::Test::Sandbox;
 use Regent::Test::Software;
 use Regent::Test::Util qw(program wait_until);
 
-our @EXPORT = qw(sandbox needs is_intact insert_rows wait_until);    ## no critic (ProhibitAutomaticExportation)
+our @EXPORT = qw(sandbox needs in_full is_intact insert_rows wait_until);    ## no critic (ProhibitAutomaticExportation)
 
 # Skips the test, or the subtest. In CI that is a failure.
 sub needs ($what, $is_there) {
@@ -20,6 +20,9 @@ sub needs ($what, $is_there) {
     die "CI must have $what\n" if $ENV{CI};
     return plan skip_all => "needs $what";
 }
+
+# Further variants of a scenario, for which the everyday run has no time.
+sub in_full (@variants) { return $ENV{FULL} || $ENV{ONLY} ? @variants : () }
 
 sub sandbox (%options) {
     needs("the server $_; run tools/setup", scalar Regent::Test::Software->find($_))
