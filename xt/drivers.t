@@ -12,6 +12,7 @@ use Test::More;
 use Regent::Test;
 use Regent::Test::Software;
 
+local $ENV{FULL} = 1;
 my @FILES = map { "t/live/$_.t" } qw(login detection failover-mysql switch-versions);
 
 for my $name (grep { $_ =~ ($ENV{DRIVER} // '.') } qw(oracle-8.0 oracle-8.4 mariadb-3.4)) {

@@ -30,12 +30,14 @@ sub is_adopted ($box, $writer, $chosen, $other) {
 
 for my $case (
     [mariadb => 'RESET SLAVE ALL', 'paused',  'writable'],
-    [mariadb => 'RESET SLAVE',     'paused',  'read-only'],
-    [mariadb => 'STOP SLAVE',      'paused',  'writable'],
     [mariadb => 'only IO_THREAD',  'paused',  'read-only'],
-    [mariadb => 'only read_only',  'paused',  'writable'],
     [mariadb => 'STOP SLAVE',      'stopped', 'read-only'],
     ['8.4'   => 'STOP SLAVE',      'paused',  'writable'],
+    in_full(
+        [mariadb => 'RESET SLAVE',    'paused', 'read-only'],
+        [mariadb => 'STOP SLAVE',     'paused', 'writable'],
+        [mariadb => 'only read_only', 'paused', 'writable'],
+    )
     )
 {
     my ($software, $recipe, $away, $returns) = @$case;
@@ -87,7 +89,7 @@ scenario 'adopted: the old primary is rejoined before its replica is moved' => s
     is_intact($box, primaries => [$chosen], replicas => [$old, $other], rows => 10);
 };
 
-for my $recipe ('STOP SLAVE', 'only read_only') {
+for my $recipe ('STOP SLAVE', in_full('only read_only')) {
     scenario "no writes yet: $recipe" => sub {
         my ($box, $monitor, $old, $other, $chosen) = watched_cluster();
         keep_away $box, $monitor, paused => sub {
@@ -145,7 +147,7 @@ scenario q{guard: START SLAVE on the winner's leftover channel reopens nothing} 
     is_intact($box, primaries => [$winner], replicas => [others($box, $old, $winner)]);
 };
 
-for my $fate ('cut off', 'killed') {
+for my $fate ('cut off', in_full('killed')) {
     scenario "guard: only a monitor reopens what it closed; the monitor was $fate" => sub {
         my ($box, $lab, $monitor, $primary, @replicas) = guarded_cluster();
         insert_rows($primary, 5);

@@ -133,7 +133,7 @@ subtest 'encrypted logs' => sub {
     is_intact($box, primaries => [$candidate], replicas => [$ahead], rows => 20);
 };
 
-for my $software ('mariadb', '8.4') {
+for my $software ('mariadb', in_full('8.4')) {
     subtest "$software: scheduled events move with the primary" => sub {
         my $box = sandbox(software => $software, gtid => 1, options => { event_scheduler => 'OFF' });
         my ($first, $second, $third) = $box->databases;

@@ -99,7 +99,7 @@ scenario 'reopen does not pass over a replica that has more' => sub {
     is await_writable(@replicas)->value('SELECT COUNT(*) FROM app.writes'), 6, 'and its successor has every row';
 };
 
-for my $software ('mariadb', '8.4') {
+for my $software ('mariadb', in_full('8.4')) {
     scenario "$software: a primary that has lost its ackers" => sub {
         my ($box, $monitor, $primary, $acker, $spare) = watched_cluster(
             software => $software,

@@ -77,7 +77,7 @@ subtest 'a primary that answers with errors is alive' => sub {
     is_untouched($box, $primary, @replicas);
 };
 
-for my $case ([software => 'mariadb', semisync => 1], [software => '8.4', gtid => 1]) {
+for my $case ([software => 'mariadb', semisync => 1], in_full([software => '8.4', gtid => 1])) {
     subtest "a frozen primary is killed and replaced (@$case)" => sub {
         my $box = sandbox(@$case);
         my ($primary, @replicas) = $box->databases;

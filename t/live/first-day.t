@@ -30,7 +30,7 @@ sub await_strict ($box) {
 
 sub waits ($database) { return $database->value(q{SHOW VARIABLES LIKE 'rpl_semi_sync_master_enabled'}) eq 'ON' }
 
-for my $software (qw(mariadb 8.4)) {
+for my $software ('8.4', in_full('mariadb')) {
     scenario "$software: init, semisync=1 and a monitor lose nothing in a power cut" => sub {
         my $box = lab_cluster(software => $software, gtid => 1, port => 3306);
         my ($primary, @replicas) = $box->databases;

@@ -31,7 +31,7 @@ sub reset_binlog ($primary, $row_size) {
     return;
 }
 
-for my $case ([0, 'watching'], [1, 'watching'], [1, 'stopped']) {
+for my $case ([0, 'watching'], [1, 'watching'], in_full([1, 'stopped'])) {
     my ($gtid, $regent) = @$case;
     scenario "reset binlog: gtid=$gtid, Regent $regent" => sub {
         my $box = cluster(gtid => $gtid);
@@ -108,7 +108,7 @@ sub is_rewound ($box, $old, $replicas, $rows) {
     return $opened;
 }
 
-for my $gtid (1, 0) {
+for my $gtid (1, in_full(0)) {
     scenario "holes: gtid=$gtid, a killed primary whose engine was not durable is not rejoined" => sub {
         my ($box, $monitor, $kill, $old, @replicas) = lax_cluster(gtid => $gtid);
         $kill->();
@@ -133,7 +133,7 @@ scenario 'holes: after a clean shutdown there are none, and it is rejoined' => s
     is_replaced($box, $old, [$old, @replicas], rows => 50);
 };
 
-for my $case (['8.0' => 'paused'], [mariadb => 'stopped']) {
+for my $case ([mariadb => 'stopped'], in_full(['8.0' => 'paused'])) {
     my ($software, $away) = @$case;
     scenario "restored: $software, from several binlogs ago, Regent $away" => sub {
         my $box = cluster(software => $software);
@@ -153,7 +153,7 @@ for my $case (['8.0' => 'paused'], [mariadb => 'stopped']) {
     };
 }
 
-for my $software ('mariadb', '8.4') {
+for my $software ('mariadb', in_full('8.4')) {
     scenario "second tier: $software, it has more than the first" => sub {
         my $box =
             cluster(software => $software, gtid => 1, size => 4, sections => { server4 => { multi_tier_slave => 1 } });

@@ -103,7 +103,7 @@ sub await_witnesses ($monitor, $witness) {
     return await_rounds($witness, 2);
 }
 
-for my $state ('outvoted', 'paused') {
+for my $state ('outvoted', in_full('paused')) {
     scenario "minority: without SSH, a monitor that is $state restarts no receiver as a witness" => sub {
         my $box = cluster(size => $state eq 'paused' ? 3 : 4, gtid => 1, semisync => 1, ssh => 0);
         my ($primary, $witness, @rest) = $box->databases;
@@ -171,7 +171,7 @@ sub is_published ($box, $primary) {
     return is $port, $primary->port, 'the start hook has published the new primary';
 }
 
-for my $case ([failover => 'the same workdir'], [failover => 'a standby'], [switch => 'a standby']) {
+for my $case ([failover => 'the same workdir'], [switch => 'a standby'], in_full([failover => 'a standby'])) {
     my ($kind, $heir) = @$case;
     scenario "publish: the manager is killed in the start hook of a $kind; $heir" => sub {
         my $box = publishing_cluster();
@@ -191,7 +191,7 @@ for my $case ([failover => 'the same workdir'], [failover => 'a standby'], [swit
     };
 }
 
-for my $fate ('runs on', 'is restarted') {
+for my $fate ('runs on', in_full('is restarted')) {
     scenario "publish: status is red while the start hook fails; the monitor $fate" => sub {
         my $box = publishing_cluster();
         my ($old, @replicas) = $box->databases;
@@ -225,7 +225,7 @@ sub kill_with_lagging_replica ($box, $step, $lagging, $write) {
     return $box->start_regent('monitor');
 }
 
-for my $step (qw(park open)) {
+for my $step ('park', in_full('open')) {
     scenario "donor: the winner was fed, the donor is parked, and the manager is killed after $step" => sub {
         my $box = cluster(size => 4, semisync => 1, sections => { server2 => { candidate_master => 1 } });
         my ($primary, $winner, $donor, $lagging) = $box->databases;

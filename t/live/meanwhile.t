@@ -30,7 +30,7 @@ sub interrupted_failover ($fault, %options) {
     return ($box, $monitor, $box->databases);
 }
 
-for my $case ([KILL => 'crashes again'], [STOP => 'crashes again'], [KILL => 'stays up']) {
+for my $case ([KILL => 'crashes again'], [STOP => 'crashes again'], in_full([KILL => 'stays up'])) {
     my ($fault, $then) = @$case;
     scenario "a failover gets $fault before it opens; the old primary takes writes and $then" => sub {
         my ($box, $monitor, $old, @replicas) = interrupted_failover($fault);
@@ -65,7 +65,7 @@ scenario 'a DBA finishes a failover, and attaches the old primary' => sub {
     is_intact($box, primaries => [$winner], replicas => [$old, $other], rows => 3);
 };
 
-for my $case (['8.4', 'catch_up', 'reopens'], ['mariadb', 'promote', 'restarts and reopens']) {
+for my $case (['mariadb', 'promote', 'restarts and reopens'], in_full(['8.4', 'catch_up', 'reopens'])) {
     my ($software, $step, $deed) = @$case;
     scenario "$software: a switch is suspended after $step, and a DBA $deed the old primary" => sub {
         my $box = cluster(gtid => 1, software => $software);
@@ -81,7 +81,7 @@ for my $case (['8.4', 'catch_up', 'reopens'], ['mariadb', 'promote', 'restarts a
     };
 }
 
-for my $size (2, 3) {
+for my $size (3, in_full(2)) {
     scenario "a switch among $size is killed; the old primary is reopened, takes writes and crashes" => sub {
         my $box = cluster(gtid => 1, size => $size);
         $box->write_config(repl_password => $box->repl_password);

@@ -12,7 +12,7 @@ use Regent::Test::Util 'run_or_die';
 
 sub relay_files ($replica) { return scalar $replica->datadir->children(qr/\Arelay\.\d+\z/) }
 
-for my $software ('mariadb', '8.4') {
+for my $software ('mariadb', in_full('8.4')) {
     subtest "$software: purging keeps what a lagging replica needs" => sub {
         my $box = sandbox(software => $software);
         my ($primary, $donor, $laggard) = $box->databases;
@@ -54,7 +54,7 @@ for my $software ('mariadb', '8.4') {
     };
 }
 
-for my $software ('mariadb', '8.4') {
+for my $software ('mariadb', in_full('8.4')) {
     subtest "$software: prefetch reads the rows that the applier is about to change, and changes nothing" => sub {
         my $box = sandbox(software => $software, size => 2, ssh => 0);
         my ($primary, $replica) = $box->databases;

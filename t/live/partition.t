@@ -51,7 +51,7 @@ subtest 'cut off from all but its clients, with strict semi-sync' => sub {
 };
 
 # The acker is back, and reaches the old primary, while the manager reaches neither.
-for my $case ([mariadb => 1, 'catch_up'], [mariadb => 0, 'park'], ['8.4' => 1, 'park']) {
+for my $case ([mariadb => 1, 'catch_up'], ['8.4' => 1, 'park'], in_full([mariadb => 0, 'park'])) {
     my ($software, $gtid, $step) = @$case;
     subtest "$software: a frozen acker restarts after $step" => sub {
         my ($box, $lab, $primary, $winner, $acker) = lab(
@@ -83,7 +83,7 @@ for my $case ([mariadb => 1, 'catch_up'], [mariadb => 0, 'park'], ['8.4' => 1, '
     };
 }
 
-for my $software ('mariadb', '8.4') {
+for my $software ('mariadb', in_full('8.4')) {
     subtest "$software: cut off, with self_fence=1 and a vip" => sub {
         my ($box, $lab, $primary) = lab(
             software => $software,
@@ -186,7 +186,7 @@ subtest 'the abandoned half never gets the address or a hook call' => sub {
     ok !$stray->is_writable && !$stray->follows($winner), 'the diverged replica is neither opened nor attached';
 };
 
-for my $vip ('192.0.2.202/24', '2001:db8::202/64') {
+for my $vip ('192.0.2.202/24', in_full('2001:db8::202/64')) {
     subtest "clients follow the vip $vip through a switch and a power cut" => sub {
         my ($box, $lab, $first, $second) = lab(
             semisync => 1,

@@ -46,7 +46,7 @@ subtest 'a cut loses what was not synced, and the host boots anew' => sub {
     ok wait_until('they are free', sub { !loop_devices_in($directory) }), 'and none outlives the sandbox';
 };
 
-for my $software ('mariadb', '8.4') {
+for my $software ('mariadb', in_full('8.4')) {
     subtest "$software: under strict semi-sync, a cut of the primary loses no acknowledged write" => sub {
         my $lab = Regent::Test::Lab->new;
         my $box = sandbox(

@@ -40,7 +40,7 @@ sub reseed ($box, $target, %options) {
     return $command;
 }
 
-for my $software ('mariadb', '8.4') {
+for my $software ('mariadb', in_full('8.4')) {
     my $is_maria = $software eq 'mariadb';
 
     scenario "$software: a diverged server is reseeded, also after an interruption" => sub {

@@ -25,7 +25,7 @@ sub is_as_configured ($box, $primary, @replicas) {
 
 subtest 'the manager is killed after each step of a failover' => sub {
     my $box = sandbox(semisync => 1, gtid => 1, settings => { failover_cooldown => 0 });
-    for my $step (qw(lock freeze decide fence collect catch_up confirm promote open repoint)) {
+    for my $step (qw(freeze collect catch_up promote open), in_full(qw(lock decide fence confirm repoint))) {
         my ($primary, @replicas) = roles($box);
         my $monitor = $box->monitor(fault => "KILL,$step");
         my $writer  = $box->writer;
@@ -51,7 +51,7 @@ subtest 'the manager is killed after each step of a failover' => sub {
 
 subtest 'the manager is killed after each step of a switch' => sub {
     my $box = sandbox(semisync => 1);
-    for my $step (qw(prepare withdraw block catch_up promote open retire repoint)) {
+    for my $step (qw(withdraw block promote retire), in_full(qw(prepare catch_up open repoint))) {
         my ($old, $new) = roles($box);
         my $writer = $box->writer;
         $writer->await_acks(5);

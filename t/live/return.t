@@ -7,7 +7,7 @@ use lib 't/lib';
 use Test::More;
 use Regent::Test;
 
-for my $case ([software => 'mariadb'], [software => '8.0'], [software => '8.4', gtid => 1]) {
+for my $case ([software => 'mariadb'], [software => '8.4', gtid => 1], in_full([software => '8.0'])) {
     subtest "a crashed primary that comes back writable is demoted, and rejoined (@$case)" => sub {
         my $box = sandbox(@$case, boots_writable => 1);
         my ($primary, $winner, $other) = $box->databases;
@@ -28,7 +28,7 @@ for my $case ([software => 'mariadb'], [software => '8.0'], [software => '8.4', 
     };
 }
 
-for my $case ([software => 'mariadb', gtid => 1], [software => '8.0']) {
+for my $case ([software => 'mariadb', gtid => 1], in_full([software => '8.0'])) {
     subtest "one that has extra transactions stays fenced (@$case)" => sub {
         my $box = sandbox(@$case);
         my ($primary, $winner, $other) = $box->databases;
@@ -47,7 +47,7 @@ for my $case ([software => 'mariadb', gtid => 1], [software => '8.0']) {
     };
 }
 
-for my $case ([software => 'mariadb', gtid => 1], [software => '8.4', gtid => 1]) {
+for my $case ([software => '8.4', gtid => 1], in_full([software => 'mariadb', gtid => 1])) {
     subtest "commits that wait for an ack on a deposed primary never succeed (@$case)" => sub {
         my $box = sandbox(@$case, semisync => 1);
         my ($primary, @replicas) = $box->databases;
@@ -71,7 +71,7 @@ for my $case ([software => 'mariadb', gtid => 1], [software => '8.4', gtid => 1]
     };
 }
 
-for my $case ([software => 'mariadb'], [software => '8.0', workers => 4]) {
+for my $case ([software => 'mariadb'], in_full([software => '8.0', workers => 4])) {
     subtest "a replica without GTIDs that was down during a switch is moved up (@$case)" => sub {
         my $box = sandbox(@$case);
         my ($old, $new, $absent) = $box->databases;

@@ -126,7 +126,7 @@ scenario 'a row that differs afterwards keeps the server out of service' => sub 
     is $box->regent('switch', '--yes', '--to', "$primary")->exit_code, 0, 'and then it is';
 };
 
-for my $software ('mariadb', '8.4') {
+for my $software ('mariadb', in_full('8.4')) {
     scenario "$software: a replica's errant transactions are taken back" => sub {
         my ($box, $primary, $replica) = pair(software => $software);
         $box->await_replicas(insert_rows($primary, 2), $replica);

@@ -30,7 +30,7 @@ scenario 'a replica is opened while the old primary still runs' => sub {
     is_intact($box, primaries => [$chosen], replicas => [$other], rows => 8);
 };
 
-for my $then ('stays down', 'is back read-only') {
+for my $then ('stays down', in_full('is back read-only')) {
     scenario "a replica without GTIDs is promoted by a restart; the old primary $then" => sub {
         my ($box, $monitor, $old, $other, $chosen) = watched_cluster(software => '8.4', gtid => 0);
         keep_away $box, $monitor, paused => sub {

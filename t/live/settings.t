@@ -81,7 +81,7 @@ scenario 'MariaDB: a compressed protocol, and a domain that is filtered out' => 
     is $other->replication->{Replicate_Ignore_Domain_Ids}, 7, 'the filter stays';
 };
 
-for my $user (qw(repl retired)) {
+for my $user ('repl', in_full('retired')) {
     scenario "the config has an old password for $user" => sub {
         my $box = cluster(gtid => 1, settings => { repl_user => $user, repl_password => 'last-years' });
         my ($first, $second, $third) = $box->databases;
@@ -117,7 +117,9 @@ my %LOCK = (
     'the instance lock'    => ['LOCK INSTANCE FOR BACKUP'],
     'row locks'            => ['BEGIN', 'SELECT * FROM app.writes LOCK IN SHARE MODE'],
 );
-for my $case (['mariadb', sort grep { !/instance/ } keys %LOCK], ['8.4', 'the global read lock', 'the instance lock']) {
+for my $case (['mariadb', sort grep { !/instance/ } keys %LOCK],
+    ['8.4', 'the instance lock', in_full('the global read lock')])
+{
     my ($software, @locks) = @$case;
     for my $lock (@locks) {
         scenario "$software: a session holds $lock on the preferred candidate" => sub {
@@ -155,7 +157,7 @@ scenario 'a backup locks the only candidate' => sub {
     is_replaced($box, $primary, [$replica], rows => 10);
 };
 
-for my $when (qw(paused watching)) {
+for my $when ('watching', in_full('paused')) {
     scenario "a replica waits for ackers of its own while Regent is $when" => sub {
         my ($box, undef, $primary, $odd, $other) =
             watched_cluster(semisync => 1, sections => { server2 => { candidate_master => 1 } });
@@ -170,7 +172,7 @@ for my $when (qw(paused watching)) {
     };
 }
 
-for my $software (qw(mariadb 8.4)) {
+for my $software ('mariadb', in_full('8.4')) {
     scenario "$software: the servers limit what a statement may take and give" => sub {
         my $box        = cluster(software => $software, gtid => 1, size => 2);
         my $time_limit = $software eq 'mariadb' ? 'max_statement_time = 0.001' : 'max_execution_time = 1';

@@ -26,7 +26,7 @@ sub is_failed_over_from ($manager, $id, $writer, $survivors, @before) {
     );
 }
 
-for my $case (['with', gtid => 1], ['without', gtid => 1], ['with', gtid => 0, semisync => 1]) {
+for my $case (['with', gtid => 1], ['with', gtid => 0, semisync => 1], in_full(['without', gtid => 1])) {
     my ($with, %options) = @$case;
     my $setup = join ', ', map { "$_=$options{$_}" } sort keys %options;
 
@@ -72,7 +72,7 @@ sub cluster_with_ten_rows () {
     return ($box, $monitor, $primary, @replicas);
 }
 
-for my $more (0, 5) {
+for my $more (5, in_full(0)) {
     scenario "restarted replicas: they boot with skip_slave_start, and the primary has $more rows more" => sub {
         my ($box, $monitor, $primary, @replicas) = cluster_with_ten_rows();
         keep_away $box, $monitor, paused => sub {
@@ -85,7 +85,7 @@ for my $more (0, 5) {
     };
 }
 
-for my $away (qw(paused stopped)) {
+for my $away ('paused', in_full('stopped')) {
     scenario "restarted replicas: one has more, and the primary's host is lost; Regent $away" => sub {
         my ($box, $monitor, $primary, $behind, $ahead) = cluster_with_ten_rows();
         $monitor = keep_away $box, $monitor, $away => sub {
@@ -108,7 +108,7 @@ sub start_waiting_client ($box, $primary, $number) {
 }
 
 # One commit that waits for its acknowledgement holds up the next, which holds the binlog's lock meanwhile.
-for my $case ([2, 'crash', 1], [2, 'shut_down', 0], [1, 'crash', 1]) {
+for my $case ([2, 'crash', 1], [2, 'shut_down', 0], in_full([1, 'crash', 1])) {
     my ($clients, $end, $gtid) = @$case;
     scenario "pair: after a $end, privileged clients write at once; clients=$clients, gtid=$gtid" => sub {
         my $box = cluster(size => 2, gtid => $gtid, semisync => 1, settings => { failover_grace => 120 });

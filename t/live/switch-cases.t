@@ -24,7 +24,7 @@ sub is_as_before ($box, $switch, $reason) {
     return;
 }
 
-for my $software ('mariadb', '8.4') {
+for my $software ('mariadb', in_full('8.4')) {
     subtest "$software: what holds a switch up, and undoing it" => sub {
         my $box = sandbox(software => $software, gtid => 1, settings => { switch_timeout => 1 });
         my ($primary, $candidate, $other) = $box->databases;

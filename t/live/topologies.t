@@ -13,7 +13,7 @@ sub move ($box, $replica, $source, %more) {
     return $box->attach($replica, $source, %more);
 }
 
-for my $case ([software => 'mariadb'], [software => '8.4', gtid => 1]) {
+for my $case ([software => 'mariadb'], in_full([software => '8.4', gtid => 1])) {
     subtest "master-master: a switch keeps the ring, and a failover survives it (@$case)" => sub {
         my $box = sandbox(@$case, sections => { server3 => { candidate_master => 1 } });
         my ($active, $passive, $replica) = $box->databases;
@@ -64,7 +64,7 @@ subtest 'replicas of replicas' => sub {
     is_intact($box, primaries => [$winner], replicas => [$leaf], rows => 30);
 };
 
-for my $software ('mariadb', '8.0') {
+for my $software ('8.0', in_full('mariadb')) {
     subtest "$software: a named channel beside another cluster's, a delayed replica, and a filtered one" => sub {
         my $foreign = sandbox(
             software => $software,
