@@ -161,7 +161,7 @@ my %DAMAGE = (
         $datadir->child($file)->edit_raw(sub { substr $_, -300, 200, "\0" x 200 });
     },
 );
-for my $damage (sort keys %DAMAGE) {
+for my $damage ('torn', in_full('gone')) {
     scenario "8.4: a relay log that is $damage is fetched again" => sub {
         my ($box, $monitor, $primary, $replica) = watched_cluster(software => '8.4', size => 2, workers => 2);
         $monitor->signal('STOP');

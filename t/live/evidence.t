@@ -61,7 +61,7 @@ sub cut_off_in_gap ($gap, %settings) {
     return ($box, $monitor, $writer, $primary, @replicas);
 }
 
-for my $gap (sort keys %GAP) {
+for my $gap ('a pause', 'a suspension', in_full('a stop', 'a broken link')) {
     scenario "gap: after $gap, semi-sync proves nothing" => sub {
         my ($box, $monitor, $writer, $old, @replicas) = cut_off_in_gap($gap);
         my $record = is_replaced($box, $old, \@replicas, rows => 5);
@@ -78,7 +78,7 @@ scenario 'gap: under require_fence=1 the failover is refused' => sub {
     is_intact($box, writer => $writer, primaries => [$primary], replicas => \@replicas, rows => 5);
 };
 
-for my $who ('the monitor', in_full('a command')) {
+for my $who (in_full('the monitor', 'a command')) {
     scenario "gap: once require_fence is lifted, as the refusal says, $who fails over" => sub {
         my ($box, $monitor, $writer, $old, @replicas) = cut_off_in_gap('a stop', require_fence => 1);
         my ($refusal) = $monitor->await_output(qr/no failover .*require_fence.*\n/)->output =~ /(require_fence is.*)/;

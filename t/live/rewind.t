@@ -39,7 +39,7 @@ my @OBSTACLES = (
         mariadb => qr/is an XA transaction/,
         q{XA START 'x'}, 'UPDATE app.docs SET n = 6', map { "XA $_ 'x'" } qw(END PREPARE COMMIT)
     ],
-    ['8.4' => qr/app\.docs has a foreign key that cascades on delete/, 'DELETE FROM app.docs'],
+    in_full(['8.4' => qr/app\.docs has a foreign key that cascades on delete/, 'DELETE FROM app.docs']),
     [
         '8.4' => qr/partial update of JSON/,
         q{SET binlog_row_value_options = 'PARTIAL_JSON'}, q{UPDATE app.docs SET doc = JSON_SET(doc, '$.a', 2)}

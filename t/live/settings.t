@@ -117,8 +117,10 @@ my %LOCK = (
     'the instance lock'    => ['LOCK INSTANCE FOR BACKUP'],
     'row locks'            => ['BEGIN', 'SELECT * FROM app.writes LOCK IN SHARE MODE'],
 );
-for my $case (['mariadb', sort grep { !/instance/ } keys %LOCK],
-    ['8.4', 'the instance lock', in_full('the global read lock')])
+for my $case (
+    ['mariadb', 'the global read lock', 'row locks', in_full('a table lock', 'a backup stage')],
+    ['8.4',     'the instance lock',    in_full('the global read lock')],
+    )
 {
     my ($software, @locks) = @$case;
     for my $lock (@locks) {
