@@ -34,6 +34,12 @@ if (!$ENV{SEEDS}) {
     );
     ok $seen{$_}, "a history had $_" for sort(keys %plot), second_faults;
     ok $seen{$_}, "a fault struck in $_" for @steps;
+
+    # Chance seldom hits the moment at which two servers are writable, and only a fence keeps one of them silent.
+    my %heir =
+        (plot => 'partition', semisync => 1, second_fault => 'standby_takes_over', strikes_at => qr/open|repoint/);
+    is_deeply [map { $_->{broken} // () } histories([1 .. 50], %heir)], [],
+        'a standby keeps the fence that it inherits';
 }
 
 done_testing;

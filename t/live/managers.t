@@ -97,6 +97,27 @@ scenario 'minority: a parked replica is not put back' => sub {
     recovers($box, $primary, $stray, @away);
 };
 
+for my $gtid (0, in_full(1)) {
+    scenario "pair: a standby adopts a winner that was opened and is still parked, gtid=$gtid" => sub {
+        my $box = cluster(size => 2, gtid => $gtid, semisync => 1);
+        my ($old, $winner) = $box->databases;
+        insert_rows($old, 5);
+        my $first   = $box->monitor;
+        my $standby = Regent::Test::Rival->of($box)->standby;
+        $_->signal('STOP') for $first, $standby;
+
+        # What a failover leaves behind if its manager dies just after the opening.
+        $winner->sql('STOP SLAVE', q{CHANGE MASTER TO MASTER_USER = 'regent_feed_parked'}, 'SET GLOBAL read_only = 0');
+        insert_rows($winner, 3);
+        my $writer = $box->writers_everywhere(timeout => 60);
+        $writer->await_acks(5, $winner);
+        $first->slay;
+        $standby->signal('CONT')->await_output(qr/has been made the primary|follows \S+ again/);
+        wait_until 'the old primary is closed', sub { !$old->is_writable };
+        is_intact($box, writer => $writer, primaries => [$winner], replicas => [], rows => 8);
+    };
+}
+
 # The monitor gives its diagnosis when it has asked the witnesses.
 sub await_witnesses ($monitor, $witness) {
     $monitor->await_output(qr/: (?:unknown|silent): /);

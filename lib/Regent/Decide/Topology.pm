@@ -12,7 +12,7 @@ use Regent::Decide::Writers qw(has_own_writes was_opened_by_hand was_primary_mea
 use Regent::Position 'gtids';
 
 our @EXPORT_OK =
-    qw(row_of is_up known source_of followers voters voters_on_duty is_deposed is_stopped is_writer find_primary has_restarted errant_transactions
+    qw(row_of is_up known source_of followers voters voters_on_duty is_deposed is_parked is_stopped is_writer find_primary has_restarted errant_transactions
     usurpers interim_primaries can_commit other_writers loyal_voters is_receiving is_writable_source no_primary_text);
 
 sub row_of ($snapshot, $id) {
@@ -153,7 +153,7 @@ sub _overtaker ($snapshot, $remembered) {
     my @leaders = grep { !is_receiving($_) && $is_followed->($_) } other_writers($snapshot, $remembered->{id});
 
     # In a pair nobody is left to follow it. Only another manager's work counts, since a person may want a test server.
-    @leaders = grep { !$_->{channel} && has_own_writes($_) } usurpers($snapshot, $remembered->{id})
+    @leaders = grep { (!$_->{channel} || is_parked($_)) && has_own_writes($_) } usurpers($snapshot, $remembered->{id})
         if !@leaders && $snapshot->{memory}{took_over};
     return @leaders == 1 ? $leaders[0] : undef;
 }
@@ -219,6 +219,8 @@ sub errant_transactions ($snapshot, $row, $primary) {
 }
 
 sub is_stopped ($row) { return $row->{channel}{receiver} eq 'stopped' && $row->{channel}{applier} eq 'stopped' }
+
+sub is_parked ($row) { return $row->{channel} && $row->{channel}{on_feed} && is_stopped($row) }
 
 # skip_reset_slave, or a promotion by hand, leaves the new primary with its old channel.
 sub _is_dormant ($snapshot, $row) {

@@ -10,7 +10,7 @@ use List::Util qw(all any first max min);
 use Regent::Config;
 use Regent::Decide::Ackers 'is_acking';
 use Regent::Decide::Containment 'has_gtids';
-use Regent::Decide::Topology qw(is_receiving is_stopped is_up known source_of);
+use Regent::Decide::Topology qw(is_parked is_receiving is_stopped is_up known source_of);
 use Regent::Position::File 'compare_positions';
 use Regent::Util::Async qw(background now settle_all value_within wall_time within);
 use Regent::Util::Error qw(error_kind error_text);
@@ -141,7 +141,8 @@ sub _row ($cluster, $server, $read) {
 sub _may_have_written ($row) {
     my $before = $row->{remembered} // return 0;
     return 0 if has_gtids($row) || !$before->{channel} || !$before->{binlog} || !$row->{binlog};
-    return 0 if $row->{channel}   && (!is_stopped($row) || $row->{channel}{on_feed});
+    return 0 if $row->{channel}   && !is_stopped($row);
+    return 0 if is_parked($row)   && ($row->{read_only} || !$before->{read_only});
     return 0 if $row->{read_only} && $row->{started_at} == $before->{started_at};
     return compare_positions($row->{binlog}, $before->{binlog}) > 0;
 }

@@ -10,7 +10,7 @@ use experimental 'signatures';
 use List::Util                  qw(any max min pairs);
 use Regent::Decide::Containment qw(mark_of progress_of);
 use Regent::Decide::SemiSync    qw(has_lost_relay_log never_falls_back);
-use Regent::Decide::Topology    qw(has_restarted is_receiving is_up known row_of source_of usurpers);
+use Regent::Decide::Topology    qw(has_restarted is_parked is_receiving is_up known row_of source_of usurpers);
 use Regent::Decide::Writers 'writes_own';
 use Regent::Position::File qw(compare_positions reaches);
 use Regent::Util::Json 'to_json';
@@ -142,9 +142,12 @@ sub _depose ($self, $snapshot, $former, $primary) {
     return;
 }
 
-# Beside a closed primary, a replica that was made writable may be its successor. How it was before shows that.
+# A replica that was made writable may be the successor of a primary that is closed, or that a manager has fenced by
+# stopping that replica. Only how it was before shows that.
 sub _replicas_to_remember ($snapshot, $primary) {
-    my %is_left_out = map { $_->{id} => 1 } $primary, $primary->{read_only} ? usurpers($snapshot, $primary->{id}) : ();
+    my $is_managers_work = sub ($row) { is_parked($row) || $snapshot->{memory}{unsettled}{ $row->{id} } };
+    my @successors  = grep { $primary->{read_only} || $is_managers_work->($_) } usurpers($snapshot, $primary->{id});
+    my %is_left_out = map  { $_->{id} => 1 } $primary, @successors;
     return grep { is_up($_) && !$is_left_out{ $_->{id} } } $snapshot->{servers}->@*;
 }
 

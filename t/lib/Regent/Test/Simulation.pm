@@ -26,8 +26,10 @@ use Regent::Util::Async;
 use Regent::Util::Json 'from_json';
 
 # `traits` are the plot's; `struck_in` is the operation and the step that the second fault hit.
-use Class::Tiny qw(seed verbose world plot traits second_fault semisync is_mha struck_in is_healed log host_timeout),
-    { managers => sub { [] }, homes => sub { {} } };
+# A test may fix `plot`, `semisync` and `second_fault`, and in `strikes_at` a pattern of the steps that it may hit.
+use Class::Tiny
+    qw(seed verbose world plot traits second_fault strikes_at semisync is_mha struck_in is_healed log host_timeout),
+    { unwatched_writes => 0, managers => sub { [] }, homes => sub { {} } };
 
 use constant ROUND_TRIP => 0.04;
 
@@ -53,6 +55,7 @@ sub run ($self) {
     $self->_play if $self->traits->{starts_at_once};
     $self->start_manager('first');
     $world->run_for(0.1);
+    $self->unwatched_writes($world->{writes} // 0);
     $self->start_manager('second') if $self->second_fault =~ /standby/;
     $world->run_for(($self->second_fault =~ /standby/ ? 2.5 : 1) + rand);
     $self->_play if !$self->traits->{starts_at_once};
@@ -127,9 +130,11 @@ sub _cast ($self) {
     my %plots = plots;
     my $drawn = pick(map { ($_) x ($plots{$_}{weight} // 1) } sort keys %plots);
     $self->plot($self->plot // $drawn);
-    my $traits = $self->traits($plots{ $self->plot });
-    $self->semisync($traits->{semisync} // pick(0, 1));
-    $self->second_fault(pick(($traits->{then} // [second_faults])->@*));
+    my $traits       = $self->traits($plots{ $self->plot });
+    my $semisync     = $traits->{semisync} // pick(0, 1);
+    my $second_fault = pick(($traits->{then} // [second_faults])->@*);
+    $self->semisync($self->semisync         // $semisync);
+    $self->second_fault($self->second_fault // $second_fault);
     $self->host_timeout($self->seed % 3 ? undef : 0.5);
     return $self->is_mha(!$self->semisync && $traits->{suits_mha} && rand() < 0.3);
 }
@@ -207,7 +212,7 @@ sub start_manager ($self, $home) {
 }
 
 sub _play ($self) {
-    $self->{countdown} = int rand($self->traits->{calls} // 65);
+    $self->{countdown} = int rand($self->strikes_at ? 3 : $self->traits->{calls} // 65);
     $self->tell($self->plot);
     Regent::Test::Simulation::Plots::split_managers($self) if $self->second_fault eq 'split';
     return $self->traits->{play}->($self, $self->world->hosts->@*);
@@ -217,10 +222,12 @@ sub _play ($self) {
 sub _count_call ($self, $actor) {
     my $operation = defined $self->{countdown} && $actor->{watcher} && $actor->{watcher}->manager->operation;
     my $kind      = $self->traits->{strikes_in};
-    return if !$operation || $kind && $operation->kind !~ /\A(?:$kind)\z/ || $self->{countdown}--;
+    return if !$operation || $kind && $operation->kind !~ /\A(?:$kind)\z/;
+    my $step = $operation->record->{step} // 'lock';
+    return if $self->strikes_at && $step !~ $self->strikes_at || $self->{countdown}--;
     delete $self->{countdown};
     return if $self->is_healed && !$kind;
-    $self->struck_in(join ' ', $operation->kind, $operation->record->{step} // 'lock');
+    $self->struck_in(join ' ', $operation->kind, $step);
     $self->tell($self->second_fault . ' in ' . $self->struck_in);
     return Regent::Test::Simulation::Plots::strike($self, $actor, $operation->record);
 }

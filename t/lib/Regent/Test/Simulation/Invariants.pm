@@ -123,10 +123,11 @@ sub _is_suspect ($self, $host) {
     return $manager && $manager->{watcher}->cluster->memory->data->{rewinds}{ $host->{id} };
 }
 
-# A power cut under strict semi-sync.
+# A power cut under strict semi-sync. Of a write from before its first look, a manager cannot know that.
 sub _needs_no_word ($self, $host) {
     my $run = $self->simulation;
-    return $run->plot eq 'rewind' && $host == ($run->members)[0];
+    return 0 if $run->plot ne 'rewind' || $host != ($run->members)[0];
+    return all { $self->_primary->{rows}{$_} } 1 .. $run->unwatched_writes;
 }
 
 # The operator runs the rewinds that the status names.
