@@ -36,10 +36,11 @@ if (!$ENV{SEEDS}) {
     ok $seen{$_}, "a fault struck in $_" for @steps;
 
     # Chance seldom hits the moment at which two servers are writable, and only a fence keeps one of them silent.
-    my %heir =
-        (plot => 'partition', semisync => 1, second_fault => 'standby_takes_over', strikes_at => qr/open|repoint/);
-    is_deeply [map { $_->{broken} // () } histories([1 .. 50], %heir)], [],
-        'a standby keeps the fence that it inherits';
+    my %opening = (plot => 'partition', semisync => 1, strikes_at => qr/open|repoint/);
+    for my $fault (qw(standby_takes_over manager_suspended)) {
+        my @histories = histories([1001 .. 1050], %opening, second_fault => $fault);
+        is_deeply [map { $_->{broken} // () } @histories], [], "every promise holds with $fault at the opening";
+    }
 }
 
 done_testing;

@@ -53,6 +53,9 @@ sub was_opened_by_hand ($row, $replicas) {
 
 sub _stands_out ($row, $replicas) {
     return 0 if !$row->{channel} || $row->{no_master};
+
+    # A winner is parked until just after its opening.
+    return 1 if $row->{channel}{on_feed} && $row->{channel}{receiver} eq 'stopped';
     my @others    = grep { $_->{id} ne $row->{id} } @$replicas;
     my $only_here = gtids($row, $row->{gtids})->written_by($row)
         ->minus(gtids($row, map { $_->{gtids} } grep { $_->{flavor} eq $row->{flavor} } @others));

@@ -20,6 +20,9 @@ use Class::Tiny qw(cluster manager);
 
 use constant { FIRST_RETRY_SECONDS => 1, LAST_RETRY_SECONDS => 60, MEND_SECONDS => 5 };
 
+# Another manager may have moved the routes meanwhile.
+sub start_afresh ($self) { return delete @$self{qw(told was_certain)} }
+
 sub announce_due ($self, $snapshot, $primary) {
     my ($cluster, $id) = ($self->cluster, $primary->{id});
     return                      if $primary->{read_only} || !$cluster->policy->{announces} || $self->manager->operation;

@@ -97,6 +97,7 @@ async sub _acquire ($self) {
     await $self->_note_takeover     if $was_standby;
     await $self->_read_shared_store if $watcher->election;
     $cluster->alerts->adopt;
+    $self->upkeep->announcer->start_afresh;
     $self->{is_new} = 1;
     $cluster->alert(standby => undef);
     $cluster->alert(reload  => undef) if !$self->{was_in_charge}++;
