@@ -75,4 +75,12 @@ subtest 'init_conf_load_script' => sub {
     like load('exit 4'),                    qr/failed with status 4/,                            'a failure';
 };
 
+subtest 'a child is given up just after it has ended' => sub {
+    my $file    = Path::Tiny->tempfile;
+    my $loop    = Regent::Util::Async::loop();
+    my $running = $loop->run_process(command => ['sh', '-c', 'sleep 2 & echo $$ > "$0"', "$file"]);
+    $loop->loop_once(0.01) while !-s $file || kill 0, $file->slurp =~ s/\s+//r;
+    ok eval { $running->cancel; 1 }, 'that is no error' or diag $@;
+};
+
 done_testing;

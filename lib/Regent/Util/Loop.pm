@@ -20,6 +20,15 @@ sub new ($class) {
 
 sub time ($self) { return Regent::Util::Loop::Timers::clock() }
 
+# To cancel it is to signal the child, and the stock loop dies if that one has just ended.
+sub run_process ($self, %process) {
+    my $running   = $self->SUPER::run_process(%process);
+    my $end_child = sub (@) {
+        return eval { $running->cancel };
+    };
+    return $running->without_cancel->on_cancel($end_child);
+}
+
 # A library may close a descriptor that is being watched. The stock loop tells nobody, and so spins for ever.
 sub post_poll ($self) {
     $_ |= POLLERR for grep { $_ & POLLNVAL } values $self->{pollevents}->%*;
