@@ -9,6 +9,7 @@ use experimental 'signatures';
 use Exporter 'import';
 use List::Util qw(max min);
 use POSIX      qw(ceil strftime);
+use Regent::Decide::Findings::Finding 'finding';
 
 our @EXPORT_OK = 'about_silences';
 
@@ -37,7 +38,7 @@ sub _longest ($kind, @days) {
 }
 
 sub _finding ($severity, $text, $remedy) {
-    return { severity => $severity, code => 'host_timeout', server => undef, text => $text, remedy => $remedy };
+    return finding($severity, 'host_timeout', undef, $text, $remedy);
 }
 
 1;
