@@ -90,10 +90,16 @@ scenario 'a busy replica that does not log what it applies gets nothing twice' =
     $primary->sql('CREATE TABLE app.keyless (id BIGINT)',
         'CREATE TRIGGER app.twin AFTER INSERT ON app.writes FOR EACH ROW INSERT INTO app.keyless VALUES (NEW.id)');
     $box->await_replicas($primary, $replica);
-    $replica->sql('INSERT INTO app.keyless VALUES (0)');
+    $replica->sql(
+        'INSERT INTO app.keyless VALUES (0)',
+        'STOP SLAVE', 'CHANGE MASTER TO MASTER_DELAY = 2',
+        'START SLAVE'
+    );
     my $writer = $box->writer(2, pause => 0.002);
+    $writer->await_acks(10);
     my $rewind = rewind_of($box, $replica, '--yes');
-    is $rewind->exit_code, 0, 'it is rewound' or diag $rewind->output;
+    is $rewind->exit_code,                 0, 'it is rewound, though it is always behind' or diag $rewind->output;
+    is $replica->replication->{SQL_Delay}, 2, 'and keeps its delay';
     is_intact($box, writer => $writer, primaries => [$primary], replicas => [$replica]);
 };
 

@@ -16,11 +16,18 @@ use Regent::Decide::Rewind   qw(name_of tally_of);
 use Regent::Decide::Topology qw(is_receiving known);
 use Regent::Decide::Verdict 'size_of_loss';
 use Regent::Position::File qw(position_text reaches);
-use Regent::Util::Error    qw(error_kind error_text fail);
+use Regent::Util::Async 'poll';
+use Regent::Util::Error qw(error_kind error_text fail);
 use Regent::Util::Log;
 use Regent::Util::Printable qw(counted printable_lines);
 
-use constant SHOWN => 20;
+use constant { SHOWN => 20, APPLY_SECONDS => 10 };
+
+my %STILL_APPLYING = (
+    may_pass => 1,
+    obstacle => 'it is still applying what it has received',
+    remedy   => 'Let it finish; if it never catches up, stop its receiver first'
+);
 
 sub row    ($self) { return $self->operation->row }
 sub rewind ($self) { return $self->operation->rewind }
@@ -108,17 +115,26 @@ async sub _examine ($self, $path, $judgement) {
     my $doubt = $count && $rewind->tail && await $rewind->doubt($self->_own_promotion, $operation->mark // {});
     my %found = (count => $count, $doubt ? (doubt => $doubt->{text}, $doubt->%{'spoils_verdict'}) : ());
     return { %found, obstacle => $obstacle, remedy => $remedy } if $obstacle;
-    return { %found, $self->_passing_obstacle };
+    return { %found, await($self->_is_applying) ? %STILL_APPLYING : $self->_about_readers };
 }
 
-# A reset takes the binlog from under whoever still reads it, or will. And what a channel has received and not applied
-# would be neither kept nor taken back.
-sub _passing_obstacle ($self) {
-    my ($row, $snapshot) = ($self->row, $self->operation->snapshot);
-    my $channel = $row->{channel};
-    return (may_pass => 1, obstacle => 'it is still applying what it has received', remedy => 'Let it finish')
-        if $channel && $channel->{applier} eq 'running' && !reaches($channel->@{qw(executed received)});
+# What a channel has received and not applied would be neither kept nor taken back. A busy replica is nearly always a
+# little behind, so it gets time for what it had received. From any source but the primary, that could be more extras.
+async sub _is_applying ($self) {
+    my $channel = $self->row->{channel} // return 0;
+    return 0 if $channel->{applier} ne 'running'               || reaches($channel->@{qw(executed received)});
+    return 1 if $channel->{source} ne $self->record->{primary} || $channel->{delay} >= APPLY_SECONDS;
+    my $has_applied_it = async sub {
+        $self->operation->check_cancelled;
+        my $current = await $self->operation->returned->channel($channel->{name});
+        return reaches($current->{executed}, $channel->{received});
+    };
+    return !await poll(APPLY_SECONDS, $has_applied_it);
+}
 
+# A reset takes the binlog from under whoever still reads it, or will.
+sub _about_readers ($self) {
+    my ($row, $snapshot) = ($self->row, $self->operation->snapshot);
     my $reader = (first { _needs_binlog_of($row->{id}, $_, $snapshot->{memory}) } $snapshot->{servers}->@*) // return;
     return (
         may_pass => 1,
