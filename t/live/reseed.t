@@ -51,7 +51,8 @@ for my $software ('mariadb', in_full('8.4')) {
         set_up($box, $target);
         is_deeply $box->regent('check', '--json')->json->{reseedable}, ["$target"], 'and then, that it could run';
 
-        $target->sql('STOP SLAVE')->unsealed('INSERT INTO app.writes VALUES (0, NULL)');
+        $target->sql('STOP SLAVE', 'CHANGE MASTER TO MASTER_DELAY = 1')
+            ->unsealed('INSERT INTO app.writes VALUES (0, NULL)');
         my $writer = $box->writer(1, pause => 0.02);
         like reseed($box, $target, input => "no\n")->stdout, qr/DESTROY all data.*copy \Q$donor\E.*\(yes\/NO\)/s,
             'it asks first';
@@ -62,7 +63,8 @@ for my $software ('mariadb', in_full('8.4')) {
         like $box->regent('rejoin', 'server3', '--yes')->output, qr/reseed .* was interrupted.*--reseed/,
             'a half-made copy is not attached';
         my $command = reseed($box, $target);
-        is $command->exit_code, 0, 'a second run completes it' or diag $command->output;
+        is $command->exit_code,               0, 'a second run completes it' or diag $command->output;
+        is $target->replication->{SQL_Delay}, 1, 'it has its own delay again';
         is_intact($box, writer => $writer, primaries => [$primary], replicas => [$donor, $target]);
     };
 

@@ -45,7 +45,7 @@ async sub plan ($self) {
     my $mark = $snapshot->{memory}{deposed}{$id} // {};
     fail(refused => "$id cannot be reached: $row->{error}. Start it, and run this again")
         if !$mark->{reseeding} && !is_up($row);
-    $self->{facts} = $mark->{reseeding} // { $row->%{qw(id datadir pid_file flavor release)} };
+    $self->{facts} = $mark->{reseeding} // _facts_of($row);
     my $donor     = $self->{donor} = choose_donor($snapshot, $self->{facts}, $primary);
     my @obstacles = await $self->_obstacles($mark);
     my %plan      = (
@@ -69,6 +69,14 @@ async sub plan ($self) {
             "copy $donor->{id} with " . $self->{copy}->method,
             "attach it to $primary->{id}",
         ],
+    };
+}
+
+# What has to be known of the server after its data is gone.
+sub _facts_of ($row) {
+    return {
+        $row->%{qw(id datadir pid_file flavor release)},
+        own_options => Regent::Operation::Part::Replica::own_options($row->{channel})
     };
 }
 
@@ -241,7 +249,7 @@ async sub step_attach ($self) {
     my $replica = Regent::Operation::Part::Replica->new(
         gate  => $self->gate,
         id    => $record->{server},
-        saved => Regent::Operation::Part::Replica::modelled_on($record->{channel})
+        saved => Regent::Operation::Part::Replica::modelled_on($record->{channel}, $self->{facts}{own_options} // {})
     );
     await $replica->attach(
         $record->{primary}, { written_off => 1 },

@@ -26,11 +26,19 @@ use Class::Tiny qw(gate id saved row held abandoned place);
 use constant { CONNECT_SECONDS => 10, PROGRESS_SECONDS => 2, EARLY_STOPS => 3, OBSTACLE_SECONDS => 0.1 };
 use constant { ACCESS_DENIED => 1045, NEEDS_PUBLIC_KEY => 2061 };
 
-# The channel for a server that has none: like a replica's, without what is that replica's own.
-sub modelled_on ($channel) {
+my @OWN_OPTIONS = qw(BIND DELAY NETWORK_NAMESPACE);
+
+# The options of a channel that say something about its server, and not about the cluster.
+sub own_options ($channel) {
+    my $options = $channel ? $channel->{options} : {};
+    return { map { $_ => $options->{$_} } grep { exists $options->{$_} } @OWN_OPTIONS };
+}
+
+# The channel for a server that has none: like a replica's, with $own in place of that replica's own options.
+sub modelled_on ($channel, $own = {}) {
     my %options = $channel->{options}->%*;
-    delete @options{qw(BIND DELAY NETWORK_NAMESPACE)};
-    return { %$channel, options => \%options };
+    delete @options{@OWN_OPTIONS};
+    return { %$channel, options => { %options, %$own } };
 }
 
 sub is_stuck_on_fragments ($row) { return $row->{flavor} eq 'mysql' && $row->{release} < 80_000 && $row->{workers} }
