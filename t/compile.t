@@ -27,7 +27,18 @@ sub perl_says (@arguments) {
 }
 
 ok scalar(grep { $_ eq 'bin/regent' } @files), 'the programs are found';
-is perl_says('-c', $_), "$_ syntax OK\n", "$_ compiles, without a warning" for sort @files;
+
+# The modules share one process: each by itself would compile most of the others again.
+my @modules   = sort grep { m{\A(?:t/)?lib/.*\.pm\z} } @files;
+my %is_module = map       { $_ => 1 } @modules;
+is perl_says(
+    '-e',
+    'for (@ARGV) { local @INC = @INC; require } print scalar @ARGV',
+    map { s{\A(?:t/)?lib/}{}r } @modules
+    ),
+    scalar @modules,
+    'the modules compile, without a warning';
+is perl_says('-c', $_), "$_ syntax OK\n", "$_ compiles, without a warning" for sort grep { !$is_module{$_} } @files;
 cmp_ok podchecker($_, \*STDERR, -warnings => 0), '<=', 0, "the POD of $_ is valid"
     for grep { path($_)->slurp =~ /^=head1/m } @files;
 
