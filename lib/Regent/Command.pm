@@ -8,10 +8,8 @@ use experimental 'signatures';
 
 use Getopt::Long ();
 use Sys::Hostname 'hostname';
-use Regent::Cluster;
 use Regent::Config;
 use Regent::Config::Time 'duration';
-use Regent::Operation::Manager;
 use Regent::Operation::Manager::Ticket;
 use Regent::Operation::Report qw(plan_lines report_subject summary_lines);
 use Regent::Service::Control;
@@ -43,8 +41,8 @@ sub main ($self, @arguments) {
         $self->option('help') ? show_help($self->source) : $self->run(@arguments);
     };
     my $error = $@;
-    $self->{manager}->cluster->shut_down if $self->{manager};
-    return $exit                         if defined $exit;
+    $self->{cluster}->shut_down if $self->{cluster};
+    return $exit                if defined $exit;
 
     $exit = $EXIT{ error_kind($error) } // 1;
     print public_json({ error => error_text($error), exit => $exit }) if $self->option('json');
@@ -131,16 +129,21 @@ sub print_result ($self, $data, @lines) {
 
 sub remark ($self, $text) { return say {*STDERR} 'regent ', $self->verb, ': ', printable($text) }
 
+# These two are most of what a command would compile, and one that only asks a monitor needs neither.
+sub cluster ($self) {
+    require Regent::Cluster;
+    return $self->{cluster} //= Regent::Cluster->new(config => $self->config, log => $self->_new_log);
+}
+
 sub manager ($self) {
-    return $self->{manager} //= do {
-        my $file = $self->option('dry-run') ? undef : $self->config->get('manager_log');
-        my $log =
-            $file && $self->changes_cluster
-            ? Regent::Util::Log->new(file   => $file, level => $self->config->get('log_level'))
-            : Regent::Util::Log->new(silent => 1);
-        my $cluster = Regent::Cluster->new(config => $self->config, log => $log);
-        Regent::Operation::Manager->new(cluster => $cluster);
-    };
+    require Regent::Operation::Manager;
+    return $self->{manager} //= Regent::Operation::Manager->new(cluster => $self->cluster);
+}
+
+sub _new_log ($self) {
+    my $file = $self->config->get('manager_log');
+    return Regent::Util::Log->new(silent => 1) if !$file || !$self->changes_cluster || $self->option('dry-run');
+    return Regent::Util::Log->new(file   => $file, level => $self->config->get('log_level'));
 }
 
 sub changes_cluster ($self)           { return 0 }
@@ -212,7 +215,7 @@ sub confirm ($self, $question, @lines) {
 sub _dialogue ($self) { return $self->option('json') ? *STDERR : *STDOUT }
 
 sub _local_manager ($self, %request) {
-    my $cluster = $self->manager->cluster;
+    my $cluster = $self->cluster;
     $request{dry_run}
         or $cluster->store->claim_for_command
         or fail(refused => q{another Regent command is working on this cluster; wait for it, or run 'regent abort'});

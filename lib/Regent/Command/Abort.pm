@@ -20,7 +20,7 @@ sub changes_cluster ($self) { return 1 }
 sub take_charge ($self, $cluster) { return $cluster->lock->acquire->else_done->get }
 
 sub run ($self) {
-    my $store = $self->manager->cluster->store;
+    my $store = $self->cluster->store;
     my $pid   = !Regent::Service::Control->reach($self->config->state_directory) && $store->claiming_command;
     my $plan =
         $pid

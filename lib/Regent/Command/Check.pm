@@ -21,7 +21,7 @@ use Regent::Util::Json 'boolean';
 sub flags ($self) { return 'json' }
 
 sub run ($self) {
-    my $cluster = $self->manager->cluster;
+    my $cluster = $self->cluster;
     load_memory_if_whole($cluster)->get;
     my $result = examine($cluster);
     $self->print_result($result, lines($result));

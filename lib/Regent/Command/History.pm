@@ -11,7 +11,7 @@ use Regent::State::History;
 use Regent::Util::Error 'fail';
 use Regent::Util::Json 'public_json';
 
-use Class::Tiny { history => sub ($self) { $self->manager->cluster->history } };
+use Class::Tiny { history => sub ($self) { $self->cluster->history } };
 use List::Util 'first';
 
 use constant TABLE_ROWS => 100;

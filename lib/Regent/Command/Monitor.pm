@@ -6,6 +6,7 @@ use experimental 'signatures';
 
 use parent 'Regent::Command';
 
+use DBI;
 use IO::Socket::IP;
 use Path::Tiny 'path';
 use Regent::Config::Parameters 'read_value';
@@ -27,7 +28,7 @@ sub run ($self) {
     require $_
         for
         qw(Regent/Server/Dialect/MariaDB.pm Regent/Server/Dialect/MySQL.pm Regent/Route/Hooks.pm IO/Async/Timer/Periodic.pm IO/Async/Future.pm
-        IO/Async/Process.pm IO/Async/Internals/ChildManager.pm Log/Dispatch/Code.pm
+        IO/Async/Process.pm IO/Async/Internals/ChildManager.pm Log/Dispatch.pm Log/Dispatch/Code.pm
         Net/OpenSSH/ShellQuoter/POSIX.pm);
     DBI->install_driver('mysql');
     Regent::Node::Bundle::program();

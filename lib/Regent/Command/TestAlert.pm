@@ -18,7 +18,7 @@ sub run ($self) {
         or fail(usage => 'alerts go only to the log. Set alert_script or webhook_url under [server default] in '
             . $self->config->file);
 
-    my ($cluster, %signature) = ($self->manager->cluster, $self->signature);
+    my ($cluster, %signature) = ($self->cluster, $self->signature);
     my $alert = {
         topic    => 'test',
         severity => $severity,

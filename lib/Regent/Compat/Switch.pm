@@ -10,6 +10,7 @@ use parent 'Regent::Compat::Run';
 
 use List::Util 'max';
 use Regent::Compat::Rules qw(against_failover against_filters against_health);
+use Regent::Config;
 use Regent::Decide::Switch 'blocker_text';
 use Regent::Decide::Topology 'is_up';
 use Regent::Operation::Manager;

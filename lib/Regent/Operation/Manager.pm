@@ -26,7 +26,7 @@ use Regent::Operation::SemiSync;
 use Regent::Operation::Switch;
 use Regent::Operation::Undrain;
 use Regent::State::History;
-use Regent::State::Store;
+use Regent::State::Journal;
 use Regent::Util::Async qw(background failure_of poll settle_all);
 use Regent::Util::Error qw(error_kind error_text fail);
 
@@ -35,8 +35,7 @@ use Class::Tiny qw(cluster operation roll before_switch after_switch), { generat
 
 use constant CANCEL_SECONDS => 30;
 
-my %CLASS = map { lc() => "Regent::Operation::$_" }
-    qw(Failover Switch Rejoin Reopen Reseed Repair Drain Undrain Add Remove SemiSync Degrade);
+my %CLASS = map { lc() => "Regent::Operation::$_" } Regent::State::Journal::OPERATIONS;
 
 sub is_moving_primary ($self) { return $self->operation && $self->operation->moves_primary }
 
@@ -72,7 +71,7 @@ async sub perform ($self, $operation, $ticket = undef) {
 # Resolves to the record of the operation that a dead manager left, once that is finished or undone.
 async sub finish_journal ($self) {
     return if !$self->has_journal || $self->operation;
-    my $record = await read_journal($self->cluster->store);
+    my $record = await Regent::State::Journal::read_from($self->cluster->store);
     $self->has_journal(!!$record);
     return if !$record;
 
@@ -85,15 +84,9 @@ async sub finish_journal ($self) {
 }
 
 async sub unfinished ($self) {
-    my $record = await read_journal($self->cluster->store);
+    my $record = await Regent::State::Journal::read_from($self->cluster->store);
     return $self->operation
         // ($record && $CLASS{ $record->{kind} }->new(cluster => $self->cluster, record => $record));
-}
-
-async sub read_journal ($store) {
-    my $record = await $store->get('journal');
-    return $record if !$record || $CLASS{ $record->{kind} };
-    return Regent::State::Store::fail_as_damaged(journal => $store->file_of('journal'), 'its kind is unknown');
 }
 
 sub cancel ($self, $why) {

@@ -8,7 +8,7 @@ use Future::AsyncAwait;
 # What is wrong with a cluster's stored files, as `status`, `check` and the alerts tell it.
 
 use Exporter 'import';
-use Regent::Operation::Manager;
+use Regent::State::Journal;
 use Regent::State::Store;
 use Regent::Util::Async 'failure_of';
 use Regent::Util::Error qw(error_code error_text);
@@ -19,7 +19,7 @@ our @EXPORT_OK = qw(unreadable_documents journal_blockers storage_blockers stora
 async sub unreadable_documents ($store) {
     my %error = (
         state   => await(failure_of($store->get('state'))),
-        journal => await(failure_of(Regent::Operation::Manager::read_journal($store))),
+        journal => await(failure_of(Regent::State::Journal::read_from($store))),
     );
     return map { { name => $_, error => $error{$_} } } grep { $error{$_} } qw(state journal);
 }

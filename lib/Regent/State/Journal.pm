@@ -3,12 +3,16 @@ package Regent::State::Journal;
 use v5.26;
 use warnings;
 use experimental 'signatures';
+use Future::AsyncAwait;
 
 # The record of an operation: the journal while it runs, and its entry in the history afterwards. Every field is
 # declared here, with the step that writes it. Reading or writing any other dies.
 
 use Hash::Util 'lock_ref_keys';
-use List::Util qw(first pairkeys uniq);
+use List::Util qw(any first pairkeys uniq);
+use Regent::State::Store;
+
+use constant OPERATIONS => qw(Failover Switch Rejoin Reopen Reseed Repair Drain Undrain Add Remove SemiSync Degrade);
 
 my @FIELDS = (
 
@@ -156,6 +160,12 @@ my @FIELDS = (
 # promoting   the winner may take writes at any moment, so there is no way back
 # open        it does
 my @PHASES = qw(preparing closing promoting open);
+
+async sub read_from ($store) {
+    my $record = await $store->get('journal');
+    return $record if !$record || any { lc($_) eq $record->{kind} } OPERATIONS;
+    return Regent::State::Store::fail_as_damaged(journal => $store->file_of('journal'), 'its kind is unknown');
+}
 
 # Fields that a later release has added are kept.
 sub declared ($record, %options) {

@@ -6,7 +6,6 @@ use experimental 'signatures';
 
 # The log of one cluster. A command that is waiting for an operation listens in on it.
 
-use Log::Dispatch;
 use Path::Tiny 'path';
 use POSIX 'strftime';
 use Regent::Util::Async 'wall_time';
@@ -23,6 +22,9 @@ sub new ($class, %args) {
     my $format = $self->{format};
     my $name   = $args{name} && printable($args{name});
     return $self if $args{silent};
+
+    # It is slow to load, and most commands log nothing.
+    require Log::Dispatch;
 
     # Log::Dispatch's own outputs wait for their reader, which would hold up a failover.
     my $outlet = $self->{outlet} = _outlet(%args);
