@@ -9,7 +9,7 @@ use lib 't/lib';
 
 use Test::More;
 use Regent::Test::Simulation::Batch 'histories';
-use Regent::Test::Simulation::Plots qw(plots second_faults);
+use Regent::Test::Simulation::Plots qw(operations plots second_faults steps_of);
 
 my ($from, $to) = ($ENV{SEEDS} // '1..1200') =~ /(\d+)/g;
 
@@ -21,19 +21,8 @@ if (!$ENV{SEEDS}) {
     my %plot = plots;
     my %seen =
         map { ($_->{plot} => 1, $_->{struck_in} ? ($_->{struck_in} => 1, $_->{second_fault} => 1) : ()) } @results;
-    my @steps = (
-        map({ "failover $_" } qw(lock freeze fence collect catch_up park confirm promote open repoint)),
-        map({ "switch $_" } qw(lock prepare withdraw block catch_up promote open retire repoint)),
-        map({ "rejoin $_" } qw(lock compare take_back reset attach check_rows)),
-        map({ "drain $_" } qw(lock mark)),
-        map({ "undrain $_" } qw(lock catch_up release)),
-        map({ "add $_" } qw(lock admit)),
-        map({ "remove $_" } qw(lock drain secure detach)),
-        map({ "semisync $_" } qw(lock enlist require)),
-        map({ "degrade $_" } qw(lock lower)),
-    );
     ok $seen{$_}, "a history had $_" for sort(keys %plot), second_faults;
-    ok $seen{$_}, "a fault struck in $_" for @steps;
+    ok $seen{$_}, "a fault struck in $_" for map { steps_of($_) } operations;
 
     # Chance seldom hits the moment at which two servers are writable, and only a fence keeps one of them silent.
     my %opening = (plot => 'partition', semisync => 1, strikes_at => qr/open|repoint/);

@@ -223,11 +223,11 @@ sub _count_call ($self, $actor) {
     my $operation = defined $self->{countdown} && $actor->{watcher} && $actor->{watcher}->manager->operation;
     my $kind      = $self->traits->{strikes_in};
     return if !$operation || $kind && $operation->kind !~ /\A(?:$kind)\z/;
-    my $step = $operation->record->{step} // 'lock';
+    my $step = join ' ', $operation->kind, $operation->record->{step} // 'lock';
     return if $self->strikes_at && $step !~ $self->strikes_at || $self->{countdown}--;
     delete $self->{countdown};
     return if $self->is_healed && !$kind;
-    $self->struck_in(join ' ', $operation->kind, $step);
+    $self->struck_in($step);
     $self->tell($self->second_fault . ' in ' . $self->struck_in);
     return Regent::Test::Simulation::Plots::strike($self, $actor, $operation->record);
 }

@@ -9,7 +9,7 @@ use experimental 'signatures';
 use Exporter 'import';
 use Regent::Test::Simulation::Chores;
 
-our @EXPORT_OK = qw(pick plots second_faults);
+our @EXPORT_OK = qw(operations pick plots second_faults steps_of);
 
 sub pick (@choices) { return $choices[rand @choices] }
 
@@ -17,6 +17,25 @@ my @MANAGERS = qw(manager_dies manager_dies standby_takes_over manager_suspended
 my @MACHINES = qw(replica_dies winner_dies replica_cut ssh_lost hooks_fail backup_on_replica);
 
 sub second_faults () { return (@MANAGERS, @MACHINES, qw(primary_returns split)) }
+
+# The steps in which a second fault can strike.
+my %STEPS = (
+    failover => [qw(lock freeze fence collect catch_up park confirm promote open repoint)],
+    switch   => [qw(lock prepare withdraw block catch_up promote open retire repoint)],
+    rejoin   => [qw(lock compare take_back reset attach check_rows)],
+    drain    => [qw(lock mark)],
+    undrain  => [qw(lock catch_up release)],
+    add      => [qw(lock admit)],
+    remove   => [qw(lock drain secure detach)],
+    semisync => [qw(lock enlist require)],
+    degrade  => [qw(lock lower)],
+);
+
+sub operations () { my @kinds = sort keys %STEPS; return @kinds }
+
+sub steps_of ($kind) {
+    return map { "$kind $_" } ($STEPS{$kind} // [])->@*;
+}
 
 # play     what happens, given the simulation, the primary and the replicas; `prepare` and `heal` come before and after
 # then     the second faults that may follow; by default, any
