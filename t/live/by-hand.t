@@ -102,6 +102,24 @@ for my $recipe ('STOP SLAVE', in_full('only read_only')) {
     };
 }
 
+for my $case ([mariadb => 0], in_full([mariadb => 1], ['8.4' => 1])) {
+    my ($software, $logs_updates) = @$case;
+    scenario "by position, replicas get what the winner wrote before: $software, log_slave_updates=$logs_updates" =>
+        sub {
+        my $box = cluster(software => $software, options => { log_slave_updates => $logs_updates });
+        my ($old, $chosen, $other) = $box->databases;
+        $box->await_replicas(insert_rows($old, 2), $chosen, $other);
+        my $monitor = $box->monitor;
+        await_rounds($chosen, 2);
+        $monitor->stop;
+        $old->crash;
+        insert_rows(promote_by_hand($chosen, 'STOP SLAVE'), 3)->sql('SET GLOBAL read_only = 1');
+        my $failover = $box->regent('failover', '--yes', '--to', "$chosen", '--accept-loss');
+        is $failover->exit_code, 0, 'it is promoted' or diag $failover->output;
+        is_intact($box, primaries => [insert_rows($chosen, 1)], replicas => [$other], rows => 6);
+        };
+}
+
 scenario 'a replica that was writable all along stops no failover' => sub {
     my $box = cluster(gtid => 1);
     my ($old, $winner, $careless) = $box->databases;

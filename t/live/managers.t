@@ -118,6 +118,23 @@ for my $gtid (0, in_full(1)) {
     };
 }
 
+# To a manager with no memory, this winner looks like a replica that was left writable and stopped.
+scenario 'newcomer: the first writes of a winner reach a server that is attached by position' => sub {
+    my $box = cluster(size => 2);
+    my ($old, $winner) = $box->databases;
+    $box->await_replicas(insert_rows($old, 2), $winner);
+    my $first = $box->monitor(fault => 'KILL,open');
+    $old->crash;
+    is $first->exit_code, -1, 'the first manager is dead';
+    insert_rows($winner, 3);
+
+    my $rival = Regent::Test::Rival->of($box);
+    $rival->write_config(repl_password => $box->repl_password);
+    $rival->start_regent('monitor')->await_output(qr/watching \Q$winner\E/);
+    $old->start;
+    is_intact($box, primaries => [insert_rows($winner, 1)], replicas => [$old], rows => 6);
+};
+
 # The monitor gives its diagnosis when it has asked the witnesses.
 sub await_witnesses ($monitor, $witness) {
     $monitor->await_output(qr/: (?:unknown|silent): /);

@@ -23,19 +23,20 @@ use Regent::Operation::Part::Ackers;
 use Regent::Operation::Part::CatchUp;
 use Regent::Operation::Part::Confirmation;
 use Regent::Operation::Part::Freeze;
+use Regent::Operation::Part::OwnWrites;
 use Regent::Operation::Part::Promotion;
 use Regent::Operation::Part::Replicas;
 use Regent::Operation::Part::Rescue;
 use Regent::Position::File 'position_text';
 use Regent::Util::Async qw(background failure_of now value_within);
 use Regent::Util::Error qw(error_kind error_text fail);
+use Regent::Util::Printable 'counted';
 
 # `snapshot` starts as the one on which the diagnosis was made.
 use Class::Tiny 'snapshot', {
     examination => sub ($self) { _examination($self->cluster, $self->record->{primary}) },
     gate        => sub ($self) {
         Regent::Act::Gate->new(cluster => $self->cluster, record => $self->record, skip => $self->record->{primary});
-        use Regent::Util::Printable 'counted';
     },
     fence  => sub ($self) { Regent::Act::Fence->new(gate => $self->gate) },
     freeze => sub ($self) { Regent::Operation::Part::Freeze->new(operation => $self) },
@@ -43,6 +44,7 @@ use Class::Tiny 'snapshot', {
     catch_up     => sub ($self) { Regent::Operation::Part::CatchUp->new(operation => $self) },
     confirmation => sub ($self) { Regent::Operation::Part::Confirmation->new(operation => $self) },
     promotion    => sub ($self) { Regent::Operation::Part::Promotion->new(operation => $self) },
+    own_writes   => sub ($self) { Regent::Operation::Part::OwnWrites->new(operation => $self) },
     ackers       => sub ($self) { Regent::Operation::Part::Ackers->new(operation => $self) },
     replicas     => sub ($self) { Regent::Operation::Part::Replicas->new(operation => $self) },
 };
@@ -133,6 +135,7 @@ async sub step_lock ($self) {
         $self->memory->data->@{qw(guard guard_voters assured assured_from)};
     $record->{watched} = ($snapshot->{watched} // '') eq $record->{primary} ? $self->cluster->watch->evidence : undef;
     $self->promotion->record_settings($snapshot, row_of($snapshot, $record->{primary})->{remembered} // {});
+    $self->own_writes->record_stopped($snapshot);
     await $self->save;
     return "promotion $record->{number}, " . counted(scalar $plan->{replicas}->@*, 'replica') . ' locked';
 }
@@ -236,6 +239,7 @@ async sub step_promote ($self) {
         my ($winner) = await Future->needs_all($look->{winner}, $self->gate->clear_to_open($record->{winner}));
         return (undef, 'confirm') if $self->confirmation->is_stale && !$self->{was_reconfirmed}++;
         await $promotion->record_position($winner);
+        await $self->own_writes->include($winner);
         $self->enter('promoting');
         await $self->save;
         $self->{is_unopened} = 1;

@@ -27,6 +27,7 @@ use Regent::Operation::Part::Retirement;
 use Regent::Position::File qw(position_text reaches);
 use Regent::Util::Async    qw(background failure_of now poll value_within);
 use Regent::Util::Error    qw(error_kind error_text fail);
+use Regent::Util::Printable 'counted';
 
 # `password` is the replication account's, for the old primary.
 use Class::Tiny qw(snapshot password), {
@@ -37,7 +38,6 @@ use Class::Tiny qw(snapshot password), {
     rescue => sub ($self) { Regent::Operation::Part::Rescue->new(cluster => $self->cluster, record => $self->record) },
     replicas => sub ($self) {
         weaken(my $retirement = $self->retirement);
-        use Regent::Util::Printable 'counted';
         Regent::Operation::Part::Replicas->new(
             operation   => $self,
             before_move => sub ($id) { $retirement->stop_at_end($id) }

@@ -6,7 +6,8 @@ use experimental 'signatures';
 
 # Stands in for Regent::Server, on a Regent::Test::Model::Host.
 
-use List::Util 'max';
+use List::Util qw(first max);
+use Regent::Position::File 'position_text';
 use Regent::Util::Error 'fail';
 use Regent::Test::Model::Host;
 use Regent::Test::Model::Rewinding;
@@ -328,10 +329,13 @@ sub transactions_after ($self, $position, %options) {
         my $file  = Regent::Test::Model::Host::file($position);
         my $start = max count($position), $file > 1 ? $host->size_of($file - 1) : 0;
         return
-            grep { $_->{origin} == $host->{server_id} xor $options{replicated} }
-            $host->{binlog}->@[$start .. $host->{binlog}->$#*];
+            grep { $host->{binlog}[$_]{origin} == $host->{server_id} xor $options{replicated} }
+            $start .. $host->{binlog}->$#*;
     };
-    return $self->reading(sub { [map { $_->{gtid} } $later->()] });
+    my $place_of = sub ($index) {
+        return position_text(place(scalar(first { $index < $host->size_of($_) } 1 .. $host->{files}->@*), $index));
+    };
+    return $self->reading(sub { [map { $place_of->($_) } $later->()] });
 }
 
 sub _threads ($self, $verb, $keeps_relay_log, @threads) {
