@@ -102,22 +102,29 @@ for my $recipe ('STOP SLAVE', in_full('only read_only')) {
     };
 }
 
-for my $case ([mariadb => 0], in_full([mariadb => 1], ['8.4' => 1])) {
-    my ($software, $logs_updates) = @$case;
-    scenario "by position, replicas get what the winner wrote before: $software, log_slave_updates=$logs_updates" =>
-        sub {
-        my $box = cluster(software => $software, options => { log_slave_updates => $logs_updates });
-        my ($old, $chosen, $other) = $box->databases;
-        $box->await_replicas(insert_rows($old, 2), $chosen, $other);
-        my $monitor = $box->monitor;
+for my $case ([mariadb => 3], in_full([mariadb => 0], ['8.4' => 3])) {
+    my ($software, $writes) = @$case;
+    scenario "by position: $software, the winner had stopped and taken $writes writes" => sub {
+        my ($box, $monitor, $old, $chosen) = watched_cluster(software => $software, gtid => 0);
         await_rounds($chosen, 2);
         $monitor->stop;
         $old->crash;
-        insert_rows(promote_by_hand($chosen, 'STOP SLAVE'), 3)->sql('SET GLOBAL read_only = 1');
+        promote_by_hand($chosen, 'STOP SLAVE');
+        insert_rows($chosen, 1) for 1 .. $writes;
+        $chosen->sql('SET GLOBAL read_only = 1');
         my $failover = $box->regent('failover', '--yes', '--to', "$chosen", '--accept-loss');
-        is $failover->exit_code, 0, 'it is promoted' or diag $failover->output;
-        is_intact($box, primaries => [insert_rows($chosen, 1)], replicas => [$other], rows => 6);
-        };
+        ok $chosen->is_writable, 'it is promoted' or diag $failover->output;
+        is $failover->exit_code, $writes ? 10 : 0, 'which needs attention only after writes';
+        return if !$writes;
+        like $failover->output, qr/may have taken writes.*attached by position.*--reseed/, 'the report says why';
+
+        $box->write_config(repl_password => $box->repl_password);
+        $old->start;
+        my $rejoin = $box->regent('rejoin', "$old", '--yes');
+        return is_intact($box, primaries => [$chosen], replicas => [$old]) if $software eq 'mariadb';
+        like $rejoin->output, qr/taken writes before its promotion.*--reseed/,
+            'the old primary is not attached past them';
+    };
 }
 
 scenario 'a replica that was writable all along stops no failover' => sub {

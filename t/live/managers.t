@@ -119,7 +119,7 @@ for my $gtid (0, in_full(1)) {
 }
 
 # To a manager with no memory, this winner looks like a replica that was left writable and stopped.
-scenario 'newcomer: the first writes of a winner reach a server that is attached by position' => sub {
+scenario 'newcomer: the first writes of a winner reach the old primary of a pair without GTID replication' => sub {
     my $box = cluster(size => 2);
     my ($old, $winner) = $box->databases;
     $box->await_replicas(insert_rows($old, 2), $winner);

@@ -81,6 +81,8 @@ sub _doubt_about_data (%found) {
 sub _why_no_place ($primary, $promotion, %found) {
     return 'without GTIDs, it can only follow the primary that replaced it, at the position recorded then'
         if !$promotion || $promotion->{winner} ne $primary->{id} || !$found{later};
+    return "$primary->{id} may have taken writes before its promotion, and without GTIDs it cannot fetch those"
+        if $promotion->{skips_writes};
     return if !$found{cut_short};
     return
           'its binlog ends before '

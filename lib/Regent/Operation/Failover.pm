@@ -239,7 +239,6 @@ async sub step_promote ($self) {
         my ($winner) = await Future->needs_all($look->{winner}, $self->gate->clear_to_open($record->{winner}));
         return (undef, 'confirm') if $self->confirmation->is_stale && !$self->{was_reconfirmed}++;
         await $promotion->record_position($winner);
-        await $self->own_writes->include($winner);
         $self->enter('promoting');
         await $self->save;
         $self->{is_unopened} = 1;
@@ -274,6 +273,7 @@ async sub step_repoint ($self) {
     my $cooling = background($self->_start_cooldown);
     my $text    = await $self->replicas->repoint;
     await $cooling;
+    await $self->own_writes->look_for_skipped;
     my $error = await $dropping;
     $self->note("$record->{winner} keeps its channel to $record->{primary}: " . error_text($error))
         if $error && !$record->{winner_lost};

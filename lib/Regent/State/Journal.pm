@@ -66,7 +66,7 @@ my @FIELDS = (
     had_channel     => [lock    => 'it was a replica too, in a ring'],
     former_source   => [lock    => 'of which server'],
     read_only_since => [lock    => 'the replicas that were read-only, with the start time of each'],
-    found_stopped   => [lock    => 'replicas that may have taken writes, with the end of each binlog before, if known'],
+    found_stopped   => [lock    => 'replicas that may have taken writes, and where in its binlog each would have them'],
     source_id       => [lock    => 'its server id'],
     boot_id         => [lock    => q{its host's boot id}],
     host            => [lock    => 'what can be done on that host, as its examination found'],
@@ -93,6 +93,7 @@ my @FIELDS = (
     winner_lost         => [open    => 'the winner died when there was no way back'],
     unpublished         => [open    => 'a route failed to tell the clients'],
     attached            => [repoint => 'the servers that follow the winner'],
+    skips_writes        => [repoint => 'the position may lie past writes that only the winner has'],
     left                => [repoint => 'those that do not, and why'],
 
     # A failover.

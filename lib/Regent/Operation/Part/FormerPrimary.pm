@@ -42,6 +42,7 @@ async sub attach ($self) {
         && $record->{role} eq 'former primary'
         && !$fetch_own
         && $promotion
+        && !$promotion->{skips_writes}
         && $promotion->{winner} eq $record->{primary};
     await $server->demote(seal => 1) if $row->{semisync}{enabled};
     await $server->let_applier_write;

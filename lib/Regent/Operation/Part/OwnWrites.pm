@@ -6,56 +6,58 @@ use experimental 'signatures';
 use Future::AsyncAwait;
 
 # A winner that had stopped replicating before the failover may have taken writes: a person or another manager may have
-# opened it. GTIDs bring those to its replicas. By position, they have to be attached before them.
+# opened it. GTIDs bring those to its replicas, but the recorded position lies past them. It cannot be set back, since
+# nothing proves that the others lack them: they may be from an earlier reign, or have gone round a ring.
 
 use parent 'Regent::Operation::Part';
 
 use List::Util 'all';
-use Regent::Decide::Topology qw(followers is_stopped);
+use Regent::Decide::Topology qw(followers is_stopped source_of);
 use Regent::Position::File   qw(position reaches);
 use Regent::Util::Async 'value_within';
 
-use constant SEARCH_SECONDS => 1;
+use constant SEARCH_SECONDS => 5;
 
 sub record_stopped ($self, $snapshot) {
     my $record = $self->record;
     for my $row (grep { is_stopped($_) && $_->{binlog} } followers($snapshot, $record->{primary})) {
-        my $seen_at = ($row->{remembered} // {})->{binlog};
-        $record->{found_stopped}{ $row->{id} } = $seen_at if $seen_at || !$row->{read_only};
+        my $before = $row->{remembered} // {};
+        my $since =
+               $before->{channel}
+            && !$before->{writes_own}
+            && source_of($before) eq $record->{primary}
+            && $before->{binlog};
+        $record->{found_stopped}{ $row->{id} } = { since => $since || undef, end => $row->{binlog} }
+            if $since || !$row->{read_only} || $before->{writes_own};
     }
     return;
 }
 
-# Sets the recorded position back to the winner's first write, if it has logged nothing else since.
-async sub include ($self, $row) {
+async sub look_for_skipped ($self) {
     my ($record, $id) = ($self->record, $self->record->{winner});
-    return if !exists(($record->{found_stopped} // {})->{$id}) || all { $_->{by_gtid} } values $record->{channels}->%*;
-    my $found = await value_within(SEARCH_SECONDS, $self->_search($record->{found_stopped}{$id}, $row->{binlog}));
-    $record->{position} = $found->{start} if $found && $found->{start} && reaches($row->{binlog}, $found->{start});
-    return if $found && !$found->{has_others};
-    return $self->note("$id had stopped replicating, and may have taken writes that the servers which are attached by"
-            . q{ position do not get. Compare their data with it, or run 'regent rejoin SERVER --reseed' for each});
+    my $stopped = ($record->{found_stopped} // {})->{$id} // return;
+    return if $record->{skips_writes} || all { $_->{by_gtid} } values $record->{channels}->%*;
+    return if await value_within(SEARCH_SECONDS, $self->_has_none($stopped));
+    $record->{skips_writes} = 1;
+    return $self->note("$id had stopped replicating, and may have taken writes. A replica that is attached by position"
+            . q{ does not get those: compare its data, or run 'regent rejoin SERVER --reseed'});
 }
 
-# Resolves to the `start` of the own transactions that end the binlog, and whether it `has_others`. If the server was
-# never seen before, only a replicated transaction before them shows that they are recent, and where they begin.
-async sub _search ($self, $seen_at, $end) {
-    my $from = $seen_at // position($end->{file}, 4);
-    my %found;
-    while (my $own = await $self->_next($from)) {
-        if (my $replicated = await $self->_next($own, replicated => 1)) {
-            ($from, $found{has_others}) = ($replicated, 1);
-            next;
-        }
-        my $is_recent = $seen_at || await $self->_next($from, replicated => 1);
-        return { %found, $is_recent ? (start => $own) : (has_others => 1) };
+# Where it is not known since when to look, what was followed by a replicated transaction is taken to be old.
+async sub _has_none ($self, $stopped) {
+    my $from = $stopped->{since} // position($stopped->{end}{file}, 4);
+    while (my $own = await $self->_next($from, $self->record->{position})) {
+        return 0 if $stopped->{since};
+        $from = (await $self->_next($own, $stopped->{end}, replicated => 1)) // return 0;
     }
-    return \%found;
+    return 1;
 }
 
-async sub _next ($self, $from, %options) {
+# The place of the winner's next transaction, if there is one before $end.
+async sub _next ($self, $from, $end, %options) {
     my $places = await $self->server($self->record->{winner})->transactions_after($from, %options);
-    return @$places ? position($places->[0] =~ /\A(.*):(\d+)\z/s) : undef;
+    my $place  = position(($places->[0] // return) =~ /\A(.*):(\d+)\z/s);
+    return reaches($place, $end) ? undef : $place;
 }
 
 1;
