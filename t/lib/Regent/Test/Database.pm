@@ -17,6 +17,8 @@ use overload
     '=='     => sub ($self, $other, @) { $self->id eq $other->id },
     fallback => 1;
 
+use constant ATTEMPTS => 10;
+
 sub ip        ($self) { return $self->host->ip }
 sub id        ($self) { return ($self->ip =~ /:/ ? '[' . $self->ip . ']' : $self->ip) . ':' . $self->port }
 sub directory ($self) { return $self->host->directory }
@@ -111,7 +113,7 @@ sub dbh ($self) {
 }
 
 sub sql ($self, @statements) {
-    my $dbh = $self->dbh;
+    my $dbh = _despite_kills(sub { $self->dbh });
     $dbh->do($self->software->translate($_)) for @statements;
     return $self;
 }
@@ -177,10 +179,16 @@ sub checksums ($self) {
     return { map { $_ => $self->value("CHECKSUM TABLE $_") } @tables };
 }
 
-# A read is repeated once, since Regent may end the session at any moment.
 sub _read ($self, $method, $sql, $attributes) {
-    my $read = sub { $self->dbh->$method($self->software->translate($sql), $attributes) };
-    return eval { $read->() } // $read->();
+    return _despite_kills(sub { $self->dbh->$method($self->software->translate($sql), $attributes) });
+}
+
+# Regent may end the session at any moment, and a demotion with a rejoin does so several times in a row.
+sub _despite_kills ($repeatable) {
+    for (2 .. ATTEMPTS) {
+        return eval { $repeatable->() } // next;
+    }
+    return $repeatable->();
 }
 
 1;
