@@ -11,7 +11,7 @@ use Test::More;
 use Regent::Test::Simulation::Batch 'histories';
 use Regent::Test::Simulation::Plots qw(operations plots second_faults steps_of);
 
-my ($from, $to) = ($ENV{SEEDS} // '1..1200') =~ /(\d+)/g;
+my ($from, $to) = ($ENV{SEEDS} // '1..2000') =~ /(\d+)/g;
 
 my @results = histories([$from .. $to]);
 my @broken  = map { $_->{broken} // () } @results;
