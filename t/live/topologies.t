@@ -187,7 +187,7 @@ subtest 'a rolling upgrade: an 8.0 primary with the old semi-sync plugins, and 8
     $primary->crash;
     like $box->await_operation('failover')->{passed_over}{$newer}, qr/older replicas cannot follow/,
         'a newer server is not promoted above an older one';
-    is $same->value('SELECT @@rpl_semi_sync_master_timeout'), 1_000_000_000,
+    is $same->dbh->selectrow_array('SELECT @@rpl_semi_sync_master_timeout'), 1_000_000_000,
         'semi-sync carries over, whatever its names';
     $writer->await_acks(10, $same);
     is $box->regent('switch', '--yes', '--to', "$newer")->exit_code, 0, 'unless it is asked for';
