@@ -114,8 +114,12 @@ subtest 'a client behind HAProxy follows a switch and a failover, and outlives R
 
     my $id     = $winner->options->{server_id};
     my $serves = sub {
-        holds_for(1, sub { $reaches->($writes) == $id });
+        eval {
+            holds_for(1, sub { $reaches->($writes) == $id });
+        } // diag $@, $haproxy->admin('show servers state');
     };
+    wait_until 'HAProxy has been told of the old primary too',
+        sub { $haproxy->ports_of('app_primary') eq $winner->port };
     kill STOP => my $watcher = watcher_of('app');
     ok $serves->(), 'HAProxy keeps the primary while the watcher hangs';
     kill CONT => $watcher;

@@ -20,8 +20,7 @@ sub readers ($box, $proxy) {
         $proxy->admin(
         q{SELECT port FROM runtime_mysql_servers WHERE hostgroup_id = 20 AND status = 'ONLINE' ORDER BY port})
         if $proxy->isa('Regent::Test::ProxySQL');
-    my @states = map { [split] } grep { /\A\d+ app/ } split /\n/, $proxy->admin('show servers state app_replicas');
-    return join ' ', sort { $a <=> $b } map { $_->[18] } grep { !($_->[6] & 9) } @states;
+    return $proxy->ports_of('app_replicas');
 }
 
 sub await_readers ($box, $proxy, $why, @databases) {

@@ -13,6 +13,8 @@ use Regent::Test::Util qw(checkout end_process free_port program spawn wait_unti
 # `agent_port` is the monitor's, for the sample with agent checks.
 use Class::Tiny qw(box agent_port), { sample => 'haproxy-socket.cfg' };
 
+use constant { MAINTENANCE => 1, DRAIN => 8 };
+
 sub start ($class, $box, %options) {
     my $self = $class->new(box => $box, %options);
     @$self{qw(owner admin_port port read_port)} = ($$, map { free_port() } 1 .. 3);
@@ -52,9 +54,15 @@ sub admin ($self, $command) {
     return join '', readline $socket;
 }
 
+# The ports of the servers that get new connections in a backend, in order.
+sub ports_of ($self, $backend) {
+    my @states = map { [split] } grep { /\A\d+ app/ } split /\n/, $self->admin("show servers state $backend");
+    return join ' ', sort { $a <=> $b } map { $_->[18] } grep { !($_->[6] & (MAINTENANCE | DRAIN)) } @states;
+}
+
 sub client ($self, $address = $self->address) {
     my ($host, $port) = split /:/, $address;
-    return DBI->connect("dbi:mysql:host=$host;port=$port;mysql_connect_timeout=2",
+    return DBI->connect("dbi:mysql:host=$host;port=$port;mysql_connect_timeout=10",
         'app', 'app', { RaiseError => 1, PrintError => 0, AutoInactiveDestroy => 1 });
 }
 
