@@ -5,10 +5,17 @@ use warnings;
 use experimental 'signatures';
 use Future::AsyncAwait;
 
-# One database server, and the changes that Regent makes to it. With its base classes and the dialects, this is
-# all of the manager's SQL.
+# One database server, and the changes that Regent makes to it. Each base class adds the statements on one subject to
+# Regent::Server::Session. With them and the dialects, this is all of the manager's SQL.
 
-use parent 'Regent::Server::Copying';
+use parent qw(
+    Regent::Server::Accounts
+    Regent::Server::Activity
+    Regent::Server::Binlogs
+    Regent::Server::Copying
+    Regent::Server::Reading
+    Regent::Server::Settings
+);
 
 use Regent::Server::Connection;
 use Regent::Server::Dangerous;

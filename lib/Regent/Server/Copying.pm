@@ -7,7 +7,7 @@ use Future::AsyncAwait;
 
 # The statements that only a reseed needs.
 
-use parent 'Regent::Server::Reading';
+use parent 'Regent::Server::Session';
 
 async sub has_files_outside_datadir ($self) {
     my $places = await $self->rows(
