@@ -4,7 +4,7 @@ use v5.26;
 use warnings;
 use experimental 'signatures';
 
-# Whether a server that has come back may be attached as a replica.
+# Whether a server that has come back may be attached as a replica, and where.
 
 use Exporter 'import';
 use Regent::Decide::Containment qw(containment has_gtids);
@@ -13,7 +13,7 @@ use Regent::Decide::Topology qw(known source_of);
 use Regent::Position 'gtids';
 use Regent::Position::File qw(position_text reaches);
 
-our @EXPORT_OK = qw(judge_rejoin why_not_adopt can_move_up);
+our @EXPORT_OK = qw(judge_rejoin why_not_adopt can_move_up has_recorded_place may_keep_channel);
 
 # For a replica without GTIDs that missed a switch, and has gone on reading the old primary's binlog past the place
 # that the switch recorded. After a failover, what lies past that place may be a divergence.
@@ -31,6 +31,20 @@ sub can_move_up ($row, $source, $primary, $promotion) {
         && !$upper->{by_gtid}
         && !$upper->{delay}
         && !$upper->{filters};
+}
+
+# Whether the place that $promotion recorded in its winner's binlog is where the server of a $rejoin has to begin.
+sub has_recorded_place ($rejoin, $promotion) {
+    return 0 if $rejoin->{role} ne 'former primary' || !$promotion;
+    return $promotion->{winner} eq $rejoin->{primary} && !$promotion->{skips_writes};
+}
+
+# Whether the server's channel need only be started. One that was left on it while it was the primary may stand at
+# GTIDs that its own writes have overtaken. %channel: by_gtid (as it is to run), resumes_rewind.
+sub may_keep_channel ($rejoin, $row, %channel) {
+    return 0 if source_of($row) ne $rejoin->{primary} || $rejoin->{rewound};
+    return 1 if !$channel{by_gtid};
+    return $row->{channel}{receiver} ne 'stopped' && !$channel{resumes_rewind};
 }
 
 # For a replica whose source, itself a replica, has died.

@@ -11,7 +11,8 @@ use parent 'Regent::Operation::Part';
 
 use List::Util 'first';
 use Regent::Decide::Containment 'has_gtids';
-use Regent::Decide::Topology qw(followers source_of);
+use Regent::Decide::Return qw(has_recorded_place may_keep_channel);
+use Regent::Decide::Topology 'followers';
 use Regent::Observe::Account qw(replication_password working_password);
 use Regent::Operation::Part::Replica;
 use Regent::Position 'gtids';
@@ -36,24 +37,13 @@ async sub attach ($self) {
     $self->{channel_name} = $model->{name};
     my $password = await replication_password($self->cluster, $self->operation->snapshot, $record->{primary});
 
-    my $fetch_own = $self->operation->judgement->{fetch_own};
-    my $by_position =
-          !$model->{by_gtid}
-        && $record->{role} eq 'former primary'
-        && !$fetch_own
-        && $promotion
-        && !$promotion->{skips_writes}
-        && $promotion->{winner} eq $record->{primary};
+    my $fetch_own   = $self->operation->judgement->{fetch_own};
+    my $by_position = !$model->{by_gtid} && !$fetch_own && has_recorded_place($record, $promotion);
     await $server->demote(seal => 1) if $row->{semisync}{enabled};
     await $server->let_applier_write;
 
-    # A channel that was left on it while it was the primary may stand at GTIDs that its own writes have overtaken.
-    my $follows      = source_of($row) eq $record->{primary};
-    my $may_be_stale = $follows
-        && ($model->{by_gtid} && $row->{channel}{receiver} eq 'stopped'
-        || $record->{rewound}
-        || $self->operation->step_left && $model->{by_gtid});
-    return await $replica->start($record->{primary}) if $follows && !$may_be_stale && !$fetch_own;
+    my %channel = (by_gtid => $model->{by_gtid}, resumes_rewind => $self->operation->step_left);
+    return await $replica->start($record->{primary}) if !$fetch_own && may_keep_channel($record, $row, %channel);
 
     $record->{borrowed} = { server_id => $row->{server_id}, channel => $model->{name} } if $fetch_own;
     await $self->operation->save;
