@@ -9,6 +9,7 @@ use IO::Select;
 use IO::Socket::IP;
 use IO::Socket::UNIX;
 use Test::More;
+use Regent::Service::Supervisor;
 use Regent::Test;
 use Regent::Test::Case 'holds_for';
 use Regent::Test::Fleet;
@@ -31,6 +32,12 @@ sub watcher_of ($name) {
 subtest 'systemd is told' => sub {
     my @messages = map { $notify->recv(my $message, 99); $message } 1, 2;
     is_deeply \@messages, ['READY=1', 'WATCHDOG=1'], 'readiness, then the watchdog';
+
+    local $ENV{NOTIFY_SOCKET} = "\@regent-test-notify-$$";
+    local $SIG{ALRM}          = sub { die "it waits for a reader\n" };
+    alarm 60;
+    ok grep({ !Regent::Service::Supervisor::notify('WATCHDOG=1') } 1 .. 2000), 'what nobody reads is dropped';
+    alarm 0;
     undef $notify;
 };
 

@@ -19,7 +19,7 @@ use Regent::Util::Error qw(error_kind error_text fail);
 use Regent::Util::Json  qw(from_json to_json);
 use Regent::Util::Log::Outlet;
 use POSIX  qw(WNOHANG _exit);
-use Socket qw(AF_UNIX PF_UNSPEC SOCK_DGRAM SOCK_STREAM);
+use Socket qw(AF_UNIX MSG_DONTWAIT PF_UNSPEC SOCK_DGRAM SOCK_STREAM);
 
 # `files` lists the config files; `watch` takes one and the socket, and `web`, if set, the socket; each returns an exit code.
 use Class::Tiny qw(files watch web log), { children => sub { {} } };
@@ -55,10 +55,11 @@ sub run ($self) {
     return 0;
 }
 
-# systemd's readiness and watchdog protocol.
+# systemd's readiness and watchdog protocol. A message that nobody takes is dropped, or signals would wait behind it.
 sub notify ($message) {
-    my $path = $ENV{NOTIFY_SOCKET} // return;
-    return (IO::Socket::UNIX->new(Type => SOCK_DGRAM, Peer => $path =~ s/\A\@/\0/r) // return)->send($message);
+    my $path   = $ENV{NOTIFY_SOCKET}                                                     // return;
+    my $socket = IO::Socket::UNIX->new(Type => SOCK_DGRAM, Peer => $path =~ s/\A\@/\0/r) // return;
+    return $socket->send($message, MSG_DONTWAIT);
 }
 
 # A watcher's end of the socket.
