@@ -15,6 +15,7 @@ use Regent::Decide::Reopening 'doubts_about_reopening';
 use Regent::Decide::Reseed 'choose_donor';
 use Regent::Decide::Rewind 'doubt_about_clients';
 use Regent::Decide::Topology 'find_primary';
+use Regent::Decide::Trouble 'trouble_with';
 use Regent::Test::Snapshot qw(at down snapshot strict_semisync);
 
 sub with_primary (@changes) {
@@ -125,6 +126,17 @@ subtest 'a primary that is fenced by its ackers, beside its successor' => sub {
     like objection(start_receiver => { id => 'B', source => 'P', snapshot => $snapshot }), qr/A is writable/,
         'and gets no acker';
     is ids(find_primary((with_primary(@promoted, 'P.semisync.clients' => 1))[0])), 'P', 'one that can commit is';
+};
+
+subtest 'the way to start a replica' => sub {
+    my $told = sub (@changes) {
+        my ($snapshot, $primary) = with_primary(@changes);
+        return scalar trouble_with($snapshot, $snapshot->{servers}[1], $primary);
+    };
+    like $told->('A.channel.applier' => 'stopped'), qr/'regent rejoin A' starts it/, 'a rejoin';
+    like $told->('A.channel.receiver' => 'stopped', 'A.channel.source' => 'B'), qr/; START REPLICA there starts it/,
+        'but not for one of the second tier, which that would move';
+    is $told->('A.channel.receiver' => 'connecting'), 'does not receive from its source', 'nor for one that is trying';
 };
 
 subtest 'the donor of a reseed' => sub {

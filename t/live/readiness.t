@@ -56,8 +56,15 @@ scenario 'what drifts turns status red, until it is mended' => sub {
 
     $second->local_sql('INSERT INTO app.writes (id) VALUES (1)');
     $primary->sql('INSERT INTO app.writes (id) VALUES (1)');
-    await_blocker($box, 'applier_failed');
-    $second->local_sql('DELETE FROM app.writes WHERE id = 1')->sql('START SLAVE');
+    my $advice = await_blocker($box, 'applier_failed')->{text};
+    $second->local_sql('DELETE FROM app.writes WHERE id = 1');
+    obey($box, $advice);
+
+    $second->sql('STOP SLAVE');
+    my ($stopped) = grep { $_->{code} eq 'replication_stopped' } $box->regent('check', '--json')->json->{findings}->@*;
+    is status_of($box)->{servers}[2]{trouble}, "has stopped replicating; 'regent rejoin $second' starts it",
+        'status says how a stopped replica is started';
+    obey($box, $stopped->{remedy});
 
     $second->local_sql('ALTER USER regent ACCOUNT LOCK')->sql('KILL USER regent');
     await_blocker($box, 'unusable');

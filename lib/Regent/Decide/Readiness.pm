@@ -115,7 +115,7 @@ sub _replica ($row) {
         _hazard(
         applier_failed => $row,
         "its applier stopped with error $error->{code}, so a failover would leave it behind",
-        'Mend the cause and start it, or set ignore_fail=1.'
+        "Mend the cause and run 'regent rejoin $row->{id}', or set ignore_fail=1."
         ) if $error && !$row->{ignore_fail};
     push @found, _hazard(replica_writable => $row, 'it is a writable replica', 'Set read_only=1.')
         if !$row->{read_only} && !$row->{no_master};

@@ -9,9 +9,9 @@ use experimental 'signatures';
 use Exporter 'import';
 use Regent::Decide::Lag 'lag_of';
 use Regent::Decide::SemiSync 'is_stalled';
-use Regent::Decide::Topology qw(errant_transactions is_deposed is_up);
+use Regent::Decide::Topology qw(errant_transactions is_deposed is_up source_of);
 
-our @EXPORT_OK = qw(outage_of trouble_with way_back);
+our @EXPORT_OK = qw(outage_of trouble_with way_back way_to_start);
 
 # Why it is out of service, if it is.
 sub outage_of ($snapshot, $row, $primary) {
@@ -28,7 +28,7 @@ sub outage_of ($snapshot, $row, $primary) {
 sub trouble_with ($snapshot, $row, $primary) {
     return if $row->{drained};
     my ($id, $memory, $outage) = ($row->{id}, $snapshot->{memory}, outage_of($snapshot, $row, $primary));
-    my ($way_back) = is_up($row) && $row != $primary ? way_back($snapshot, $row) : ();
+    my ($way_back) = is_up($row) && $row != $primary ? (way_back($snapshot, $row), way_to_start($row, $primary)) : ();
     return join '; ', grep { defined } $outage // 'is out of service', $way_back if $outage || $way_back;
     return is_stalled($row) ? 'waits for replicas to acknowledge its commits' : undef if $row == $primary;
 
@@ -39,6 +39,15 @@ sub trouble_with ($snapshot, $row, $primary) {
     my %measured = lag_of($snapshot, $row, $primary);
     my $lag      = ($measured{lag} // 0) - $row->{channel}{delay};
     return $lag && $lag > $snapshot->{settings}{max_lag} ? "is $measured{lag} s behind" : undef;
+}
+
+# For a replica with a stopped thread. A rejoin would move one of the second tier to the primary.
+sub way_to_start ($row, $primary) {
+    my $channel = $row->{channel} // return;
+    return if !$primary->{id} || !is_up($primary);
+    return if $channel->{receiver} ne 'stopped' && $channel->{applier} ne 'stopped';
+    my $command = source_of($row) eq $primary->{id} ? "'regent rejoin $row->{id}'" : 'START REPLICA there';
+    return "$command starts it";
 }
 
 # For a server that is out of service: the command that brings it back, or says what would.

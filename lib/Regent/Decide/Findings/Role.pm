@@ -11,6 +11,7 @@ use Regent::Decide::Findings::Finding 'finding';
 use Regent::Decide::SemiSync 'never_falls_back';
 use Regent::Decide::Switch 'blocker_text';
 use Regent::Decide::Topology qw(errant_transactions is_up source_of);
+use Regent::Decide::Trouble 'way_to_start';
 
 our @EXPORT_OK = qw(about_primary about_replica);
 
@@ -63,7 +64,7 @@ sub about_replica ($survey, $row, $primary) {
         ? finding(
             error => 'replication_stopped',
             $row, 'its replication is not running' . ($error ? " (error $error->{code}: $error->{text})" : ''),
-            'Mend the cause, and start it.'
+            join('; ', 'Mend the cause', way_to_start($row, $primary)) . '.'
             )
         : (),
         source_of($row) ne $primary->{id} && !$row->{multi_tier_slave}
