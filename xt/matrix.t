@@ -5,12 +5,12 @@ use experimental 'signatures';
 
 use lib 't/lib';
 
-# Every server version, in both modes. ONLY=8.4 picks by name. tools/setup-extra installs the other MariaDBs.
+# Every server version, in both modes. ONLY=8.4 picks by name. tools/setup-extra installs 9.7 and the other MariaDBs.
 
 use Test::More;
 use Regent::Test::Scenario qw(relay_logs_only staggered_crash switches);
 
-for my $software (qw(mariadb mariadb-10.5 mariadb-11.8 5.7 8.0 8.4 9)) {
+for my $software (qw(mariadb mariadb-10.5 mariadb-11.8 5.7 8.0 8.4 9 9.7)) {
     for my $gtid (0, 1) {
         my @cluster = (software => $software, gtid => $gtid);
         my %run     = (

@@ -17,7 +17,7 @@ my ($from, $to) = ($ENV{SEEDS} // '1..5') =~ /(\d+)/g;
 my %COMPRESSED = (
     mariadb => { log_bin_compress => 1, log_bin_compress_min_len => 10 },
     '5.7'   => { binlog_checksum  => 'NONE' },
-    map { $_ => { binlog_transaction_compression => 1, binlog_row_metadata => 'FULL' } } qw(8.0 8.4 9),
+    map { $_ => { binlog_transaction_compression => 1, binlog_row_metadata => 'FULL' } } qw(8.0 8.4 9 9.7),
 );
 
 for my $software (sort keys %COMPRESSED) {

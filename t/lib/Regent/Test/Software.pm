@@ -5,29 +5,30 @@ use warnings;
 use experimental 'signatures';
 
 # The database servers that are installed, by name: mariadb, 5.7, 8.0, 8.4, 9; and from tools/setup-extra,
-# mariadb-10.5 and mariadb-11.8. REGENT_MARIADB names one of those to stand in for the system's MariaDB.
+# 9.7, mariadb-10.5 and mariadb-11.8. REGENT_MARIADB names one of the last two to stand in for the system's MariaDB.
 
 use Fcntl 'LOCK_EX';
 use List::Util 'first';
 use Path::Tiny 'path';
 use Regent::Test::Util qw(program run_or_die);
 
-use Class::Tiny qw(name server base);
+use Class::Tiny qw(name server base is_unpacked);
 
 sub cache () { return path($ENV{REGENT_SOFTWARE} // ($ENV{XDG_CACHE_HOME} // "$ENV{HOME}/.cache") . '/regent') }
 
 sub find ($class, $name) {
-    $name = $ENV{REGENT_MARIADB}    if $name eq 'mariadb' && $ENV{REGENT_MARIADB};
-    return $class->_unpacked($name) if $name =~ /\Amariadb-/;
+    $name = $ENV{REGENT_MARIADB} if $name eq 'mariadb' && $ENV{REGENT_MARIADB};
+    return $class->_unpacked($name, $name,         'mariadbd') if $name =~ /\Amariadb-/;
+    return $class->_unpacked($name, "mysql-$name", 'mysqld')   if $name eq '9.7';
     my $server = $name eq 'mariadb' ? program('mariadbd') : first { -x }
         map { "$_/bin/mysqld" } cache()->is_dir ? cache()->children(qr/\Amysql-\Q$name\E\b/) : ();
     return $server && $class->new(name => $name, server => $server, base => path($server)->parent(2));
 }
 
-sub _unpacked ($class, $name) {
-    my $base = cache()->child($name, 'root/usr');
-    return if !cache()->child($name, 'complete')->exists;
-    return $class->new(name => $name, server => "$base/sbin/mariadbd", base => $base);
+sub _unpacked ($class, $name, $directory, $program) {
+    my $base = cache()->child($directory, 'root/usr');
+    return if !cache()->child($directory, 'complete')->exists;
+    return $class->new(name => $name, server => "$base/sbin/$program", base => $base, is_unpacked => 1);
 }
 
 sub is_mariadb ($self) { return scalar $self->name =~ /\Amariadb/ }
@@ -43,18 +44,18 @@ sub tool ($self, $name) {
 # Small enough for dozens to run at once.
 sub options ($self) {
     my $messages = first { -e "$_/english/errmsg.sys" } map { $self->base . "/$_" } qw(share/mysql share);
+    my $plugins  = $self->base . ($self->is_unpacked ? '/lib/mysql/plugin' : '/lib/plugin');
     return (
         $> == 0 ? (user => 'root') : (),
         innodb_buffer_pool_size => '32M',
         innodb_use_native_aio   => 0,
         innodb_read_io_threads  => 1,
         innodb_write_io_threads => 1,
-        $self->name =~ /\Amariadb-/ ? (basedir => $self->base, plugin_dir => $self->base . '/lib/mysql/plugin') : (),
+        $self->name eq 'mariadb' ? () : (basedir => $self->base, plugin_dir => $plugins),
         $self->is_mariadb ? (innodb_log_file_size => '16M', key_buffer_size => '1M', aria_pagecache_buffer_size => '1M')
         : (
-            basedir                                 => $self->base,
-            plugin_dir                              => $self->base . '/lib/plugin',
-            lc_messages_dir                         => $messages,
+            lc_messages_dir => $messages,
+            $self->is_unpacked ? (secure_file_priv => 'NULL') : (),
             performance_schema_digests_size         => 200,
             performance_schema_max_thread_instances => 700,
             $self->is_modern

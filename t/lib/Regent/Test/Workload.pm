@@ -77,8 +77,8 @@ sub types ($self) {
             'VARCHAR(999) COMPRESSED' => sub { _text(900) },
             'BLOB COMPRESSED'         => sub { _hex(900) },
             )
-        : $software->name eq '9' ? ('VECTOR(2)' => sub { sprintf q{STRING_TO_VECTOR('[%f, 1]')}, rand })
-        :                          ()
+        : $software->name =~ /\A9/ ? ('VECTOR(2)' => sub { sprintf q{STRING_TO_VECTOR('[%f, 1]')}, rand })
+        :                            ()
     );
 }
 
