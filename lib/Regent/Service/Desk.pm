@@ -27,7 +27,7 @@ async sub handle ($self, $request, $ticket = Regent::Operation::Manager::Ticket-
     return await $self->roles             if $request->{action} eq 'roles';
     fail(refused => 'this monitor is standing by; ask the one in charge'
             . ($watcher->election ? ', ' . ($watcher->election->leader // 'once there is one') : ''))
-        if $watcher->state eq 'standby' && !$request->{dry_run} && !$self->_aborts_own_journal($request);
+        if $self->_is_standby && !$request->{dry_run} && !$self->_aborts_own_journal($request);
     fail(refused => 'the monitor is stopping') if $watcher->stopping;
     fail(refused => join '; also, ', map { $_->{text} } await storage_blockers($watcher->cluster->store))
         if $watcher->state eq 'damaged';
@@ -40,6 +40,12 @@ async sub handle ($self, $request, $ticket = Regent::Operation::Manager::Ticket-
         if $request->{action} =~ /\A(?:pause|abort)\z/ && $watcher->cluster->memory->is_paused;
     $watcher->note_outcome($result);
     return $result;
+}
+
+# The watcher's state follows the election only at its next round.
+sub _is_standby ($self) {
+    my $watcher = $self->watcher;
+    return $watcher->state eq 'standby' || $watcher->election && !$watcher->election->is_leader;
 }
 
 # With etcd, the journal is the elected manager's.
