@@ -134,7 +134,8 @@ subtest 'the way to start a replica' => sub {
         return scalar trouble_with($snapshot, $snapshot->{servers}[1], $primary);
     };
     like $told->('A.channel.applier' => 'stopped'), qr/'regent rejoin A' starts it/, 'a rejoin';
-    like $told->('A.channel.receiver' => 'stopped', 'A.channel.source' => 'B'), qr/; START REPLICA there starts it/,
+    like $told->('A.channel.receiver' => 'stopped', 'A.channel.source' => 'B'),
+        qr/; running START REPLICA there starts it/,
         'but not for one of the second tier, which that would move';
     is $told->('A.channel.receiver' => 'connecting'), 'does not receive from its source', 'nor for one that is trying';
 };

@@ -46,7 +46,7 @@ sub way_to_start ($row, $primary) {
     my $channel = $row->{channel} // return;
     return if !$primary->{id} || !is_up($primary);
     return if $channel->{receiver} ne 'stopped' && $channel->{applier} ne 'stopped';
-    my $command = source_of($row) eq $primary->{id} ? "'regent rejoin $row->{id}'" : 'START REPLICA there';
+    my $command = source_of($row) eq $primary->{id} ? "'regent rejoin $row->{id}'" : 'running START REPLICA there';
     return "$command starts it";
 }
 
