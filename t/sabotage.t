@@ -45,6 +45,12 @@ my @SABOTAGES = (
         sub (@) { 1 }
     ],
     [
+        'one writer', 'a short pause leaves the evidence standing',
+        'brief_pause',
+        'Regent::State::Watch::note_pause',
+        sub (@) { 0 }
+    ],
+    [
         'a primary in the end',
         'a primary that restarts is not reopened',
         'restart',

@@ -31,7 +31,7 @@ use Class::Tiny qw(config learned_password latest_snapshot), {
     log       => sub ($self) { Regent::Util::Log->new(silent => 1) },
     store     => sub ($self) { Regent::State::Store->new(directory => $self->config->state_directory) },
     memory    => sub ($self) { Regent::State::Memory->new(store => $self->store) },
-    watch     => sub ($self) { Regent::State::Watch->new(config => $self->config) },
+    watch     => sub ($self) { Regent::State::Watch->new(config => $self->config, memory => $self->memory) },
     learning  => sub ($self) {
         Regent::State::Learning->new(map { $_ => $self->$_ } qw(memory watch policy));
     },

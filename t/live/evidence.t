@@ -71,6 +71,21 @@ for my $gap ('a pause', 'a suspension', in_full('a stop', 'a broken link')) {
     };
 }
 
+# The monitor misses the primary only after half a second, by when a quick pause is over.
+scenario 'gap: nor after a pause that ends as soon as the primary is cut off' => sub {
+    my $box = lab_cluster(gtid => 1, semisync => 1);
+    my ($old, @replicas) = $box->databases;
+    my $monitor = $box->monitor;
+    $box->await_replicas(insert_rows($old, 5), @replicas);
+    await_rounds($old, 2);
+    $box->regent('pause');
+    $box->lab->cut($old->host, 'both', $box->lab->manager, map { $_->host } @replicas);
+    $box->regent('resume');
+    my $record = is_replaced($box, $old, \@replicas, rows => 5);
+    is $record->{verdict}{name}, 'unknown', 'the verdict is unknown';
+    unlike fences_of($record), qr/ackers_frozen/, 'and its ackers are no fence';
+};
+
 scenario 'gap: under require_fence=1 the failover is refused' => sub {
     my ($box, $monitor, $writer, $primary, @replicas) = cut_off_in_gap('a stop', require_fence => 1);
     is_refused($box, $monitor, saying => qr/no failover .*require_fence/, code => 'no_fence', closed => \@replicas);

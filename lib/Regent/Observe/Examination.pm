@@ -36,9 +36,8 @@ async sub answers ($self, $seconds = LAST_LOOK_SECONDS) {
 
 # One look, of at most $seconds. Resolves to the diagnosis, with the snapshot that it rests on.
 async sub look ($self, $seconds) {
-    my $cluster    = $self->cluster;
-    my $deadline   = now + $seconds;
-    my $was_paused = $cluster->memory->is_paused;
+    my $cluster  = $self->cluster;
+    my $deadline = now + $seconds;
     $cluster->watch->missed($self->id);
     my $probe      = background($self->server->probe($seconds));
     my $process    = background($self->_process($probe, $seconds));
@@ -68,7 +67,7 @@ async sub look ($self, $seconds) {
 
     my $diagnosis = diagnose($snapshot, row_of($snapshot, $self->id), \%evidence);
     $self->quiet_since(now) if $diagnosis->{name} eq 'alive';
-    $self->_tell_watch($diagnosis, $was_paused);
+    $self->_tell_watch($diagnosis);
     return { %$diagnosis, snapshot => $snapshot, answers => $evidence{probe}{answer} eq 'alive' };
 }
 
@@ -132,12 +131,11 @@ sub _has_run_again ($remembered, $process, $inspection) {
     return ($process->{server_started_at} // -1) == ($remembered->{started_at} // 0) ? 1 : 0;
 }
 
-# While Regent is paused, people are expected to be at work on a primary that runs.
-sub _tell_watch ($self, $diagnosis, $was_paused) {
+sub _tell_watch ($self, $diagnosis) {
     my $watch = $self->cluster->watch;
     return $watch->heard_of($self->id)  if $diagnosis->{name} eq 'alive';
     return $watch->seen_dead($self->id) if $self->{refused};
-    return ($was_paused || $self->cluster->memory->is_paused) && $watch->lapse;
+    return $watch->seen_silent;
 }
 
 # The helper is asked in every look, so that its silence is known by the time that it matters.

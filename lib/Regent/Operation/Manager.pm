@@ -216,11 +216,17 @@ async sub request_abort ($self, %request) {
 
 async sub request_pause ($self, %request) {
     my $paused = Regent::Operation::Manager::Maintenance::hold_of(%request);
-    await $self->_store($request{ticket}, paused => $paused) if !$request{dry_run};
+    return { paused => $paused } if $request{dry_run};
+
+    # A manager that starts after the pause must not inherit what was seen before it.
+    my $storing = $self->_store($request{ticket}, paused => $paused, alarm => undef);
+    $self->cluster->watch->note_pause;
+    await $storing;
     return { paused => $paused };
 }
 
 async sub request_resume ($self, %request) {
+    $self->cluster->watch->note_pause;
     await $self->_store(
         $request{ticket},
         paused        => undef,

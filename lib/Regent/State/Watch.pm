@@ -12,7 +12,7 @@ use Regent::Decide::Evidence 'still_holds';
 use Regent::Node::Process;
 use Regent::Util::Async 'now';
 
-use Class::Tiny qw(config), { clock => sub { Regent::Node::Process::boot_id() } };
+use Class::Tiny qw(config memory), { clock => sub { Regent::Node::Process::boot_id() } };
 
 # A round takes a second longer when a server hangs, and a late pulse is noticed after half a second.
 use constant { ROUND_SECONDS => 2, MARGIN_SECONDS => 5 };
@@ -20,6 +20,8 @@ use constant { ROUND_SECONDS => 2, MARGIN_SECONDS => 5 };
 # $time is when the reading began. A slow replica delays its end, and that of the next one as much again.
 sub read_at ($self, $id, $time, $slowed_by = 0) {
     delete @$self{qw(alarm was_dead)};
+    $self->note_pause;
+    delete $self->{paused_at} if defined $self->{paused_at} && $self->{paused_at} < $time;
     my $round = $self->config->get('ping_interval') + ROUND_SECONDS + 2 * $slowed_by;
     $self->{reading} = $self->_evidence($id, $time + $round);
     return;
@@ -27,6 +29,7 @@ sub read_at ($self, $id, $time, $slowed_by = 0) {
 
 # From now on, the evidence stands for as long as a diagnosis, and a standby's takeover, can take.
 sub missed ($self, $id) {
+    $self->note_pause;
     return if $self->{alarm};
     return $self->{alarm} =
         $self->is_valid($self->{reading}, $id) ? $self->_evidence($id, now + $self->_patience) : {};
@@ -37,6 +40,16 @@ sub seen_dead ($self, $id) {
     $self->{was_dead} = 1;
     return $self->holds($id) && ($self->{alarm} = $self->_evidence($id, now + $self->_patience));
 }
+
+# During a pause, however short, people are expected to be at work on a primary that may be running. Only a reading
+# that begins afterwards is free of it.
+sub note_pause ($self) {
+    return       if !$self->memory->is_paused;
+    $self->lapse if $self->{alarm} && !$self->{was_dead};
+    return $self->{paused_at} = now;
+}
+
+sub seen_silent ($self) { return defined $self->{paused_at} && $self->lapse }
 
 sub heard_of ($self, $id) { return ($self->{was_dead} || !$self->is_valid($self->{reading}, $id)) && $self->lapse }
 

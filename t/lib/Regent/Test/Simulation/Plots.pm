@@ -83,6 +83,8 @@ my %PLOT = (
     promotion_by_hand => { weight => 2, size => 3, lasts => 3, then => ['nothing'], play => \&_promote_by_hand },
     semisync_off      =>
         { semisync => 1, size => 3, lives_on => 1, lasts => 8, then => ['nothing'], play => \&_turn_semisync_off },
+    brief_pause =>
+        { semisync => 1, size => 3, lives_on => 1, lasts => 8, then => ['nothing'], play => \&_pause_briefly },
     binlog_reset   => { semisync => 0, lasts => 2, then => [qw(nothing manager_dies)], play => \&_reset_binlog },
     acker_restarts => {
         semisync => 1,
@@ -198,6 +200,24 @@ sub _turn_semisync_off ($run, $primary, @replicas) {
         $world->after(rand 3, sub { $world->cuts->{ $primary->{id} } = 1 });
     };
     return _keep_away($run, 4, $loosen);
+}
+
+# The pause is over before the monitor has missed the primary, or falls between two of its looks at it.
+# It begins before the failover does.
+sub _pause_briefly ($run, $primary, @) {
+    my $world = $run->world;
+    my ($is_cut_first, $runs_out, $seconds) = (pick(0, 1), pick(0, 1), 0.02 + rand 0.2);
+    my $loosen = sub {
+        $primary->{semisync} = 0;
+        $world->cuts->{ $primary->{id} } = 1;
+    };
+    my $pause = sub {
+        $run->order(pause => $runs_out ? (seconds => $seconds) : ());
+        $world->after($seconds / 2, $loosen);
+        $world->after($seconds,     sub { _resume($run) }) if !$runs_out;
+    };
+    $world->cuts->{ $primary->{id} } = 1 if $is_cut_first;
+    return $world->after(rand($run->host_timeout ? 0.2 : 0.7), $pause);
 }
 
 sub _reset_binlog ($run, $primary, @replicas) {
