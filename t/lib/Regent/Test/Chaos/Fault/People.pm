@@ -103,9 +103,13 @@ sub restore_primary ($round) {
     my $primary = $round->primary;
     my $copy    = $primary->directory->child('backup');
     $round->afterwards(sub { $copy->remove_tree({ safe => 0 }) });
-    $primary->freeze;
-    run_or_die('cp', '-a', $primary->datadir, $copy);
-    $primary->thaw;
+
+    # On a busy machine the copy can outlast failure_timeout.
+    out_of_sight $round, sub {
+        $primary->freeze;
+        run_or_die('cp', '-a', $primary->datadir, $copy);
+        $primary->thaw;
+    };
     for (0 .. rand 3) {
         $round->await_writes(10);
         $primary->sql('FLUSH LOCAL BINARY LOGS') if rand() < 0.6;
