@@ -241,6 +241,19 @@ scenario 'a deposed primary that is not rejoined by itself' => sub {
     is_intact($box, primaries => [$winner], replicas => [$box->others($winner)], rows => 5);
 };
 
+scenario 'a MariaDB server that is attached by hand, under its seal' => sub {
+    my ($box, $monitor, $old) = watched_cluster(gtid => 1, settings => { auto_rejoin => 0 });
+    $old->crash;
+    my $winner = $box->database($box->await_operation('failover')->{winner});
+    $old->start;
+    $monitor->await_output(qr/deposed primary \S+ is back/);
+    await_rounds($winner, 3);
+    $box->attach($old->sql('SET GLOBAL gtid_slave_pos = @@gtid_binlog_pos'), $winner);
+    insert_rows($winner, 5);
+    is $box->await_operation('rejoin')->{outcome}, 'done', 'the seal is lifted, and its applier started';
+    is_intact($box, primaries => [$winner], replicas => [$box->others($winner)], rows => 10);
+};
+
 scenario 'a rejoin of stopped MariaDB replicas ends a stall, and leaves them their GTIDs' => sub {
     my ($box, $monitor, $primary, @replicas) = watched_cluster(semisync => 1, settings => { failure_timeout => 1 });
     my $writer = $box->writer(2, pause => 0.01);

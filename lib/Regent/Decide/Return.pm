@@ -13,7 +13,16 @@ use Regent::Decide::Topology qw(known source_of);
 use Regent::Position 'gtids';
 use Regent::Position::File qw(position_text reaches);
 
-our @EXPORT_OK = qw(judge_rejoin why_not_adopt can_move_up has_recorded_place may_keep_channel);
+our @EXPORT_OK = qw(judge_rejoin why_not_adopt can_move_up has_recorded_place may_keep_channel is_stopped_by_seal);
+
+use constant READ_ONLY_TRANSACTION => 1792;
+
+# MariaDB's seal stops the applier too, and stays on a former primary that is attached other than by a rejoin.
+sub is_stopped_by_seal ($row) {
+    my $channel = $row->{channel} // return 0;
+    return $channel->{applier} eq 'stopped'
+        && ($channel->{applier_error} // { code => 0 })->{code} == READ_ONLY_TRANSACTION;
+}
 
 # For a replica without GTIDs that missed a switch, and has gone on reading the old primary's binlog past the place
 # that the switch recorded. After a failover, what lies past that place may be a divergence.

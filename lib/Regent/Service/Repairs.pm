@@ -10,7 +10,7 @@ use Future::AsyncAwait;
 use List::Util 'any';
 use Regent::Decide::Ackers 'ready_ackers';
 use Regent::Decide::Relapse 'has_torn_relay_log';
-use Regent::Decide::Return 'why_not_adopt';
+use Regent::Decide::Return   qw(is_stopped_by_seal why_not_adopt);
 use Regent::Decide::Topology qw(followers is_receiving is_up known row_of source_of);
 use Regent::Observe::Account 'replication_password';
 use Regent::Operation::Part::Owed 'restore_semisync';
@@ -133,10 +133,10 @@ sub _next_rejoin ($self, $snapshot, $primary) {
     delete $self->{tried} if ($self->{tried_under} // '') ne $primary->{id};
     $self->{tried_under} = $primary->{id};
     my %is_orphan = map { $_ => 1 } $self->_orphans($snapshot, $primary);
-    my %is_torn   = map { $_ => 1 } $self->_torn($snapshot, $primary);
+    my %is_broken = map { $_ => 1 } $self->_broken($snapshot, $primary);
     my $is_due    = sub ($id) {
                $is_orphan{$id}
-            || $is_torn{$id}
+            || $is_broken{$id}
             || $memory->{behind}{$id}
             || $memory->{deposed}{$id}
             || $memory->{rewinds}{$id};
@@ -144,7 +144,7 @@ sub _next_rejoin ($self, $snapshot, $primary) {
     delete $self->{tried}{$_} for grep { !$is_due->($_) } keys(($self->{tried} // {})->%*);
     for my $id (
         sort(keys %is_orphan),
-        sort(keys %is_torn),
+        sort(keys %is_broken),
         keys $memory->{behind}->%*,
         $snapshot->{settings}{auto_rejoin} ? keys $memory->{deposed}->%* : (),
         _unchecked($snapshot, $primary)
@@ -154,13 +154,13 @@ sub _next_rejoin ($self, $snapshot, $primary) {
         my $row   = row_of($snapshot, $id) // next;
         my $tried = $self->{tried}{$id}    // { at => -RETRY_SECONDS };
         next if $self->sentinel->is_watching($id) || $row->{obstacle} || $row->{drained};
-        next if !$row->{locked} || !$is_torn{$id} && _is_halted($row, $memory->{behind}{$id});
+        next if !$row->{locked} || !$is_broken{$id} && _is_halted($row, $memory->{behind}{$id});
         my $occasion = join ' ', $row->{started_at}, ($memory->{rewinds}{$id} // {})->{stage} // ();
         next
             if ($tried->{occasion} // '') eq $occasion
             && ($tried->{final} || now < $tried->{at} + RETRY_SECONDS);
-        $self->{fetched_anew}{$id} = $row->{started_at} if $is_torn{$id};
-        $self->{tried}{$id}        = { at => now, occasion => $occasion };
+        $self->{mended}{$id} = $row->{started_at} if $is_broken{$id};
+        $self->{tried}{$id}  = { at => now, occasion => $occasion };
         return $self->manager->create(
             rejoin => server => $id,
             orphan => $is_orphan{$id},
@@ -170,10 +170,10 @@ sub _next_rejoin ($self, $snapshot, $primary) {
     return;
 }
 
-# Once for each start, since the damage may be in the primary's binlog.
-sub _torn ($self, $snapshot, $primary) {
-    my @torn = grep { has_torn_relay_log($_) } followers($snapshot, $primary->{id});
-    return map { $_->{id} } grep { ($self->{fetched_anew}{ $_->{id} } // 0) != $_->{started_at} } @torn;
+# Replicas with a fault that a rejoin mends. Once for each start, since the damage may be in the primary's binlog.
+sub _broken ($self, $snapshot, $primary) {
+    my @broken = grep { has_torn_relay_log($_) || is_stopped_by_seal($_) } followers($snapshot, $primary->{id});
+    return map { $_->{id} } grep { ($self->{mended}{ $_->{id} } // 0) != $_->{started_at} } @broken;
 }
 
 # Rewound servers whose rows have yet to be compared.

@@ -12,7 +12,7 @@ use parent 'Regent::Operation::Part';
 use List::Util 'first';
 use Regent::Decide::Containment qw(containment has_gtids);
 use Regent::Decide::Relapse 'has_torn_relay_log';
-use Regent::Decide::Return 'can_move_up';
+use Regent::Decide::Return            qw(can_move_up is_stopped_by_seal);
 use Regent::Decide::Topology          qw(is_deposed known row_of source_of);
 use Regent::Operation::Part::Follower qw(follow move_up);
 use Regent::Operation::Part::Replica;
@@ -35,7 +35,8 @@ async sub attach ($self) {
     my $own     = $row->{channel}{on_feed} && ($row->{remembered} // {})->{channel} || $row->{channel};
     my $saved   = $promotion               && $promotion->{channels}{ $row->{id} } // $own;
     my $replica = Regent::Operation::Part::Replica->new(gate => $self->gate, id => $row->{id}, saved => $saved);
-    return await $self->_start($replica) if source_of($row) eq $record->{primary};
+    await $self->returned->let_applier_write if is_stopped_by_seal($row);
+    return await $self->_start($replica)     if source_of($row) eq $record->{primary};
     my $source     = row_of($self->operation->snapshot, source_of($row));
     my $is_chained = $source->{channel} && !$row->{channel}{on_feed} && $row->{channel}{receiver} ne 'stopped';
     my $must_move  = $promotion || $record->{manual} || $record->{orphan} || ($self->operation->mark // {})->{misled};
